@@ -1,0 +1,171 @@
+"""What a workload and the operator say to each other.
+
+Each pod long-polls one endpoint. It sends its whole `Report` and gets the whole current `Directive`, so a
+lost message or a restarted operator needs no repair. Unknown fields are ignored, which lets a job outlive an
+upgrade of the operator.
+"""
+
+from typing import Annotated, Final, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+VERSION: Final = 1
+SYNC_PATH = "/v1/sync"
+AUDIENCE = "reslice.dev"
+MAX_REPORT_BYTES = 64 * 1024
+MAX_TEXT = 4000
+MAX_LOSS_POINTS = 128
+
+Source = Literal["snapshot", "peer", "checkpoint"]
+Activity = Literal[
+    "productive", "replayed", "starting", "detecting", "restoring", "compiling", "saving", "waiting"
+]
+Phase = Literal["idle", "join", "start", "restore", "compile", "step", "save", "user", "paused", "returned"]
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+Count = Annotated[int, Field(ge=0, lt=2**62)]
+Seconds = Annotated[float, Field(ge=0, lt=1e10)]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Address(Message):
+    host: str = Field(max_length=64)
+    port: int = Field(gt=0, lt=65536)
+
+
+class Deadlines(Message):
+    """How many seconds each kind of work may take before it counts as a hang."""
+
+    heartbeat: float = 15
+    start: float = 900
+    compile: float = 1800
+    step: float = 600
+    save: float = 1800
+
+    @property
+    def beat(self) -> float:
+        """Seconds between heartbeats: two may go missing before a host counts as silent."""
+        return min(5.0, self.heartbeat / 4)
+
+
+class Fault(Message):
+    """Why a trainer stopped. The operator, who knows whether a member was lost, judges it."""
+
+    kind: Literal["error", "crash", "link", "hang", "nonfinite", "indivisible"]
+    message: Text
+    step: Count = 0
+
+
+class Resumed(Message):
+    """How an epoch reached its first committed step."""
+
+    step: Count
+    source: Source | None
+    reached: Count = 0
+    """The last step that this host committed in an earlier epoch."""
+    downtime: Seconds | None = None
+    """From that step to the first of this epoch. Unknown to a host that has just joined."""
+    detect: Seconds = 0
+    resume: Seconds = 0
+
+
+class Transfer(Message):
+    """One snapshot, save or load, sized by the arrays' logical shapes."""
+
+    kind: Literal["snapshot", "save", "load"]
+    step: Count
+    gigabytes: float = Field(ge=0)
+    seconds: Seconds
+
+    @property
+    def rate(self) -> float:
+        return self.gigabytes / max(self.seconds, 1e-9)
+
+
+class Notice(Message):
+    """Something that the user should hear of, though training goes on."""
+
+    reason: str = Field(pattern=r"^[A-Za-z]{1,40}$")
+    message: Text
+
+
+class Report(Message):
+    version: Literal[1] = VERSION
+    job: str = Field(max_length=64)
+    """The UID of the job that this pod believes it belongs to."""
+    sequence: Count = 0
+    """Orders the reports of one pod, which travel on two connections."""
+    ready: bool = False
+    terminating: bool = False
+    address: Address | None = None
+    unresponsive: tuple[Count, ...] = ()
+    """Pathways: the slices that do not answer the head's probe."""
+
+    epoch: Count = 0
+    phase: Phase = "idle"
+    step: Count | None = None
+    loss: float | None = None
+    resumed: Resumed | None = None
+    fault: Fault | None = None
+    finished: bool = False
+    """The leader's script has ended well, with the final checkpoint committed."""
+    divides: Count | None = None
+    """The number of slices must divide this, or the batch cannot be split."""
+
+    spent: dict[Count, dict[Activity, Seconds]] = Field(default={}, max_length=8)
+    """Where the time of the last few epochs went."""
+    losses: tuple[tuple[Count, float], ...] = Field(default=(), max_length=MAX_LOSS_POINTS)
+    snapshot: Transfer | None = None
+    snapshot_age: Seconds = 0
+    save: Transfer | None = None
+    load: Transfer | None = None
+    save_error: Text | None = None
+    notices: tuple[Notice, ...] = Field(default=(), max_length=8)
+
+
+class Directive(Message):
+    version: Literal[1] = VERSION
+    epoch: int
+    ended: bool = False
+    """The job has succeeded or failed: exit."""
+    succeeded: bool = False
+    deadlines: Deadlines = Deadlines()
+    secret: str = Field(default="", repr=False)
+    """The key with which the job's pods recognise each other."""
+
+    slices: tuple[int, ...] = ()
+    """The members' indexes. Empty while the job waits."""
+    sizes: tuple[int, ...] = ()
+    """The numbers of slices that the job may run on."""
+    hosts_per_slice: int = 1
+    rank: int | None = None
+    """MultiController: this pod's process index, if it is a member."""
+    leader: Address | None = None
+    donors: tuple[Address, ...] = ()
+    """Hosts that are no longer members, but may hold the newest snapshot."""
+    holds_state: bool = False
+    """This pod's snapshots may still be needed."""
+
+    graceful: bool = False
+    """The previous epoch is whole: let it stop at a step boundary before this one starts."""
+    save: bool = False
+    """Stop this epoch at the next step boundary, and checkpoint."""
+    reached: int = 0
+    """The highest step known to have been committed. Above zero, starting afresh is an error."""
+    checkpoint_step: int = 0
+    ceiling: int | None = None
+    """After a non-finite loss: restore nothing newer than this step."""
+
+
+class Poll(Message):
+    report: Report
+    seen: str | None = Field(default=None, max_length=64)
+    """The revision that the pod holds. The answer is held back for one beat unless there is a newer one."""
+
+
+class Answer(Message):
+    revision: str
+    directive: Directive | None
+    """None while the operator cannot tell yet, such as just after its restart."""
