@@ -1,0 +1,1 @@
+"""The operator: watches slices, decides membership, and publishes it as epochs."""

@@ -1,0 +1,159 @@
+"""What the user asks for. Rules that span fields are in `rules.py`."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from reslice.protocol import Deadlines
+from reslice_operator.api.accelerators import Shape, shape_of
+from reslice_operator.api.model import Model
+
+MAX_SLICES = 1024
+MAX_HOSTS = 4096
+
+SliceCount = Annotated[int, Field(ge=1, le=MAX_SLICES)]
+Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
+Name = Annotated[str, Field(min_length=1, max_length=1024)]
+_DEFAULT = Deadlines()
+
+
+class Slices(Model):
+    min: SliceCount
+    """The fewest slices to train on. With fewer, the job waits."""
+    max: SliceCount
+    """The most slices to train on. `kubectl scale` sets this."""
+    spares: int = Field(default=0, ge=0, le=MAX_SLICES)
+    """Slices beyond `max` that are kept started and idle, to take over at once."""
+    sizes: list[SliceCount] | None = Field(default=None, min_length=1, max_length=64)
+    """If given, the job trains only on these numbers of slices, within `min` and `max`."""
+    settle_seconds: int = Field(default=10, ge=0, le=3600)
+    """How long a new slice must stay healthy before a running job grows onto it."""
+
+    @property
+    def total(self) -> int:
+        return self.max + self.spares
+
+
+class Snapshot(Model):
+    every_steps: Positive = 10
+    """Steps between snapshots. A crash loses at most this many, plus the copy in flight."""
+    copies: int = Field(default=2, ge=1, le=2)
+    """With 1, the old snapshot is freed before the new one is taken, which halves host memory."""
+
+
+class Checkpoint(Model):
+    directory: str = Field(pattern=r"^(/|gs://[^/])", max_length=1024)
+    """A `gs://` URL, or an absolute path that all of the job's pods share."""
+    every_steps: Positive = 1000
+    """Steps between checkpoints. One is also taken at the end, and before the job stops or waits."""
+    keep: Positive = 3
+    """How many checkpoints to keep."""
+
+
+class Timeouts(Model):
+    heartbeat_seconds: Positive = int(_DEFAULT.heartbeat)
+    """A host that is silent for this long, while others are heard, loses its slice."""
+    start_seconds: Positive = int(_DEFAULT.start)
+    """The longest that a scheduled slice may take to start, or an epoch to join and restore."""
+    compile_seconds: Positive = int(_DEFAULT.compile)
+    """The longest that a compilation, or the first step of an epoch, may take."""
+    step_seconds: Positive = int(_DEFAULT.step)
+    """The longest that a step may take."""
+    save_seconds: Positive = int(_DEFAULT.save)
+    """The longest that a snapshot or a checkpoint may hold up the loop."""
+
+    @property
+    def deadlines(self) -> Deadlines:
+        return Deadlines(**{name.removesuffix("_seconds"): value for name, value in self})
+
+
+class Pathways(Model):
+    version: str = Field(default="latest", pattern=r"^\w[\w.-]*$", max_length=128)
+    """The tag of the Pathways images. Use `jax-<version>`, with the JAX version of your image."""
+    repository: Name = "us-docker.pkg.dev/cloud-tpu-v2-images/cloud-pathways"
+    """Where the `server` and `proxy_server` images are."""
+    scratch_directory: str | None = Field(default=None, pattern=r"^gs://[^/]", max_length=1024)
+    """Pathways' scratch space. By default, `pathways-scratch` in a `gs://` checkpoint directory."""
+    elastic_flag: Literal["num_elastic_instances", "num_elastic_slices"] = "num_elastic_instances"
+    """The proxy's flag for elasticity. Images made for pathwaysutils up to 0.1.13 take the second."""
+    worker_node_selector: dict[str, str] = {}
+    """More node labels for the workers, such as a reservation or a placement policy."""
+
+
+class PassedThrough(Model):
+    """A Kubernetes type of which only the fields that the operator needs are named."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Container(PassedThrough):
+    name: str = Field(pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", max_length=63)
+    """The container's name."""
+    image: Name
+    """The container's image."""
+
+
+class PodSpec(PassedThrough):
+    containers: list[Container] = Field(min_length=1, max_length=32)
+    """The one named `trainer`, or else the first, runs the training script."""
+
+
+class PodMetadata(Model):
+    labels: dict[str, str] = {}
+    """Labels for the pods."""
+    annotations: dict[str, str] = {}
+    """Annotations for the pods."""
+
+
+class Template(Model):
+    metadata: PodMetadata = PodMetadata()
+    """Labels and annotations for the pods."""
+    spec: PodSpec
+    """An ordinary pod spec. `restartPolicy` is always `Never`: the operator does the restarting."""
+
+
+class Spec(Model):
+    runtime: Literal["Pathways", "MultiController"]
+    """Pathways: one controller drives TPU slices. MultiController: every host runs the script."""
+    accelerator: str = Field(max_length=32)
+    """What one slice is: `v5e-32`, `v5p-128`, `tpu7x-4x4x8`, `h100-80gb-8`, `gpu`, `cpu` and so on."""
+    hosts_per_slice: int | None = Field(default=None, ge=1, le=MAX_HOSTS)
+    """For GPUs and `cpu`; 1 by default. For `v5e-8` and `v6e-8`, 1 picks the eight-chip host."""
+    devices_per_host: int | None = Field(default=None, ge=1, le=64)
+    """For the accelerators `gpu` and `cpu`; 1 by default."""
+    slices: Slices
+    """How many slices to use. Can be edited while the job runs."""
+    snapshot: Snapshot = Snapshot()
+    """Copies of the state in host memory, from which a resize restores."""
+    checkpoint: Checkpoint | None = None
+    """Orbax checkpoints, from which the job resumes when no snapshot survives."""
+    timeouts: Timeouts = Timeouts()
+    """When slow work counts as a hang. Can be edited while the job runs."""
+    max_restarts: Natural = 3
+    """How many crashes and hangs to survive. Lost slices and resizes do not count. Can be edited."""
+    suspend: bool = False
+    """Checkpoint, then give back every slice. Can be edited."""
+    ttl_seconds_after_finished: Natural | None = None
+    """Delete the job this long after it succeeds or fails. Can be edited."""
+    self_managed: bool = False
+    """Pathways: the script has its own `elastic_retry` and no SDK. The operator only replaces slices."""
+    pathways: Pathways = Pathways()
+    """The Pathways servers."""
+    template: Template
+    """The pod that runs the script: every host for MultiController, the head for Pathways."""
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.accelerator, self.hosts_per_slice, self.devices_per_host)
+
+    @property
+    def on_pathways(self) -> bool:
+        return self.runtime == "Pathways"
+
+    @property
+    def scratch_directory(self) -> str | None:
+        if self.pathways.scratch_directory or not self.checkpoint:
+            return self.pathways.scratch_directory
+        directory = self.checkpoint.directory.rstrip("/")
+        return f"{directory}/pathways-scratch" if directory.startswith("gs://") else None
