@@ -1,0 +1,87 @@
+"""What must be done to the cluster so that it matches a status.
+
+Actions derive from the status alone, and are carried out only after it is stored. So they can be repeated,
+and an operator that dies between the two leaves nothing doubled or leaked.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from reslice_operator.api.status import Status
+from reslice_operator.plan.observed import JobSet, Pod
+from reslice_operator.plan.situation import Situation
+from reslice_operator.plan.strikes import places_to_avoid
+
+EXIT_GRACE = 15.0
+"""How long the pods of a finished job get to exit by themselves, which keeps their logs."""
+
+
+@dataclass(frozen=True)
+class Create:
+    name: str
+    slices: int = 1
+    avoid: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Delete:
+    kind: Literal["JobSet", "Job", "Pod", "ElasticTrainingJob"]
+    name: str
+    uid: str
+
+
+Action = Create | Delete
+
+
+def needed(situation: Situation, status: Status) -> list[Action]:
+    observed = situation.observed
+    actions: list[Action] = [
+        Delete("Pod", p.name, p.uid) for p in observed.pods if _is_stuck(p, situation.now)
+    ]
+    if status.finished:
+        return actions + _clean_up(situation, status)
+
+    head = status.control.head
+    if situation.spec.on_pathways:
+        wanted = {head.job_set: (head.uid, head.workers)} if head else {}
+        jobs = [situation.backing(status, s) for s in status.slices if s.ended and s.uid]
+        actions += [Delete("Job", job.name, job.uid) for job in jobs if job and not job.deleting]
+    else:
+        wanted = {s.name: (s.uid, 1) for s in status.slices if not s.ended}
+    actions += [
+        Delete("JobSet", jobset.name, jobset.uid)
+        for jobset in observed.jobsets.values()
+        if jobset.name not in wanted and not jobset.deleting
+    ]
+    avoid = places_to_avoid(status, situation.now)
+    return actions + [Create(name, slices, avoid) for name, (uid, slices) in wanted.items() if uid is None]
+
+
+def expires_at(situation: Situation, status: Status) -> float | None:
+    ttl = situation.spec.ttl_seconds_after_finished
+    return None if ttl is None or status.finished_at is None else status.finished_at + ttl
+
+
+def _is_stuck(pod: Pod, now: float) -> bool:
+    """A dead node never confirms a deletion, and its pods would tie their replacements to the dead pool."""
+    if pod.deadline is None or pod.node_name is None or pod.exit:
+        return False
+    return now > pod.deadline + EXIT_GRACE or bool(
+        pod.node and pod.node.ready == "Unknown" and now > pod.deadline
+    )
+
+
+def _clean_up(situation: Situation, status: Status) -> list[Action]:
+    observed, expiry = situation.observed, expires_at(situation, status)
+    if expiry is not None and situation.now >= expiry:
+        return [Delete("ElasticTrainingJob", observed.name, observed.uid)]
+    overdue = situation.now >= (status.finished_at or 0) + EXIT_GRACE
+    return [
+        Delete("JobSet", jobset.name, jobset.uid)
+        for jobset in observed.jobsets.values()
+        if not jobset.finished and not jobset.deleting and (overdue or not _will_exit(jobset))
+    ]
+
+
+def _will_exit(jobset: JobSet) -> bool:
+    return any(pod.running or pod.exit for job in jobset.jobs.values() for pod in job.pods)

@@ -1,0 +1,100 @@
+"""Keeps `max + spares` slices on order: releases those that are done with, and names their replacements."""
+
+import base64
+import hashlib
+
+from reslice_operator.api import WORKER_JOB
+from reslice_operator.api.status import Head, Slice, Status
+from reslice_operator.plan import head
+from reslice_operator.plan.epochs import reason_to_stop
+from reslice_operator.plan.situation import Situation
+
+_NAME_PREFIX = 24
+"""With the suffixes that we, JobSet and Job add, this keeps every pod's name within 63 characters."""
+
+
+def restock(situation: Situation, status: Status) -> Status:
+    control = status.control
+    stop = reason_to_stop(situation, status)
+    if stop and not (control.members or control.handover or control.save_error):
+        jobset = situation.jobset(status)
+        if situation.spec.suspend or not (jobset and jobset.suspended and stop.cause == "SliceWarned"):
+            status = head.retire(status, "Released", stop.detail)
+    status = status.but(slices=tuple(_release_if_drained(situation, status, s) for s in status.slices))
+    if situation.spec.suspend:
+        return status
+    return (
+        _stock_workers(situation, status) if situation.spec.on_pathways else _stock_jobsets(situation, status)
+    )
+
+
+def _is_needed(status: Status, record: Slice) -> bool:
+    control = status.control
+    if record.name in control.members or record.name in control.handover:
+        return True
+    if not record.holds_state:
+        return False
+    if control.members:
+        return True  # The new members may be fetching the state from it.
+    saved = status.checkpoint is not None and status.checkpoint.step >= status.step
+    return not saved and not any(other.healthy and other.holds_state for other in status.slices)
+
+
+def _awaits_queue(situation: Situation, status: Status, record: Slice) -> bool:
+    jobset = situation.jobset(status, record)
+    return bool(jobset and jobset.suspended)
+
+
+def _release_if_drained(situation: Situation, status: Status, record: Slice) -> Slice:
+    if record.state != "Draining" or _is_needed(status, record) or _awaits_queue(situation, status, record):
+        return record
+    return record.but(state="Released", holds_state=False)
+
+
+def _next_name(situation: Situation, status: Status) -> tuple[str, Status]:
+    """A name that this job, or an earlier one of the same name, has never used."""
+    observed, serial = situation.observed, status.control.serial
+    digest = hashlib.sha256(f"{observed.uid}/{serial}".encode()).digest()
+    suffix = base64.b32encode(digest).decode().lower()[:6]
+    return f"{observed.name[:_NAME_PREFIX].rstrip('-')}-{suffix}", status.noting(serial=serial + 1)
+
+
+def _stock_jobsets(situation: Situation, status: Status) -> Status:
+    """A draining slice does not count, so that its replacement is on its way before it goes."""
+    total = situation.spec.slices.total
+    stock = [
+        s
+        for s in status.slices
+        if not s.ended and (s.state != "Draining" or _awaits_queue(situation, status, s))
+    ]
+    idle = [s for s in stock if s.name not in status.control.members]
+    surplus = sorted(idle, key=lambda s: (s.holds_state, s.healthy, -s.index))[: max(0, len(stock) - total)]
+    dropped = {s.name for s in surplus if not _is_needed(status, s)}
+    records = [
+        s.but(state="Released", reason="the job was scaled down", holds_state=False)
+        if s.name in dropped
+        else s
+        for s in status.slices
+    ]
+    free = sorted(set(range(total)) - {s.index for s in stock})
+    for index in free[: max(0, total - len(stock))]:
+        name, status = _next_name(situation, status)
+        records.append(Slice(name=name, index=index, reason="it is being created"))
+    return status.but(slices=tuple(sorted(records, key=lambda s: s.index)))
+
+
+def _stock_workers(situation: Situation, status: Status) -> Status:
+    """JobSet creates a deleted Job again under the same name, so here a replacement is only a new record."""
+    current = status.control.head
+    if current is None:
+        name, status = _next_name(situation, status)
+        current = Head(job_set=name, workers=situation.spec.slices.total)
+    listed = {record.name for record in status.slices}
+    new = [
+        Slice(name=name, index=index, reason="it is being created")
+        for index in range(current.workers)
+        if (name := f"{current.job_set}-{WORKER_JOB}-{index}") not in listed
+    ]
+    return status.but(slices=tuple(sorted([*status.slices, *new], key=lambda s: s.index))).noting(
+        head=current
+    )

@@ -1,0 +1,73 @@
+"""Which slices should train. `reslice simulate` runs this same function."""
+
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A healthy slice that is not a member."""
+
+    name: str
+    joins_at: float
+    holds_state: bool = False
+    flapping: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    members: tuple[str, ...]
+    wake_at: float | None
+    """When the answer may change although nothing else does."""
+
+
+def allowed_sizes(
+    minimum: int, maximum: int, listed: Collection[int] | None = None, divides: int | None = None
+) -> tuple[int, ...]:
+    return tuple(
+        size
+        for size in range(minimum, maximum + 1)
+        if (listed is None or size in listed) and (divides is None or divides % size == 0)
+    )
+
+
+def choose(
+    *,
+    sizes: Sequence[int],
+    survivors: tuple[str, ...],
+    size_before: int,
+    candidates: Collection[Candidate],
+    settle: float,
+    now: float,
+    may_grow: bool = True,
+) -> Choice:
+    """Keep the survivors, make up for losses at once, and grow only onto slices that have settled.
+
+    `sizes` is ascending. `survivors` are the healthy ones among the `size_before` members.
+    """
+
+    def fit(count: int) -> int:
+        position = bisect_right(sizes, count)
+        return sizes[position - 1] if position else 0
+
+    ranked = sorted(candidates, key=lambda c: (not c.holds_state, c.joins_at, c.name))
+    settled = [c for c in ranked if c.holds_state or c.joins_at <= now]
+    settling = [c for c in ranked if not c.holds_state and c.joins_at > now]
+    usable = settled + [c for c in settling if not c.flapping]
+    kept = len(survivors)
+    size = fit(kept + len(settled))
+
+    if kept < size_before or fit(kept) != kept:
+        # There is a resize anyway, so settling protects nothing: get back to the old size if possible.
+        size = max(size, fit(min(size_before, kept + len(usable))))
+    elif not kept and sizes and len(usable) >= sizes[-1]:
+        size = sizes[-1]  # Nothing is running, and nobody else is expected.
+    else:
+        # Slices that return together join in one resize.
+        imminent = sum(c.joins_at <= now + settle for c in settling)
+        if not may_grow or fit(kept + len(settled) + imminent) > size:
+            size = kept
+
+    members = survivors[:size] + tuple(c.name for c in usable[: max(0, size - kept)])
+    return Choice(members, settling[0].joins_at if settling else None)

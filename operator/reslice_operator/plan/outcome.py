@@ -1,0 +1,108 @@
+"""Judges what the trainers report: the end of the job, a reason to restart in place, or the echo of a loss."""
+
+from dataclasses import dataclass
+
+from reslice.protocol import MAX_TEXT, Fault
+from reslice_operator.api.status import Cause, Phase, Status
+from reslice_operator.plan import head
+from reslice_operator.plan.observed import Pod
+from reslice_operator.plan.signals import trouble_of
+from reslice_operator.plan.situation import Situation
+
+_BLAME = ("error", "nonfinite", "indivisible", "crash", "hang", "link")
+"""One trainer's fault breaks the others' collectives, so the first kind here that is present is the cause."""
+
+
+@dataclass(frozen=True)
+class Trigger:
+    cause: Cause
+    detail: str
+
+
+def finish(situation: Situation, status: Status, phase: Phase, message: str) -> Status:
+    return status.but(phase=phase, message=message[-MAX_TEXT:], finished_at=situation.now)
+
+
+def has_succeeded(situation: Situation, status: Status) -> bool:
+    """The leader's script ended well, after the final checkpoint. It stays so whatever is lost now."""
+    if situation.spec.on_pathways:
+        pod = situation.head(status)
+        return bool(pod and pod.exit and pod.exit.code == 0 and (status.epoch or situation.spec.self_managed))
+    leaders = situation.speakers(status, status.control.members[:1])[:1]
+    return any(heard.report.finished for heard in situation.heard) or any(
+        pod.exit and pod.exit.code == 0 for pod in leaders
+    )
+
+
+def conclude(situation: Situation, status: Status) -> Status:
+    """Let the other hosts run the rest of their script, then succeed."""
+    for pod, fault in faults(situation, status):
+        if fault.kind == "error":
+            return finish(situation, status, "Failed", f"pod {pod.name}: {fault.message}")
+    for pod in situation.observed.pods:
+        trouble = trouble_of(pod, situation)
+        if pod.heard and pod.heard.report.phase == "returned" and not (trouble and trouble.lost):
+            return status
+    return finish(situation, status, "Succeeded", "the script has finished")
+
+
+def faults(situation: Situation, status: Status) -> list[tuple[Pod, Fault]]:
+    """Only the current epoch counts: what an older one reports can disturb nothing."""
+    found = [
+        (pod, pod.heard.report.fault)
+        for pod in situation.speakers(status, status.control.members)
+        if pod.heard and pod.heard.report.epoch == status.epoch and pod.heard.report.fault
+    ]
+    return sorted(found, key=lambda pair: _BLAME.index(pair[1].kind))
+
+
+def judge(situation: Situation, status: Status) -> tuple[Status, Trigger | None]:
+    found = faults(situation, status)
+    if not found:
+        return status, None
+    pod, fault = found[0]
+    if fault.kind == "indivisible":
+        return status, Trigger("BatchSize", fault.message)
+    if fault.kind == "nonfinite":
+        return _roll_back(situation, status, fault)
+    if not _all_members_accounted_for(situation, status, fault):
+        return status, None
+    message = f"pod {pod.name}: {fault.message}"
+    if fault.kind == "error":
+        return finish(situation, status, "Failed", message), None
+    status = spend_budget(situation, status, message)
+    if situation.spec.on_pathways:  # A controller that hangs cannot be told to restart.
+        status = head.retire(status, "Released", message)
+    return status, Trigger("Hang" if fault.kind == "hang" else "Crash", message)
+
+
+def _all_members_accounted_for(situation: Situation, status: Status, fault: Fault) -> bool:
+    """A fault is the user's only if no member was lost, and each proves that by speaking after it."""
+    members = status.control.members
+    if situation.spec.on_pathways:
+        return True  # The head has probed its slices before reporting.
+    states = {record.name: record for record in status.slices}
+    if not all(name in states and states[name].alive for name in members):
+        return False
+    if fault.kind != "error" and any(states[name].state == "Draining" for name in members):
+        return False
+    heard = [pod.heard for pod in situation.speakers(status, members)]
+    first = min(h.fault_at for h in heard if h and h.fault_at is not None and h.report.epoch == status.epoch)
+    return all(h and h.at >= first for h in heard)
+
+
+def spend_budget(situation: Situation, status: Status, message: str) -> Status:
+    status = status.noting(last_crash=message[-MAX_TEXT:])
+    if status.restarts >= situation.spec.max_restarts:
+        spent = f"\nGiving up: spec.maxRestarts is {situation.spec.max_restarts}."
+        return finish(situation, status, "Failed", message + spent)
+    return status.but(restarts=status.restarts + 1)
+
+
+def _roll_back(situation: Situation, status: Status, fault: Fault) -> tuple[Status, Trigger | None]:
+    earlier = status.control.nonfinite_step
+    if earlier is not None and fault.step <= earlier:
+        return finish(situation, status, "Failed", f"{fault.message}, again after a rollback"), None
+    # The loss of step n is computed from the state after step n - 1, so that state is suspect too.
+    status = status.noting(nonfinite_step=fault.step, ceiling=max(0, fault.step - 2))
+    return status, Trigger("NonFiniteLoss", fault.message)

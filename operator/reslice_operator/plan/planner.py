@@ -1,0 +1,91 @@
+"""`plan` is the operator's whole policy: from what is and what was, what should be."""
+
+from dataclasses import dataclass
+
+from reslice_operator.api.spec import Spec
+from reslice_operator.api.status import Status
+from reslice_operator.plan import actions, epochs, events, fleet, goodput, outcome, progress, roster, summary
+from reslice_operator.plan.actions import Action
+from reslice_operator.plan.directives import Orders, orders
+from reslice_operator.plan.events import Event
+from reslice_operator.plan.observed import Observed
+from reslice_operator.plan.situation import Situation
+
+_FAULT_TICK = 0.1
+_PROGRESS = ("step", "reached_step", "loss", "goodput", "snapshot", "losses")
+
+
+@dataclass(frozen=True)
+class Plan:
+    status: Status
+    """To be stored before anything else is done. It is `previous` itself if nothing is worth a write."""
+    live: Status
+    """The same with the latest progress, for metrics."""
+    actions: tuple[Action, ...]
+    events: tuple[Event, ...]
+    orders: Orders
+    wake_at: float | None
+
+    @property
+    def reason(self) -> str:
+        return self.status.message
+
+
+def plan(
+    spec: Spec, observed: Observed, previous: Status, now: float, *, progress_seconds: float = 10
+) -> Plan:
+    """Progress alone is stored at most every `progress_seconds`, so that heartbeats do not reach etcd."""
+    situation = Situation(spec, observed, round(now, 3))
+    live, noticed, wake_at = previous, list[Event](), None
+    if not previous.finished:
+        live, wake_at = _decide(situation, previous)
+        live = goodput.book(situation, previous, live)
+        live, noticed = events.notices(situation, live)
+        live = summary.describe(situation, previous, live)
+
+    due = live.step != previous.step and now - (previous.updated_at or 0) >= progress_seconds
+    status = live.but(updated_at=situation.now) if due or _differs(previous, live) else previous
+    wakes = [wake_at, actions.expires_at(situation, status)]
+    if not status.finished or any(not jobset.finished for jobset in observed.jobsets.values()):
+        pending_fault = not status.finished and outcome.faults(situation, status)
+        wakes.append(
+            now + (_FAULT_TICK if pending_fault else min(progress_seconds, situation.deadlines.beat))
+        )
+    return Plan(
+        status=status,
+        live=live,
+        actions=tuple(actions.needed(situation, status)),
+        events=(*noticed, *events.between(previous, status)),
+        orders=orders(situation, status),
+        wake_at=min((time for time in wakes if time is not None and time > now), default=None),
+    )
+
+
+def _decide(situation: Situation, status: Status) -> tuple[Status, float | None]:
+    status = progress.absorb(situation, status)
+    if outcome.has_succeeded(situation, status):
+        return outcome.conclude(situation, status), None
+    if not situation.sizes(status):
+        message = "no allowed number of slices divides the batch; pass pad=True to run.batches"
+        return outcome.finish(situation, status, "Failed", message), None
+
+    restart = None
+    if situation.spec.on_pathways:  # The head's last words count although it exits right after them.
+        status, restart = outcome.judge(situation, status)
+    if not status.finished:
+        status, crash = roster.refresh(situation, status)
+        if crash:
+            status = outcome.spend_budget(situation, status, crash)
+    if not status.finished and not situation.spec.on_pathways:
+        status, restart = outcome.judge(situation, status)
+    if status.finished:
+        return status, None
+    status, wake_at = epochs.advance(situation, status, restart)
+    return fleet.restock(situation, status), wake_at
+
+
+def _differs(previous: Status, live: Status) -> bool:
+    """Whether anything but progress has changed."""
+    control = previous.control
+    live = live.but(**{name: getattr(previous, name) for name in _PROGRESS})
+    return live.noting(booked=control.booked, booked_epoch=control.booked_epoch) != previous

@@ -1,0 +1,77 @@
+"""Brings the list of slices up to date with their health."""
+
+from reslice_operator.api.status import Slice, Status
+from reslice_operator.plan import head, strikes
+from reslice_operator.plan.health import Health, examine
+from reslice_operator.plan.situation import Situation
+
+
+def refresh(situation: Situation, status: Status) -> tuple[Status, str | None]:
+    """Also returns what crashed, if the user's code took a pod down."""
+    # An ended slice stays listed until its object is gone, so that a restarted operator still deletes it.
+    kept = [s for s in status.slices if not s.ended or (s.uid and situation.backing(status, s))]
+    status = status.but(slices=tuple(kept))
+    crash = None
+    if situation.spec.on_pathways:
+        status, crash = head.refresh(situation, status)
+
+    healths = {s.name: _health(situation, status, s) for s in status.slices if not s.ended}
+    silent = head.silent_slices(situation, status, healths) if situation.spec.on_pathways else set()
+    records = [
+        _update(situation, status, s, healths[s.name], s.name in silent) if s.name in healths else s
+        for s in status.slices
+    ]
+    lost = [new for old, new in zip(status.slices, records, strict=True) if new.ended and not old.ended]
+    if not situation.spec.on_pathways:  # Pathways' workers run none of the user's code.
+        crash = next((healths[s.name].reason for s in lost if healths[s.name].crash), None)
+    return strikes.record(situation, status.but(slices=tuple(records)), lost), crash
+
+
+def _health(situation: Situation, status: Status, record: Slice) -> Health:
+    spec, backing = situation.spec, situation.backing(status, record)
+    if backing is None:
+        return Health("lost", "it was deleted") if record.uid else Health("starting", "it is being created")
+    if backing.deleting and record.fingerprint is None:
+        return Health("lost", "it was deleted")
+    job = situation.job(status, record)
+    health = examine(situation, job, spec.shape.hosts, record.fingerprint, speaks=not spec.on_pathways)
+    if health.verdict == "warned" and spec.self_managed:
+        return Health("ready", fingerprint=record.fingerprint)  # Nothing can ask the script to let go.
+    if spec.on_pathways and record.fingerprint is None:
+        if health.crash:  # The kubelet restarts a worker, with a back-off that a new Job would not have.
+            return Health("starting", health.reason)
+        if health.verdict == "ready" and not head.is_ready(status):
+            return Health("starting", head.why_not_ready(situation, status))
+    return health
+
+
+def _update(situation: Situation, status: Status, record: Slice, health: Health, silent: bool) -> Slice:
+    backing, jobset = situation.backing(status, record), situation.jobset(status, record)
+    record = record.but(uid=backing.uid) if backing else record
+    if backing and jobset and jobset.suspended and (health.verdict in ("starting", "lost")):
+        # Kueue owns `suspend`. Replacing the JobSet would only lose its place in the queue.
+        queued = Slice(name=record.name, index=record.index, uid=record.uid)
+        return queued.but(state="Queued", reason="its JobSet is suspended, waiting for admission")
+    if health.verdict == "lost" or (silent and record.state == "Draining"):
+        reason = record.reason if record.state == "Draining" else health.reason
+        return record.but(state="Lost", reason=reason, holds_state=False)
+    if record.state == "Draining":
+        return record
+    if health.verdict == "warned":
+        return record.but(state="Draining", reason=health.reason)
+    if health.verdict == "starting":
+        return record.but(state="Pending", reason=health.reason)
+    if silent:
+        state = "Unresponsive" if record.fingerprint else "Pending"
+        return record.but(state=state, reason="its pods run, but its devices do not answer the head's probe")
+    if record.healthy:
+        return record
+    node = situation.hosts(status, record)[0].node
+    return record.but(
+        state="Settling",
+        reason="",
+        fingerprint=health.fingerprint,
+        place=node and (node.pool if situation.spec.shape.exclusive_topology else node.name),
+        ready_at=situation.now,
+        joins_at=round(situation.now + strikes.settling_time(situation, status, record.index), 3),
+    )
