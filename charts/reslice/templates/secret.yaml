@@ -1,0 +1,23 @@
+{{- if not .Values.channel.existingSecret }}
+{{- /* Running pods trust this CA and share keys derived from peer.key, so both outlive upgrades and reinstalls. */}}
+{{- $existing := lookup "v1" "Secret" .Release.Namespace (include "reslice.name" .) }}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "reslice.metadata" . | nindent 2 }}
+  annotations:
+    helm.sh/resource-policy: keep
+type: kubernetes.io/tls
+data:
+  {{- if $existing }}
+  {{- toYaml $existing.data | nindent 2 }}
+  {{- else }}
+  {{- $ca := genCA "reslice-ca" 3650 }}
+  {{- $host := include "reslice.host" . }}
+  {{- $certificate := genSignedCert "reslice" .Values.channel.extraIPs (list $host) 3650 $ca }}
+  ca.crt: {{ $ca.Cert | b64enc }}
+  tls.crt: {{ $certificate.Cert | b64enc }}
+  tls.key: {{ $certificate.Key | b64enc }}
+  peer.key: {{ randAlphaNum 64 | b64enc }}
+  {{- end }}
+{{- end }}

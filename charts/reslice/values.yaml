@@ -1,0 +1,51 @@
+image:
+  # Build it from the Dockerfile and push it to a registry of your own.
+  repository: reslice-operator
+  tag: ""  # The chart's appVersion by default.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# With two or more, one leads and the others stand by.
+replicas: 1
+# Manage the jobs of this one namespace. Empty means all namespaces.
+watchNamespace: ""
+# Turn off for a second release in the same cluster.
+installCRD: true
+
+channel:
+  # How workloads reach the operator. By default, this chart's Service.
+  url: ""
+  # More addresses for the certificate, to go with a `url` of your own.
+  extraIPs: []
+  # A Secret of your own with ca.crt, tls.crt, tls.key and peer.key. Needed with `helm template` and tools
+  # built on it, which would otherwise make a new certificate each time.
+  existingSecret: ""
+bindAddress: 0.0.0.0
+
+# How often a job's step, loss and goodput are written to its status.
+progressSeconds: 10
+# How often the operator checks its watches against a full listing.
+resyncSeconds: 60
+# How long a standby replica waits for a silent leader.
+leaseSeconds: 15
+logLevel: INFO
+
+resources:
+  requests: {cpu: 500m, memory: 512Mi}
+  limits: {memory: 1Gi}
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+
+networkPolicy:
+  # Admit only training pods to the channel.
+  enabled: false
+# These need the Prometheus Operator, and Grafana's dashboard sidecar.
+serviceMonitor:
+  enabled: false
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+dashboard:
+  enabled: false

@@ -1,0 +1,12 @@
+"""`python -m reslice_operator` runs the operator."""
+
+import asyncio
+
+from reslice_operator import logs
+from reslice_operator.kube.operator import run
+from reslice_operator.settings import Settings
+
+if __name__ == "__main__":
+    settings = Settings()
+    logs.configure(settings.log_level)
+    asyncio.run(run(settings))

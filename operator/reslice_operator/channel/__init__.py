@@ -1,0 +1,1 @@
+"""The HTTPS endpoint at which workloads report and get their directives."""

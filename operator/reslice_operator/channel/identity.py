@@ -1,0 +1,66 @@
+"""Who is calling: the API server vouches for a token, and names the pod that it is bound to."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Awaitable, Callable
+
+from reslice.protocol import AUDIENCE
+from reslice_operator.api.model import Json
+
+_TRUSTED_FOR = 600.0
+_REFUSED_FOR = 10.0
+_MOST_CACHED = 50_000
+_POD_UID = "authentication.kubernetes.io/pod-uid"
+
+
+class Throttle:
+    """A token bucket."""
+
+    def __init__(self, per_second: float, burst: float) -> None:
+        self._per_second, self._burst = per_second, burst
+        self._tokens, self._at = burst, time.monotonic()
+
+    def allows(self) -> bool:
+        now = time.monotonic()
+        self._tokens = min(self._burst, self._tokens + (now - self._at) * self._per_second)
+        self._at = now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
+
+
+class Unavailable(Exception):
+    """The token cannot be checked right now."""
+
+
+class Authenticator:
+    def __init__(self, review: Callable[[str], Awaitable[Json | None]]) -> None:
+        """`review` returns a TokenReview's status, or None if the API server cannot be reached."""
+        self._review = review
+        self._known: dict[bytes, tuple[str | None, float]] = {}
+        self._reviews = Throttle(per_second=500, burst=1000)  # Made-up tokens must not flood the API server.
+        self._slots = asyncio.Semaphore(16)
+
+    async def pod_of(self, token: str) -> str | None:
+        """The UID of the token's pod; None if the token is not valid, not for us, or not bound to a pod."""
+        key, now = hashlib.sha256(token.encode(errors="replace")).digest(), time.monotonic()
+        pod, expiry = self._known.get(key, (None, 0.0))
+        if now < expiry:
+            return pod
+        status = None
+        if self._reviews.allows():
+            async with self._slots:
+                status = await self._review(token)
+        if status is not None:
+            valid = status.get("authenticated") and AUDIENCE in status.get("audiences", ())
+            pod = status["user"].get("extra", {}).get(_POD_UID, [None])[0] if valid else None
+        elif pod is None:
+            raise Unavailable
+        # While the API server is away, a pod that it has vouched for is still heard.
+        self._known.pop(key, None)
+        self._known[key] = (pod, now + (_TRUSTED_FOR if pod and status else _REFUSED_FOR))
+        if len(self._known) > _MOST_CACHED:
+            del self._known[next(iter(self._known))]
+        return pod

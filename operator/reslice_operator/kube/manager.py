@@ -1,0 +1,99 @@
+"""Keeps one reconciler running per job, for as long as this replica leads and its cache is complete."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Iterator
+
+from reslice_operator.api.status import Status
+from reslice_operator.channel.mailbox import Mailbox
+from reslice_operator.kube.cache import Cache
+from reslice_operator.kube.client import TRAINING_JOBS, ApiError, Kube
+from reslice_operator.kube.election import Election
+from reslice_operator.kube.reconciler import Reconciler, Services
+from reslice_operator.kube.resync import resync
+from reslice_operator.manifests.trainer import Endpoint
+from reslice_operator.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+
+class Manager:
+    def __init__(self, kube: Kube, settings: Settings) -> None:
+        self.cache = Cache(self._wake)
+        self.listed = False
+        self.serving = False
+        self._kube, self._settings = kube, settings
+        endpoint = Endpoint(settings.url, (settings.tls_directory / "ca.crt").read_text())
+        self._services = Services(kube, self.cache, endpoint, settings.progress_seconds)
+        self._key = (settings.tls_directory / "peer.key").read_bytes()
+        self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
+
+    def mailbox_of(self, uid: str) -> Mailbox | None:
+        return self._running[uid][0].mailbox if uid in self._running else None
+
+    def statuses(self) -> Iterator[tuple[str, str, Status]]:
+        return (reconciler.latest for reconciler, _ in self._running.values() if reconciler.latest)
+
+    async def run(self) -> None:
+        # Planning on half a listing would look like the loss of every slice.
+        while not await self._resync():
+            await asyncio.sleep(1)
+        self.listed = True
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._lead())
+            while True:
+                await asyncio.sleep(self._settings.resync_seconds)
+                await self._resync()
+
+    async def _resync(self) -> bool:
+        try:
+            await resync(self._kube, self.cache, self._settings.watch_namespace)
+        except ApiError as error:
+            _log.warning("cannot list the cluster: %s", error)
+            return False
+        return True
+
+    async def _lead(self) -> None:
+        settings = self._settings
+        if settings.lease is None:
+            self._serve(True)
+            return
+        election = Election(
+            self._kube, settings.namespace, settings.lease, settings.pod_name, settings.lease_seconds
+        )
+        try:
+            while True:
+                await election.campaign()
+                self._serve(election.leading)
+                await asyncio.sleep(settings.lease_seconds / 5)
+        finally:
+            self._serve(False)
+            await election.resign()
+
+    def _serve(self, serving: bool) -> None:
+        if serving == self.serving:
+            return
+        self.serving = serving
+        _log.info("leading" if serving else "no longer leading")
+        self.stop()
+        for uid in list(self.cache.entries[TRAINING_JOBS]):
+            self._wake(uid)
+
+    def stop(self) -> None:
+        for _, task in self._running.values():
+            task.cancel()
+        self._running.clear()
+
+    def _wake(self, uid: str) -> None:
+        exists = self.cache.training_job(uid) is not None
+        if uid in self._running:
+            self._running[uid][0].wake()
+            if not exists:
+                del self._running[uid]
+        elif self.serving and exists:
+            # Derived, not stored: every replica and every restart gives a job the same secret.
+            reconciler = Reconciler(
+                uid, hmac.new(self._key, uid.encode(), "sha256").hexdigest(), self._services
+            )
+            self._running[uid] = reconciler, asyncio.create_task(reconciler.run())

@@ -1,0 +1,99 @@
+"""Boils Kubernetes objects down to the few facts that the planner reads."""
+
+from reslice.protocol import MAX_TEXT
+from reslice_operator.api import POOL_LABEL, TRAINER_ANNOTATION
+from reslice_operator.api.model import Json, parse_time
+from reslice_operator.plan.observed import Exit, Job, JobSet, Node, Pod
+
+_MAINTENANCE_TIME = "cloud.google.com/scheduled-maintenance-time"
+_MAINTENANCE_STATE = "cloud.google.com/active-node-maintenance"
+_COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+def _conditions(body: Json) -> dict[str, Json]:
+    return {condition["type"]: condition for condition in body.get("status", {}).get("conditions") or ()}
+
+
+def _holds(conditions: dict[str, Json], *kinds: str) -> bool:
+    return any(conditions.get(kind, {}).get("status") == "True" for kind in kinds)
+
+
+def node(body: Json, earlier: Node | None, now: float) -> Node:
+    """A NoSchedule taint carries no time, so it is dated by when the operator sees it appear."""
+    metadata, conditions = body["metadata"], _conditions(body)
+    labels, ready = metadata.get("labels", {}), conditions.get("Ready", {})
+    taints = {
+        taint["key"]: parse_time(taint.get("timeAdded"))
+        or (earlier and earlier.taints.get(taint["key"], now))
+        for taint in body.get("spec", {}).get("taints") or ()
+    }
+    maintenance = labels.get(_MAINTENANCE_TIME, "")
+    return Node(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        pool=labels.get(POOL_LABEL),
+        ready=ready.get("status", "Unknown"),
+        shutting_down=ready.get("status") == "False" and "node is shutting down" in ready.get("message", ""),
+        network_down=_holds(conditions, "NetworkUnavailable"),
+        taints=taints,
+        maintenance_at=float(maintenance) if maintenance.isdecimal() else None,
+        in_maintenance=labels.get(_MAINTENANCE_STATE, "").lower() in ("ongoing", "terminating"),
+    )
+
+
+def pod(body: Json) -> Pod:
+    metadata, status, conditions = body["metadata"], body.get("status", {}), _conditions(body)
+    annotations = metadata.get("annotations", {})
+    main = annotations.get(TRAINER_ANNOTATION) or body["spec"]["containers"][0]["name"]
+    container: Json = next((c for c in status.get("containerStatuses") or () if c["name"] == main), {})
+    state = container.get("state", {})
+    scheduled = conditions.get("PodScheduled", {})
+    unschedulable = scheduled.get("reason") == "Unschedulable"
+    blocked = scheduled.get("message", "") if unschedulable else ""
+    for other in (container, *(status.get("initContainerStatuses") or ())):
+        if (waiting := other.get("state", {}).get("waiting", {})).get("message"):
+            blocked = f"{waiting.get('reason')}: {waiting['message']}"
+    node_name = body["spec"].get("nodeName")
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        index=int(index) if (index := annotations.get(_COMPLETION_INDEX, "")).isdecimal() else 0,
+        created=parse_time(metadata["creationTimestamp"]),
+        node_name=node_name,
+        scheduled_at=parse_time(scheduled.get("lastTransitionTime")) if node_name else None,
+        running="running" in state,
+        restarts=container.get("restartCount", 0),
+        exit=_exit(status, state),
+        deadline=parse_time(metadata.get("deletionTimestamp")),
+        disruption=conditions["DisruptionTarget"].get("reason", "unknown")
+        if _holds(conditions, "DisruptionTarget")
+        else None,
+        unschedulable=unschedulable,
+        blocked=blocked[:300],
+    )
+
+
+def _exit(status: Json, state: Json) -> Exit | None:
+    end = state.get("terminated")
+    if end is None and status.get("phase") == "Failed":
+        ends = [c.get("state", {}).get("terminated") for c in status.get("initContainerStatuses") or ()]
+        end = next((end for end in ends if end and end["exitCode"]), None)
+        end = end or {"exitCode": -1, "reason": status.get("reason", "Failed")}
+    return end and Exit(end["exitCode"], end.get("reason", ""), end.get("message", "")[-MAX_TEXT:])
+
+
+def job(body: Json) -> Job:
+    metadata = body["metadata"]
+    failed = _holds(_conditions(body), "Failed")
+    return Job(metadata["name"], metadata["uid"], deleting="deletionTimestamp" in metadata, failed=failed)
+
+
+def jobset(body: Json) -> JobSet:
+    metadata = body["metadata"]
+    return JobSet(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        suspended=bool(body["spec"].get("suspend")),
+        finished=_holds(_conditions(body), "Completed", "Failed"),
+        deleting="deletionTimestamp" in metadata,
+    )
