@@ -1,0 +1,145 @@
+"""Works out the command line and environment with which a container's process starts."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from kubernetes.utils.quantity import parse_quantity
+
+from reslice_operator.api import HEAD_JOB, WORKER_JOB
+from reslice_operator.api.model import Json
+from reslice_operator.kube.client import JOBSETS, Kube
+from reslice_sandbox import credentials
+from reslice_sandbox.config import Config
+from reslice_sandbox.jobset.jobs import PREFIX
+from reslice_sandbox.kubelet.volumes import read_data
+from reslice_sandbox.processes import MARKER
+
+_PODS_CODE = Path(__file__).parents[1] / "pods"
+_INHERITED = ("HOME", "LANG", "TMPDIR", "LD_LIBRARY_PATH")
+_ACCOUNT_MOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+_MOST_DEVICES = 8
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    """Empty for a Pathways sidecar, which has nothing to do here."""
+    env: dict[str, str]
+    directory: str
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where a pod runs."""
+
+    config: Config
+    kube: Kube
+    pod: Json
+    node: Json
+    ip: str
+    volumes: dict[str, Path]
+
+    async def launch(self, container: Json) -> Launch:
+        mounts = {m["mountPath"]: self.volumes[m["name"]] for m in container.get("volumeMounts", ())}
+        env: dict[str, str] = {}
+        for variable in container.get("env", ()):
+            source = variable.get("valueFrom")
+            value = (
+                await self._resolve(source, container) if source else _expand(variable.get("value", ""), env)
+            )
+            env[variable["name"]] = value
+        command = [_expand(word, env) for word in (*container.get("command", ()), *container.get("args", ()))]
+        command = [_remount(word, mounts) for word in command] if "command" in container else []
+        env = self._base(mounts) | {name: _remount(value, mounts) for name, value in env.items()}
+        if container["name"] == WORKER_JOB:
+            command = [sys.executable, "-IS", str(_PODS_CODE / "worker.py"), str(self._lifeline())]
+        elif not command and container["name"] not in ("pathways-rm", "pathways-proxy"):
+            raise ValueError("the sandbox has no images, so a container needs a `command`")
+        env |= await self._devices(container, env)
+        directory = _remount(container.get("workingDir", str(self.config.working_directory)), mounts)
+        return Launch(command, env, directory)
+
+    def _base(self, mounts: dict[str, Path]) -> dict[str, str]:
+        env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        env |= {MARKER: self.config.id, "HOSTNAME": self.pod["metadata"]["name"], "PYTHONUNBUFFERED": "1"}
+        env["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"
+        # A pod sees the cluster as its ServiceAccount, and never finds the user's own kubeconfig.
+        env["KUBECONFIG"] = os.devnull
+        if account := mounts.get(_ACCOUNT_MOUNT):
+            token, namespace = (account / "token").read_text(), self.pod["metadata"]["namespace"]
+            (account / "kubeconfig").write_text(credentials.kubeconfig(self.config, token, namespace))
+            env["KUBECONFIG"] = str(account / "kubeconfig")
+        return env
+
+    async def _resolve(self, source: Json, container: Json) -> str:
+        metadata = self.pod["metadata"]
+        if field := source.get("fieldRef"):
+            if keyed := re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", field["fieldPath"]):
+                return str(metadata.get(keyed[1], {}).get(keyed[2], ""))
+            section, name = field["fieldPath"].split(".")
+            return self.ip if section == "status" else str(self.pod[section][name])
+        if field := source.get("resourceFieldRef"):
+            section, name = field["resource"].split(".")
+            amount = container.get("resources", {}).get(section, {}).get(name)
+            return str(int(parse_quantity(amount or self.node["status"]["allocatable"][name])))
+        plural, key = (
+            ("secrets", "secretKeyRef") if "secretKeyRef" in source else ("configmaps", "configMapKeyRef")
+        )
+        data = await read_data(self.kube, metadata["namespace"], plural, source[key]["name"])
+        return data[source[key]["key"]].decode()
+
+    def _lifelines(self) -> Path:
+        return self.config.directory / "pathways" / str(self.pod["metadata"]["labels"][f"{PREFIX}jobset-uid"])
+
+    def _lifeline(self) -> Path:
+        marks = self.pod["metadata"]["annotations"]
+        return (
+            self._lifelines()
+            / f"{marks[f'{PREFIX}job-index']}-{marks['batch.kubernetes.io/job-completion-index']}"
+        )
+
+    async def _devices(self, container: Json, env: dict[str, str]) -> dict[str, str]:
+        """CPU devices stand in for every accelerator."""
+        metadata = self.pod["metadata"]
+        labels = metadata.get("labels", {})
+        if f"{PREFIX}jobset-name" not in labels:
+            return {}
+        devices = {
+            "JAX_PLATFORMS": "cpu",
+            "PYTHONPATH": ":".join(filter(None, [str(_PODS_CODE / "site"), env.get("PYTHONPATH")])),
+        }
+        if labels[f"{PREFIX}replicatedjob-name"] != HEAD_JOB:
+            return devices | {"JAX_NUM_CPU_DEVICES": env.get("JAX_NUM_CPU_DEVICES", str(_chips(container)))}
+        jobset = await self.kube.request(
+            "GET", JOBSETS.path(metadata["namespace"], labels[f"{PREFIX}jobset-name"])
+        )
+        workers = jobset["spec"]["replicatedJobs"][1]
+        job = workers["template"]["spec"]
+        hosts, worker = job["completions"], job["template"]["spec"]["containers"][0]
+        per_slice = min(_MOST_DEVICES, hosts * _chips(worker, "cpu"))
+        return devices | {
+            "JAX_NUM_CPU_DEVICES": str(workers["replicas"] * per_slice),
+            "RESLICE_SANDBOX_PATHWAYS": f"{workers['replicas']},{hosts},{per_slice},{self._lifelines()}",
+        }
+
+
+def _chips(container: Json, *also: str) -> int:
+    limits = container.get("resources", {}).get("limits", {})
+    return next(
+        (int(limits[name]) for name in ("google.com/tpu", "nvidia.com/gpu", *also) if name in limits), 1
+    )
+
+
+def _expand(text: str, env: dict[str, str]) -> str:
+    """Kubernetes' own substitution: `$(NAME)` if it is known, and `$$` for `$`."""
+    return re.sub(r"\$\$|\$\(([^)]+)\)", lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
+
+
+def _remount(text: str, mounts: dict[str, Path]) -> str:
+    for mount_path, place in mounts.items():
+        if text == mount_path or text.startswith(f"{mount_path}/"):
+            return f"{place}{text.removeprefix(mount_path)}"
+    return text

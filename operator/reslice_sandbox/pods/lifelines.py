@@ -1,0 +1,36 @@
+"""Follows the worker processes of a Pathways job through the pipes that they beat on."""
+
+import os
+import select
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_SILENCE = 3.0
+_POLL = 0.05
+
+
+class Lifelines:
+    def __init__(self, directory: Path, slices: int, hosts: int) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self._slice_of: dict[int, int] = {}
+        for index in range(slices):
+            for host in range(hosts):
+                with suppress(FileExistsError):
+                    os.mkfifo(directory / f"{index}-{host}")
+                self._slice_of[os.open(directory / f"{index}-{host}", os.O_RDONLY | os.O_NONBLOCK)] = index
+        self._heard: dict[int, float] = {}
+
+    def down(self) -> set[int]:
+        """The slices with a worker that is dead or frozen, after waiting a moment for news."""
+        select.select(list(self._heard), [], [], _POLL)
+        now = time.monotonic()
+        for pipe in self._slice_of:
+            with suppress(BlockingIOError):
+                if os.read(pipe, 65536):
+                    self._heard[pipe] = now
+                else:
+                    self._heard.pop(pipe, None)
+        return {
+            index for pipe, index in self._slice_of.items() if now - self._heard.get(pipe, -1e9) > _SILENCE
+        }

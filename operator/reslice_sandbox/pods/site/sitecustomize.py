@@ -1,0 +1,5 @@
+"""Python imports this at start in every training pod of the sandbox."""
+
+from reslice_sandbox.pods.patches import install
+
+install()

@@ -1,0 +1,100 @@
+"""Makes groups of CPU devices behave like Pathways slices.
+
+When a worker dies, every array with a shard on its slice is deleted, snapshots included, and using one raises
+the error that Pathways raises. The real Manager and Snapshotter run on top of that unchanged.
+"""
+
+import signal
+import threading
+import weakref
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jax
+from jax._src.array import ArrayImpl
+
+from reslice_sandbox.pods.lifelines import Lifelines
+
+_SWEEP = signal.SIGRTMIN + 1
+
+
+def _lost() -> NoReturn:
+    raise jax.errors.JaxRuntimeError("DATA_LOSS: a slice that holds part of this array is down")
+
+
+class _Slices:
+    def __init__(self, count: int, devices_each: int, shift: int) -> None:
+        self.down = set(range(count))
+        self._count, self._devices_each, self._shift = count, devices_each, shift
+        self._unswept: set[int] = set()
+        self._wiped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def index_of(self, device: Any) -> int:
+        return int(device.id) // self._devices_each
+
+    def touches(self, array: Any, indexes: set[int]) -> bool:
+        return any(self.index_of(device) in indexes for device in array.sharding.device_set)
+
+    def is_wiped(self, array: Any) -> bool:
+        return self._wiped.get(id(array)) is array
+
+    def follow(self, lifelines: Lifelines) -> None:
+        """A slice comes back only after its arrays are gone."""
+        dead = self.down
+        while True:
+            before, dead = dead, {(index + self._shift) % self._count for index in lifelines.down()}
+            self._unswept |= dead - before
+            self.down = dead | self._unswept
+            if (
+                self._unswept
+            ):  # Deleting an array under a thread that uses it is unsafe: the main one does it.
+                signal.pthread_kill(threading.main_thread().ident or 0, _SWEEP)
+
+    def sweep(self, *_: object) -> None:
+        indexes = set(self._unswept)
+        for array in jax.live_arrays() if indexes else ():
+            if not array.is_deleted() and self.touches(array, indexes):
+                self._wiped[id(array)] = array
+                array.delete()
+        self._unswept -= indexes
+
+
+def simulate(elastic: Any, description: str, shift: int) -> None:
+    """`shift` numbers the slices differently from their Jobs, as the real Pathways might."""
+    count, hosts, devices_each, directory = description.split(",", 3)
+    slices = _Slices(int(count), int(devices_each), shift)
+    device_class: Any = jax.Device
+    device_class.slice_index = property(slices.index_of)
+
+    class Probe(elastic.SliceHealthChecker):  # type: ignore[misc]
+        def dispatch(self) -> None:
+            pass
+
+        def validate(self) -> frozenset[int]:
+            return frozenset(self.slice_to_devices.keys() - slices.down)
+
+    elastic.DefaultSliceHealthChecker = Probe
+    _fail_on_lost_arrays(slices)
+    signal.signal(_SWEEP, slices.sweep)
+    lifelines = Lifelines(Path(directory), int(count), int(hosts))
+    threading.Thread(target=slices.follow, args=(lifelines,), name="sandbox-slices", daemon=True).start()
+
+
+def _fail_on_lost_arrays(slices: _Slices) -> None:
+    array_class: Any = ArrayImpl
+    check, block = array_class._check_if_deleted, jax.block_until_ready
+
+    def check_if_deleted(array: Any) -> None:
+        if slices.is_wiped(array) or (slices.down and slices.touches(array, slices.down)):
+            _lost()
+        check(array)
+
+    def block_until_ready(tree: Any) -> Any:
+        """Results that were still being computed when the slice died are lost too."""
+        for leaf in jax.tree.leaves(tree):
+            if isinstance(leaf, ArrayImpl):
+                check_if_deleted(leaf)
+        return block(tree)
+
+    array_class._check_if_deleted = check_if_deleted
+    jax.block_until_ready = block_until_ready  # type: ignore[assignment]

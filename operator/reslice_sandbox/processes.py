@@ -1,0 +1,64 @@
+"""Starting processes so that none outlives its sandbox."""
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+MARKER = "RESLICE_SANDBOX_ID"
+"""Every process of a sandbox inherits this variable, with a value that no other sandbox has."""
+
+_TETHER = """\
+import ctypes, os, signal, sys
+ctypes.CDLL(None).prctl(1, int(sys.argv[2]))
+if os.getppid() != int(sys.argv[1]): sys.exit(1)
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+try: os.execvp(sys.argv[3], sys.argv[3:])
+except OSError as error: print(f"cannot run {sys.argv[3]}: {error.strerror}", file=sys.stderr); sys.exit(127)
+"""
+
+
+def tethered(command: Sequence[str | Path], death_signal: int = signal.SIGKILL) -> list[str]:
+    """The command, set to get `death_signal` from the kernel when the calling thread ends."""
+    return [
+        sys.executable,
+        "-IS",
+        "-c",
+        _TETHER,
+        str(os.getpid()),
+        str(int(death_signal)),
+        *map(str, command),
+    ]
+
+
+def members(sandbox_id: str) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get(MARKER) == sandbox_id:
+                found.append(process)
+    return found
+
+
+def end_all(sandbox_id: str) -> None:
+    while found := members(sandbox_id):
+        for process in found:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(found, timeout=0.2)
+
+
+def signal_group(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(pid, number)
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in sockets]

@@ -1,0 +1,226 @@
+"""Bringing a sandbox up and down, and talking to it."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import ssl
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Self, TypeVar
+
+from reslice_operator.api import HEAD_TAINT, POOL_LABEL
+from reslice_operator.api.accelerators import SHAPES, Shape
+from reslice_operator.api.model import Json
+from reslice_operator.kube.client import NODES, PODS
+from reslice_sandbox import SandboxError, bundled, credentials, nodes, processes, tools
+from reslice_sandbox.config import FILE_NAME, Config
+from reslice_sandbox.jobset.admission import definitions
+
+T = TypeVar("T")
+OPERATOR_NAMESPACE = "reslice-system"
+_OWN_FILES = ("pki", "etcd", "pods", "pathways", "logs", "cache", "bin", "installed", "kubeconfig", FILE_NAME)
+
+
+def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 120) -> T:
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise SandboxError(f"timed out after {timeout:g} s waiting for {what}")
+        time.sleep(0.1)
+    return result
+
+
+class Sandbox:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._supervisor: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def open(cls, directory: Path) -> Self:
+        if not (directory / FILE_NAME).exists():
+            raise SandboxError(f"there is no sandbox in {directory}")
+        return cls(Config.load(directory))
+
+    @classmethod
+    def up(
+        cls,
+        directory: Path,
+        slices: int,
+        shape: Shape = SHAPES["cpu"],
+        *,
+        detach: bool = False,
+        install_jobset: Callable[["Sandbox"], None] | None = None,
+    ) -> Self:
+        """Returns when the operator is ready. Unless detached, the sandbox ends with the calling thread."""
+        sandbox = cls(_prepare(directory.resolve(), jobset_stand_in=install_jobset is None))
+        try:
+            sandbox._start(detach)
+            if install_jobset:
+                install_jobset(sandbox)
+            else:
+                sandbox.apply(*definitions(sandbox.config))
+            sandbox.kubectl("wait", "--for=condition=Established", "crd/jobsets.jobset.x-k8s.io")
+            sandbox._install(slices, shape)
+        except BaseException as error:
+            sandbox._end()
+            if isinstance(error, SandboxError):
+                raise SandboxError(f"{error}\nThe logs are in {directory / 'logs'}.") from None
+            raise
+        return sandbox
+
+    def down(self) -> None:
+        """Ends every process and removes the sandbox's own files. Anything else in its directory stays."""
+        self._end()
+        _remove_own_files(self.config.directory)
+
+    def _end(self) -> None:
+        processes.end_all(self.config.id)
+        if self._supervisor:
+            self._supervisor.wait()
+
+    def _start(self, detach: bool) -> None:
+        command = [sys.executable, "-m", "reslice_sandbox.supervisor", str(self.config.directory)]
+        with self.config.log("supervisor").open("ab") as log:
+            self._supervisor = subprocess.Popen(
+                command if detach else processes.tethered(command, signal.SIGTERM),
+                env=os.environ | {processes.MARKER: self.config.id},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        wait_for(self.is_serving, "the API server", timeout=60)
+
+    def _install(self, slices: int, shape: Shape) -> None:
+        for node in nodes.system_nodes():
+            self.request("POST", NODES.path(), node)
+        for index in range(slices):
+            self.add_slice(f"slice-{index}", shape)
+        restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.request(
+            "POST", "/api/v1/namespaces", {"metadata": {"name": OPERATOR_NAMESPACE, "labels": restricted}}
+        )
+        self.install_chart()
+        self.kubectl("wait", "--for=condition=Established", "crd/elastictrainingjobs.reslice.dev")
+        (self.config.directory / "installed").touch()
+        wait_for(self.ready_operators, "the operator")
+
+    def install_chart(self, values: Mapping[str, object] | None = None) -> None:
+        ours = {
+            "channel": {"url": f"https://127.0.0.1:{self.config.channel_port}", "extraIPs": ["127.0.0.1"]},
+            "bindAddress": "$(POD_IP)",
+            "nodeSelector": {POOL_LABEL: nodes.SYSTEM_POOL},
+            "tolerations": [{"key": HEAD_TAINT, "operator": "Exists"}],
+            "progressSeconds": 1,
+        }
+        chart, values = str(bundled("charts/reslice")), json.dumps(ours | dict(values or {}))
+        self.helm("upgrade", "--install", "reslice", chart, "-n", OPERATOR_NAMESPACE, "-f", "-", stdin=values)
+
+    def add_slice(self, pool: str, shape: Shape) -> None:
+        for node in nodes.slice_nodes(pool, shape):
+            self.request("POST", NODES.path(), node)
+
+    def ready_operators(self) -> list[Json]:
+        return [
+            pod
+            for pod in self.request("GET", PODS.path(OPERATOR_NAMESPACE))["items"]
+            if "deletionTimestamp" not in pod["metadata"]
+            and any(container["ready"] for container in pod["status"].get("containerStatuses", ()))
+        ]
+
+    def is_serving(self) -> bool:
+        try:
+            return bool(self.read("/readyz"))
+        except SandboxError:
+            return False
+
+    @cached_property
+    def _opener(self) -> urllib.request.OpenerDirector:
+        tls = urllib.request.HTTPSHandler(
+            context=ssl.create_default_context(cafile=self.config.pki("ca.crt"))
+        )
+        return urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
+
+    def read(self, path: str, method: str = "GET", body: Json | None = None) -> str:
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self.config.token}", "Content-Type": content_type}
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.config.server + path, data, headers, method=method)
+        try:
+            with self._opener.open(request, timeout=30) as response:
+                return str(response.read().decode(errors="replace"))
+        except urllib.error.HTTPError as error:
+            raise SandboxError(f"{method} {path}: {error.read().decode()}") from None
+        except OSError as error:
+            raise SandboxError(f"{method} {path}: {error}") from None
+
+    def request(self, method: str, path: str, body: Json | None = None) -> Json:
+        return dict(json.loads(self.read(path, method, body)))
+
+    def apply(self, *objects: Json) -> None:
+        self.kubectl(
+            "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        )
+
+    def kubectl(self, *arguments: str, stdin: str = "") -> str:
+        return self._tool("kubectl", *arguments, stdin=stdin)
+
+    def helm(self, *arguments: str, stdin: str = "") -> str:
+        return self._tool("helm", *arguments, stdin=stdin)
+
+    def _tool(self, program: str, *arguments: str, stdin: str) -> str:
+        cache = str(self.config.directory / "cache")
+        # A bare environment, so that nothing of the user's own clusters can leak in.
+        env = {"KUBECONFIG": str(self.config.kubeconfig), "HOME": cache, "PATH": os.environ.get("PATH", "")}
+        command = processes.tethered([self.config.tools / program, *arguments])
+        result = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True)
+        if result.returncode:
+            raise SandboxError(f"{program} {arguments[0]} failed: {result.stderr.strip()}")
+        return result.stdout
+
+
+def _prepare(directory: Path, *, jobset_stand_in: bool) -> Config:
+    programs = tools.install()
+    if (directory / FILE_NAME).exists():
+        if processes.members(Config.load(directory).id):
+            raise SandboxError(f"a sandbox is running in {directory}; end it with `reslice sandbox down`")
+        _remove_own_files(directory)
+    if taken := [name for name in _OWN_FILES if (directory / name).exists()]:
+        raise SandboxError(f"{directory / taken[0]} is in the way; give the sandbox a directory of its own")
+    directory.mkdir(parents=True, exist_ok=True)
+    names = [name for name in Config.model_fields if name.endswith("_port")]
+    config = Config.model_validate(
+        {
+            "id": secrets.token_hex(16),
+            "directory": directory,
+            "tools": programs,
+            "working_directory": Path.cwd(),
+            "token": secrets.token_urlsafe(32),
+            "jobset_stand_in": jobset_stand_in,
+            **dict(zip(names, processes.free_ports(len(names)), strict=True)),
+        }
+    )
+    (directory / FILE_NAME).touch(mode=0o600)
+    (directory / FILE_NAME).write_text(config.model_dump_json())
+    for name in ("logs", "pods", "bin"):
+        (directory / name).mkdir(mode=0o700)
+    for name in ("kubectl", "helm"):
+        (directory / "bin" / name).symlink_to(programs / name)
+    credentials.create(config)
+    return config
+
+
+def _remove_own_files(directory: Path) -> None:
+    for name in _OWN_FILES:
+        if (directory / name).is_dir():
+            shutil.rmtree(directory / name)
+        else:
+            (directory / name).unlink(missing_ok=True)
