@@ -1,0 +1,160 @@
+"""Gradient accumulation whose result does not depend on the number of slices."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from reslice._batches import batch_axes
+from reslice._errors import ResliceError
+from reslice._mesh import SLICE_AXIS
+
+Sums = tuple[jax.Array, jax.Array, Any]
+"""Of weighted losses, of weights, and of gradients."""
+
+
+def accumulate(
+    loss_fn: Callable[..., Any], *, microbatch: int, exact: bool = False, axes: Sequence[str] | None = None
+) -> Callable[..., tuple[jax.Array, Any]]:
+    """Like `jax.value_and_grad` of the weighted mean loss, with `microbatch` rows on a device at a time.
+
+    `loss_fn(params, rows)` returns one loss per example, or `(losses, weights)` to weight by token. The result
+    is called as `(params, batch, key=None, weights=None)`, inside a jitted step. `weights` are those of
+    `run.batches(pad=True)`. With a `key`, `loss_fn` gets a third argument: a key for that microbatch.
+
+    Microbatch m is always rows m × `microbatch` onward; a smaller job just takes more turns. With `exact` the
+    microbatches are also added in order, which makes the result the same bit for bit at every size. Each
+    device then holds the whole model while it computes. `axes` is as for `run.batches`.
+
+        loss, grads = reslice.accumulate(loss_fn, microbatch=8)(params, batch, key, weights)
+    """
+    if microbatch < 1:
+        raise ResliceError(f"accumulate: microbatch must be at least 1, not {microbatch}")
+
+    def value_and_grad(
+        params: Any, batch: Any, key: jax.Array | None = None, weights: jax.Array | None = None
+    ) -> tuple[jax.Array, Any]:
+        def weighted(params: Any, work: Any) -> tuple[jax.Array, jax.Array]:
+            rows, row_weights, number = work
+            result = loss_fn(params, rows, *([] if key is None else [jax.random.fold_in(key, number)]))
+            return _weigh(result, row_weights)
+
+        names = batch_axes(jax.sharding.get_abstract_mesh(), None if exact else axes)
+        work = _deal(batch, weights, microbatch, names, in_order=exact)
+        loss, weight, grads = (_sum_in_order if exact else _sum_freely)(weighted, params, work, names)
+        weight = jnp.where(weight > 0, weight, 1)
+        return loss / weight, jax.tree.map(
+            lambda grad, like: (grad / weight).astype(like.dtype), grads, params
+        )
+
+    return value_and_grad
+
+
+def _weigh(result: Any, row_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    losses, weights = result if isinstance(result, tuple) else (result, 1)
+    if jnp.shape(losses)[:1] != row_weights.shape:
+        raise ResliceError(
+            f"accumulate: loss_fn must return a loss for each of its {len(row_weights)} rows, not their mean;"
+            f" it returned the shape {jnp.shape(losses)}"
+        )
+    per_row = row_weights.reshape(-1, *[1] * (losses.ndim - 1))
+    weights = jnp.broadcast_to(per_row * weights, losses.shape)
+    return jnp.sum(jnp.where(weights > 0, losses * weights, 0)), jnp.sum(weights)
+
+
+def _devices(names: tuple[str, ...]) -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in names)
+
+
+def _deal(batch: Any, weights: jax.Array | None, size: int, names: tuple[str, ...], *, in_order: bool) -> Any:
+    """Rows, weights and microbatch numbers, each shaped [turn, device, ...]."""
+    devices, count = _devices(names), len(jax.tree.leaves(batch)[0])
+    turns = -(-count // (size * devices))
+    extra = turns * devices * size - count
+
+    def split(array: jax.Array, mode: str) -> jax.Array:
+        padded = jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1), mode) if extra else array
+        return padded.reshape(turns * devices, size, *array.shape[1:])
+
+    def deal(array: jax.Array) -> jax.Array:
+        # In order, one turn holds consecutive microbatches. Otherwise each device keeps the rows that it has.
+        rest = array.shape[1:]
+        dealt = (
+            array.reshape(turns, devices, *rest)
+            if in_order
+            else array.reshape(devices, turns, *rest).swapaxes(0, 1)
+        )
+        return jax.lax.with_sharding_constraint(dealt, P(None, names)) if names else dealt
+
+    weights = jnp.ones(count) if weights is None else weights
+    rows = jax.tree.map(lambda array: split(array, "edge"), batch)
+    return jax.tree.map(deal, (rows, split(weights, "constant"), jnp.arange(turns * devices)))
+
+
+def _sums(weighted: Callable[..., Any], params: Any, work: Any) -> Sums:
+    (loss, weight), grads = jax.value_and_grad(weighted, has_aux=True)(params, work)
+    sums: Sums = jax.tree.map(
+        lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), (loss, weight, grads)
+    )
+    return sums
+
+
+def _scan_sum(add_turn: Callable[[Any, Any], Any], turn: Callable[[Any], Any], work: Any) -> Any:
+    shapes = jax.eval_shape(lambda: turn(jax.tree.map(lambda array: array[0], work)))
+    zeros = jax.tree.map(lambda shaped: jnp.zeros(shaped.shape[1:], shaped.dtype), shapes)
+    return jax.lax.scan(lambda total, part: (jax.tree.map(add_turn, total, turn(part)), None), zeros, work)[0]
+
+
+def _sum_freely(weighted: Callable[..., Any], params: Any, work: Any, names: tuple[str, ...]) -> Sums:
+    """Each slice sums its own turns, so gradients cross the slow links between slices only once."""
+    slices = _devices(names[:1]) if SLICE_AXIS in names else 1
+
+    def one_slice(params: Any, part: Any) -> tuple[jax.Array, jax.Array]:
+        losses, weights = jax.vmap(weighted, (None, 0))(params, part)
+        return losses.sum(), weights.sum()
+
+    def turn(part: Any) -> Any:
+        by_slice = jax.tree.map(lambda array: array.reshape(slices, -1, *array.shape[1:]), part)
+        sums = jax.vmap(lambda own: _sums(one_slice, params, own))(by_slice)
+        return jax.tree.map(lambda array: _on_own_slice(array, names)[None], sums)
+
+    totals = _scan_sum(lambda total, new: total + new[0], turn, work)
+    sums: Sums = jax.tree.map(lambda total: total.sum(0), totals)
+    return sums
+
+
+def _on_own_slice(array: jax.Array, names: tuple[str, ...]) -> jax.Array:
+    spec = P(SLICE_AXIS, *[P.UNCONSTRAINED] * (array.ndim - 1))
+    return jax.lax.with_sharding_constraint(array, spec) if SLICE_AXIS in names else array
+
+
+def _sum_in_order(weighted: Callable[..., Any], params: Any, work: Any, names: tuple[str, ...]) -> Sums:
+    """Each device owns a piece of every gradient, and adds that piece of each microbatch's in turn."""
+    devices = _devices(names)
+
+    def scatter(array: jax.Array) -> jax.Array:
+        pieces = jnp.pad(array.ravel(), (0, -array.size % devices)).reshape(devices, -1)
+        return jax.lax.all_to_all(pieces, names, 0, 0) if devices > 1 else pieces
+
+    def gather(piece: jax.Array, like: Any) -> jax.Array:
+        whole = jax.lax.all_gather(piece, names, tiled=True) if devices > 1 else piece
+        return whole[: math.prod(jnp.shape(like))].reshape(jnp.shape(like))
+
+    def on_device(params: Any, work: Any) -> Any:
+        def turn(part: Any) -> Any:
+            # The barriers keep the compiler from fusing a microbatch with what surrounds it at this size.
+            inputs = jax.lax.optimization_barrier((params, jax.tree.map(lambda array: array[0], part)))
+            return jax.tree.map(scatter, jax.lax.optimization_barrier(_sums(weighted, *inputs)))
+
+        def add(total: jax.Array, pieces: jax.Array) -> jax.Array:
+            return jax.lax.scan(lambda so_far, piece: (so_far + piece, None), total, pieces, unroll=8)[0]
+
+        return jax.tree.map(gather, _scan_sum(add, turn, work), (0.0, 0.0, params))
+
+    if names:
+        on_device = jax.shard_map(on_device, in_specs=(P(), P(None, names)), out_specs=P(), check_vma=False)
+    sums: Sums = jax.lax.optimization_barrier(on_device(params, work))
+    return sums

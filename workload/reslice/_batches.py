@@ -1,0 +1,142 @@
+"""Turns a random-access dataset into global batches that are the same at every size."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from reslice._errors import ResliceError
+from reslice._mesh import SLICE_AXIS, place
+
+_PREFETCH = 2
+
+
+def batch_axes(mesh: Mesh | AbstractMesh, axes: Sequence[str] | str | None) -> tuple[str, ...]:
+    """The axes that rows are split over: `slice`, and the given ones, or else all the others."""
+    wanted = mesh.axis_names if axes is None else [SLICE_AXIS, *([axes] if isinstance(axes, str) else axes)]
+    if unknown := set(wanted) - {SLICE_AXIS, *mesh.axis_names}:
+        raise ResliceError(f"axes={axes}: the mesh has no axis {unknown.pop()!r}, only {mesh.axis_names}")
+    return tuple(name for name in mesh.axis_names if name in wanted)
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    global_batch: int
+    axes: tuple[str, ...]
+    ways: int
+    """How many parts a slice's rows are split into."""
+    pad: bool
+
+    @classmethod
+    def on(cls, mesh: Mesh, global_batch: int, axes: Sequence[str] | str | None, pad: bool) -> "BatchShape":
+        if not isinstance(global_batch, int | np.integer) or global_batch < 1:
+            raise ResliceError(f"global_batch must be a positive whole number, not {global_batch!r}")
+        names = batch_axes(mesh, axes)
+        ways = math.prod(mesh.shape[name] for name in names[1:])
+        if global_batch % ways and not pad:
+            raise ResliceError(
+                f"a batch of {global_batch} does not divide over a slice's {ways} devices; pass pad=True"
+            )
+        return cls(int(global_batch), names, ways, pad)
+
+    def fits(self, slices: int) -> bool:
+        return self.pad or self.global_batch % (slices * self.ways) == 0
+
+    def rows(self, slices: int) -> int:
+        parts = slices * self.ways
+        return -(-self.global_batch // parts) * parts
+
+    def sharding(self, mesh: Mesh) -> NamedSharding:
+        return NamedSharding(mesh, PartitionSpec(self.axes))
+
+    def weights(self, mesh: Mesh) -> jax.Array:
+        """1 for each real row, 0 for padding."""
+        real = np.arange(self.rows(mesh.shape[SLICE_AXIS])) < self.global_batch
+        return place(real.astype(np.float32), self.sharding(mesh))
+
+
+class Rows:
+    """Reads rows by their position in the endless, wrapping stream of a dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._columns = isinstance(dataset, Mapping | np.ndarray | jax.Array)
+        if self._columns:
+            self._dataset = jax.tree.map(np.asarray, dataset, is_leaf=lambda node: isinstance(node, list))
+            lengths = {len(column) for column in jax.tree.leaves(self._dataset)}
+        elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
+            lengths = {len(dataset)}
+        else:
+            raise ResliceError(
+                f"run.batches needs random access, and a {type(dataset).__name__} has none. Pass a list, an array"
+                " or a Grain MapDataset, or iterate by yourself with run.track and run.shard"
+            )
+        if len(lengths) != 1 or 0 in lengths:
+            raise ResliceError(
+                f"run.batches: the dataset is empty, or its columns differ in length: {sorted(lengths)}"
+            )
+        self._length = lengths.pop()
+
+    def read(self, positions: np.ndarray) -> Any:
+        indexes = positions % self._length
+        if self._columns:
+            return jax.tree.map(lambda column: column[indexes], self._dataset)
+        rows = [self._dataset[index] for index in indexes.tolist()]
+        for index, row in zip(indexes, rows, strict=True):
+            if row is None:
+                raise ResliceError(
+                    f"row {index} of the dataset is None, as after a filter; filter the data beforehand"
+                )
+        try:
+            return jax.tree.map(lambda *leaves: np.stack(leaves), *rows, is_leaf=_is_numbers)
+        except ValueError as error:
+            raise ResliceError(
+                f"rows {indexes[0]} to {indexes[-1]} differ in structure or shape: {error}"
+            ) from None
+
+
+def _is_numbers(node: Any) -> bool:
+    """A list of token IDs is one array, not a pytree of scalars."""
+    return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_numbers(node[0]))
+
+
+def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[Any]:
+    """Each host reads only the rows of its own devices, a little ahead of the loop."""
+    total, sharding = shape.rows(mesh.shape[SLICE_AXIS]), shape.sharding(mesh)
+    spans = sorted(
+        {index[0].indices(total) for index in sharding.addressable_devices_indices_map((total,)).values()}
+    )
+    # Padding repeats the last real row, so it is as harmless to the model as real data.
+    offsets = np.minimum(np.concatenate([np.arange(*span) for span in spans]), shape.global_batch - 1)
+    local = {span[0]: part * (span[1] - span[0]) for part, span in enumerate(spans)}
+    size = spans[0][1] - spans[0][0]
+
+    def spread(column: np.ndarray) -> jax.Array:
+        if column.dtype.kind in "OSU":
+            raise ResliceError(
+                f"the dataset's rows hold text or objects ({column.dtype}); map them to numbers first"
+            )
+        return jax.make_array_from_callback(
+            (total, *column.shape[1:]), sharding, lambda index: column[local[index[0].start or 0] :][:size]
+        )
+
+    def read(step: int) -> Any:
+        return jax.tree.map(spread, rows.read(step * shape.global_batch + offsets))
+
+    pending: deque[Future[Any]] = deque()
+    reader = ThreadPoolExecutor(1, "reslice-batches")
+    try:
+        for step in steps:
+            pending.append(reader.submit(read, step))
+            if len(pending) > _PREFETCH:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        reader.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,110 @@
+"""The workload's end of the channel. It never blocks training, and outlasts any absence of the operator."""
+
+import http.client
+import random
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from reslice._log import log
+from reslice._progress import Progress
+from reslice._settings import Settings
+from reslice.protocol import SYNC_PATH, Answer, Deadlines, Directive, Poll
+
+_LONGEST_PAUSE = 1.0
+_COMPLAIN_AFTER = 30.0
+
+
+class _Refused(Exception):
+    pass
+
+
+class Channel:
+    """One connection waits for the next directive. A second carries news that cannot wait for it."""
+
+    def __init__(self, settings: Settings, changed: Callable[[], None]) -> None:
+        self.directive: Directive | None = None
+        self.dismissed = False
+        """The job is gone, or has dropped this pod for good."""
+        self._news = threading.Event()
+        self.progress = Progress(settings.job_uid, self._news.set)
+        self._settings, self._changed = settings, changed
+        self._tls = ssl.create_default_context(cadata=settings.operator_ca)
+        self._delivered = 0
+        self._delivery = threading.Condition()
+
+    @property
+    def deadlines(self) -> Deadlines:
+        return self.directive.deadlines if self.directive else Deadlines()
+
+    def start(self) -> None:
+        for target in (self._poll, self._push):
+            threading.Thread(target=target, name="reslice-channel", daemon=True).start()
+
+    def flush(self, timeout: float) -> None:
+        """Waits until the operator has the report as it is now."""
+        sequence = self.progress.current.sequence
+        self._news.set()
+        with self._delivery:
+            self._delivery.wait_for(lambda: self._delivered > sequence or self.dismissed, timeout)
+
+    def _poll(self) -> None:
+        connection, seen = self._connection(), None
+        while answer := self._exchange(connection, seen):
+            seen, directive = answer.revision, answer.directive
+            if directive and not (self.directive and directive.epoch < self.directive.epoch):
+                self.directive = directive
+                self._changed()
+
+    def _push(self) -> None:
+        connection = self._connection()
+        while self._news.wait() and not self.dismissed:
+            self._news.clear()
+            self._exchange(connection, None)
+
+    def _connection(self) -> http.client.HTTPSConnection:
+        return http.client.HTTPSConnection(urlsplit(self._settings.operator_url).netloc, context=self._tls)
+
+    def _exchange(self, connection: http.client.HTTPSConnection, seen: str | None) -> Answer | None:
+        """Tries until there is an answer, or this pod is dismissed."""
+        pause, complained_at = 0.01, time.monotonic()
+        while not self.dismissed:
+            try:
+                return self._request(connection, seen)
+            except (OSError, http.client.HTTPException, ValidationError, _Refused) as error:
+                connection.close()
+                if time.monotonic() - complained_at > _COMPLAIN_AFTER:
+                    complained_at = time.monotonic()
+                    log.warning(
+                        "cannot reach the operator at %s, still trying: %s",
+                        self._settings.operator_url,
+                        error,
+                    )
+            time.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE, self.deadlines.beat)
+        return None
+
+    def _request(self, connection: http.client.HTTPSConnection, seen: str | None) -> Answer | None:
+        report = self.progress.report()
+        connection.timeout = 2 * self.deadlines.beat + 1
+        if connection.sock:
+            connection.sock.settimeout(connection.timeout)
+        token = self._settings.token_path.read_text().strip()  # The kubelet rotates it.
+        body = Poll(report=report, seen=seen).model_dump_json(exclude_none=True).encode()
+        connection.request("POST", SYNC_PATH, body, {"Authorization": f"Bearer {token}"})
+        response = connection.getresponse()
+        text = response.read()
+        if response.status not in (200, 410):
+            raise _Refused(f"{response.status} {text.decode(errors='replace')}")
+        with self._delivery:
+            self._delivered = max(self._delivered, report.sequence)
+            self.dismissed |= response.status == 410
+            self._delivery.notify_all()
+        if self.dismissed:
+            self._changed()
+            return None
+        return Answer.model_validate_json(text)

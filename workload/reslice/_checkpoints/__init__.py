@@ -1,0 +1,1 @@
+"""Durable checkpoints: Orbax writes the arrays, and the store decides which directories count."""

@@ -1,0 +1,82 @@
+"""Writes and reads the arrays with Orbax, in the shape of the user's own state.
+
+Orbax's handler is used without its Checkpointer, whose barriers would hang every rank when one fails to write.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+
+from reslice._layout import Extras, Frozen, Layout
+
+
+def _tree(layout: Layout, arrays: Sequence[Any], extras: Extras) -> Any:
+    """What Orbax cannot hold is left out. The manifest has it."""
+
+    def storable(value: Any) -> bool:
+        return isinstance(value, float | str | np.number) or (isinstance(value, int) and abs(value) < 2**63)
+
+    others = {
+        position: value if storable(value) else None for position, value in layout.others(extras).items()
+    }
+    tree = layout.assemble([array if array.size else None for array in arrays], others)
+    bare = jax.tree_util.treedef_is_leaf(layout.treedef)
+    return {"state": tree} if bare else tree
+
+
+def _is_empty(layout: Layout) -> bool:
+    return not any(leaf.raw.size for leaf in layout.arrays)
+
+
+def start_writing(directory: Any, layout: Layout, frozen: Frozen) -> Sequence[Any]:
+    """Returns futures once the arrays have left the devices."""
+    if _is_empty(layout):
+        return []
+    args = ocp.args.PyTreeSave(_tree(layout, frozen.arrays, frozen.extras))
+    saving = ocp.PyTreeCheckpointHandler().async_save(directory / "state", args=args)
+    with ThreadPoolExecutor(1) as thread:  # The user's thread may have an event loop running.
+        return thread.submit(asyncio.run, saving).result() or []
+
+
+def finish_writing(directory: Any, layout: Layout) -> None:
+    """For one rank to call when all have written."""
+    if not _is_empty(layout):
+        ocp.PyTreeCheckpointHandler().finalize(directory / "state")
+
+
+def read(directory: Any, layout: Layout, extras: Extras) -> list[jax.Array]:
+    found: Any = iter(())
+    if not _is_empty(layout):
+        target = _tree(layout, [leaf.raw for leaf in layout.arrays], extras)
+        args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
+        tree = ocp.PyTreeCheckpointHandler().restore(directory / "state", args=args)
+        found = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return [next(found) if leaf.raw.size else _nothing(leaf.raw) for leaf in layout.arrays]
+
+
+def _nothing(raw: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.make_array_from_callback(
+        raw.shape, raw.sharding, lambda index: np.zeros(raw.shape, raw.dtype)[index]
+    )
+
+
+@jax.jit
+def checksums(arrays: Sequence[jax.Array]) -> jax.Array:
+    """The sum of each array's bits, which is the same however it is sharded. Orbax misses a flipped bit."""
+
+    def checksum(array: jax.Array) -> jax.Array:
+        if jnp.iscomplexobj(array):
+            return checksum(array.real) + checksum(array.imag)
+        if jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize > 4:
+            array = jax.lax.bitcast_convert_type(
+                array, f"uint{min(32, jax.dtypes.itemsize_bits(array.dtype))}"
+            )
+        return jnp.sum(array.astype(jnp.uint32), dtype=jnp.uint32)
+
+    return jnp.array([checksum(array) for array in arrays], jnp.uint32)

@@ -1,0 +1,213 @@
+"""Saves and loads checkpoints so that every rank reaches the same verdict on each."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from reslice import _events as events
+from reslice._checkpoints import arrays
+from reslice._checkpoints.store import FORMAT, MANIFEST, Manifest, Store
+from reslice._errors import ResliceError, clipped
+from reslice._layout import Extras, Frozen, Layout
+from reslice._log import log
+from reslice._settings import Settings
+from reslice._world import World
+from reslice.protocol import Transfer
+
+
+def _failure(work: Callable[[], object]) -> str | None:
+    """Storage fails in many types. A failure of the devices is not the store's, and passes."""
+    try:
+        work()
+    except jax.errors.JaxRuntimeError:
+        raise
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"[:1000]
+    return None
+
+
+def _first(problems: Sequence[str | None]) -> str | None:
+    return next(filter(None, problems), None)
+
+
+def _in_background(work: Callable[[], str | None]) -> Future[str | None]:
+    """A daemon thread, because a store that hangs must not keep a failed script from exiting."""
+    future: Future[str | None] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="reslice-checkpoint", daemon=True).start()
+    return future
+
+
+class Checkpoints:
+    def __init__(self, world: World, settings: Settings, layout: Layout) -> None:
+        self._world, self._layout, self._keep = world, layout, settings.checkpoint_keep
+        term = settings.job_created or int(time.time()), world.directive.epoch
+        self._store = Store(settings.checkpoint_directory or "", term)
+        self._claim = _in_background(lambda: _failure(self._store.claim) if world.is_leader else None)
+        self._damaged: set[int] = set()
+        self._first_step = 0
+        self._saving: tuple[int, Future[str | None]] | None = None
+        self._vouched = threading.Event()
+        self._abandoned = False
+
+    def resume_from(self, step: int | None) -> None:
+        """On a first start, a store that cannot be written is an error now rather than at the end."""
+        self._first_step = step or 0
+        if step is None and (problem := self._world.agree("claim", None, lambda _: self._claim.result())):
+            raise ResliceError(f"cannot write checkpoints to {self._store.root}: {problem}")
+
+    def load(self, *, newer_than: int | None, ceiling: int | None) -> Frozen | None:
+        def candidates(_: object) -> list[int]:
+            self._claim.result()  # After this, no older epoch changes the directory.
+            steps = self._store.steps()
+            return [
+                s
+                for s in steps
+                if (newer_than is None or s > newer_than) and (ceiling is None or s <= ceiling)
+            ]
+
+        problems = []
+        for step in self._world.agree("checkpoints", None, candidates):
+            result = self._read(step)
+            if isinstance(result, Frozen):
+                return result
+            self._damaged.add(step)
+            problems.append(f"checkpoint {self._store.path(step)} is damaged: {result}")
+            self._world.warn("CheckpointDamaged", f"{problems[-1]}; falling back to the one before")
+        if problems and newer_than is None:
+            raise ResliceError(
+                "\n".join([*problems, "No checkpoint can be read. Move them away to start afresh."])
+            )
+        return None
+
+    def _read(self, step: int) -> Frozen | str:
+        """The checkpoint, or what is wrong with it."""
+        path, agree = self._store.path(step), self._world.agree
+        found: dict[str, Any] = {}
+        problem = _failure(lambda: found.update(json.loads((path / MANIFEST).read_text())))
+        if isinstance(found.get("format"), int) and found["format"] > FORMAT:
+            raise ResliceError(
+                f"{path} has format {found['format']}, from a newer Reslice; upgrade to read it"
+            )
+        problem = problem or _failure(lambda: Manifest.model_validate(found))
+        if problem := agree("manifest", problem, _first):
+            return f"its {MANIFEST} cannot be read ({problem})"
+        manifest = Manifest.model_validate(found)
+        self._require_same_model(path, manifest)
+
+        loaded: list[jax.Array] = []
+        problem = _failure(lambda: loaded.extend(arrays.read(path, self._layout, manifest.extras)))
+        if problem := agree("read", problem, _first):
+            return problem
+        sums = np.asarray(arrays.checksums(loaded)).tolist()
+        for leaf, actual, expected in zip(self._layout.arrays, sums, manifest.checksums, strict=False):
+            if actual != expected:
+                return f"the checksum of {leaf.path} is wrong"
+        return Frozen(step, loaded, manifest.extras)
+
+    def _require_same_model(self, path: Any, manifest: Manifest) -> None:
+        ours, theirs = self._layout.describe(), manifest.leaves
+        for leaf in ours | theirs:
+            if ours.get(leaf) != theirs.get(leaf):
+                raise ResliceError(
+                    f"{path} is of a different model: {leaf} is {theirs.get(leaf, 'missing')} there, and"
+                    f" {ours.get(leaf, 'missing')} here. Give this job a checkpoint directory of its own"
+                )
+
+    def save(self, frozen: Frozen) -> None:
+        """Returns, on all ranks together, when the arrays have left the devices."""
+        step = frozen.step
+        if self._saving:
+            failed = self.wait()
+            if self._saving[0] == step and not failed:
+                return
+        started, self._saving = time.perf_counter(), None
+        staged = self._world.agree("stage", None, lambda _: self._stage(step))
+        if "path" not in staged:
+            self._saving = step, _in_background(lambda: self._conclude(step, staged["problem"]))
+            return
+        staging, writes = epath.Path(staged["path"]), list[Any]()
+        sums = arrays.checksums(frozen.arrays)
+        problem = _failure(lambda: writes.extend(arrays.start_writing(staging, self._layout, frozen)))
+        self._world.agree("copied", None, len)
+        self._vouched.clear()
+        extras = frozen.extras
+
+        def finish() -> str | None:
+            own = _first([problem, *(_failure(write.result) for write in writes)])
+            commit = lambda problems: self._commit(staging, step, sums, extras, _first(problems), started)  # noqa: E731
+            return self._conclude(step, self._world.agree("written", own, commit))
+
+        self._saving = step, _in_background(finish)
+
+    def _stage(self, step: int) -> dict[str, Any]:
+        staged: dict[str, Any] = {}
+
+        def stage() -> None:
+            if self._claim.result():  # It failed; the store may be back by now.
+                self._store.claim()
+            if not (step == self._first_step and step not in self._damaged and self._store.has(step)):
+                staged["path"] = str(self._store.stage(step))
+
+        return {"problem": _failure(stage)} | staged
+
+    def _commit(
+        self, staging: Any, step: int, sums: jax.Array, extras: Extras, problem: str | None, started: float
+    ) -> str | None:
+        problem = problem or _failure(lambda: arrays.finish_writing(staging, self._layout))
+        seconds = time.perf_counter() - started
+        if not problem:
+            self._vouched.wait()
+        if not problem and not self._abandoned:
+            manifest = Manifest(
+                step=step, leaves=self._layout.describe(), checksums=np.asarray(sums).tolist(), extras=extras
+            )
+            problem = _failure(lambda: self._store.commit(staging, manifest))
+        if problem or self._abandoned:
+            self._store.abort(staging)
+            return problem
+        self._world.measured(
+            Transfer(kind="save", step=step, gigabytes=self._layout.nbytes / 1e9, seconds=seconds)
+        )
+        if problem := _failure(lambda: self._store.prune(step, self._keep)):
+            self._world.warn(
+                "PruningFailed", f"cannot delete old checkpoints in {self._store.root}: {problem}"
+            )
+        return None
+
+    def _conclude(self, step: int, problem: str | None) -> str | None:
+        if problem is None or self._abandoned:
+            return None
+        message = clipped(f"cannot save step {step} to {self._store.root}: {problem}")
+        if self._world.is_leader:
+            log.error("%s", message)
+            self._world.tell(events.SaveFailed(message=message))
+        return message
+
+    def vouch_for(self, step: int) -> None:
+        """A finite loss has been computed from this step's state. Until then its checkpoint is not committed."""
+        if self._saving and self._saving[0] <= step:
+            self._vouched.set()
+
+    def wait(self) -> str | None:
+        """Lets the save in flight commit. Returns why it failed, if it did."""
+        self._vouched.set()
+        return self._saving[1].result() if self._saving else None
+
+    def abandon(self) -> None:
+        """The loop has ended. A checkpoint that nothing has vouched for is dropped."""
+        self._abandoned = not self._vouched.is_set()
+        self._vouched.set()

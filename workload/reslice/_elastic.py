@@ -1,0 +1,61 @@
+"""The decorator, which picks the runtime."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
+
+from reslice._errors import ResliceError
+from reslice._log import ensure_visible
+from reslice._script import Script
+from reslice._settings import read_settings
+from reslice.multicontroller import child
+
+if TYPE_CHECKING:
+    from reslice._run import Run
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@overload
+def elastic(main: "Callable[Concatenate[Run, P], T]", /) -> Callable[P, T]: ...
+@overload
+def elastic(
+    *, mesh: Mapping[str, int] | None = None, seed: int = 0
+) -> "Callable[[Callable[Concatenate[Run, P], T]], Callable[P, T]]": ...
+def elastic(main: Any = None, /, *, mesh: Mapping[str, int] | None = None, seed: int = 0) -> Any:
+    """Makes `main(run)` survive resizes: it is entered again after each, with a new `Run`.
+
+    `mesh` gives the axes inside one slice, of which one may be -1; the axis `slice` is put in front. It is
+    `{"data": -1}` by default. `seed` is what `run.key()` derives from.
+
+        @reslice.elastic(mesh={"fsdp": -1})
+        def main(run: reslice.Run) -> None: ...
+
+        main()
+    """
+    if main is None:
+        return functools.partial(elastic, mesh=mesh, seed=seed)
+    if not callable(main):
+        raise ResliceError("reslice.elastic takes keywords: write @reslice.elastic(mesh={...})")
+
+    @functools.wraps(main)
+    def start(*args: Any, **kwargs: Any) -> Any:
+        ensure_visible()
+        script = Script(
+            lambda run: main(run, *args, **kwargs), dict(mesh or {"data": -1}), seed, read_settings()
+        )
+        # Each runtime is imported only where it runs: they are slow to import, and an agent needs no JAX.
+        if script.settings.runtime == "Pathways":
+            from reslice.pathways.runtime import train
+        elif script.settings.runtime is None:
+            from reslice._local import train
+        elif child.is_child():
+            from reslice.multicontroller.trainer import train
+        else:
+            from reslice.multicontroller.agent import serve
+
+            serve(script.settings)
+        return train(script)
+
+    return start

@@ -1,0 +1,48 @@
+"""Python values as JSON and back, exactly. Pickle would let whoever writes a checkpoint run code."""
+
+import base64
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def encode(value: Any) -> Any:
+    """Raises TypeError for what it cannot bring back."""
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        name = value.dtype.name if value.dtype.kind in "fV" else value.dtype.str  # bfloat16 has only a name.
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {tag: [name, list(value.shape), base64.b64encode(value.tobytes()).decode()]}
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if isinstance(value, complex):
+        return {"complex": repr(value)}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, list):
+        return [encode(item) for item in value]
+    if type(value) is tuple:
+        return {"tuple": [encode(item) for item in value]}
+    if isinstance(value, dict):
+        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    raise TypeError(f"a {type(value).__name__} cannot be saved")
+
+
+def decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return [decode(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    ((tag, content),) = data.items()
+    if tag in ("array", "scalar"):
+        name, shape, text = content
+        array = np.frombuffer(base64.b64decode(text), jnp.dtype(name)).reshape(shape).copy()
+        return array if tag == "array" else array[()]
+    if tag == "dict":
+        return {decode(key): decode(item) for key, item in content}
+    if tag == "tuple":
+        return tuple(decode(content))
+    return base64.b64decode(content) if tag == "bytes" else {"float": float, "complex": complex}[tag](content)

@@ -1,0 +1,65 @@
+"""What a training loop tells whoever watches it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from reslice.protocol import Fault, Message, Notice, Phase, Source, Transfer
+
+
+class Entered(Message):
+    type: Literal["entered"] = "entered"
+    phase: Phase
+    name: str = ""
+    timeout: float | None = None
+    """For the user's own phases, which have no deadline unless they give one."""
+
+
+class Restored(Message):
+    type: Literal["restored"] = "restored"
+    step: int
+    source: Source | None
+
+
+class Committed(Message):
+    type: Literal["committed"] = "committed"
+    step: int
+    loss: float | None
+    replayed: bool
+
+
+class Divides(Message):
+    type: Literal["divides"] = "divides"
+    number: int
+
+
+class Curve(Message):
+    type: Literal["curve"] = "curve"
+    points: tuple[tuple[int, float], ...]
+
+
+class Copied(Message):
+    type: Literal["copied"] = "copied"
+    transfer: Transfer
+
+
+class SaveFailed(Message):
+    type: Literal["save-failed"] = "save-failed"
+    message: str
+
+
+class Noticed(Message):
+    type: Literal["noticed"] = "noticed"
+    notice: Notice
+
+
+class Faulted(Message):
+    type: Literal["faulted"] = "faulted"
+    fault: Fault
+    exit_code: int = 1
+
+
+Event = Annotated[
+    Entered | Restored | Committed | Divides | Curve | Copied | SaveFailed | Noticed | Faulted,
+    Field(discriminator="type"),
+]

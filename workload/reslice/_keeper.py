@@ -1,0 +1,131 @@
+"""Keeps a run's state safe, and brings it back: from a snapshot, else a peer, else a checkpoint, else loudly not."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from reslice._errors import ResliceError
+from reslice._layout import Extras, Frozen, Layout
+from reslice._log import log
+from reslice._settings import Settings
+from reslice._world import World
+from reslice.protocol import Source, Transfer
+
+if TYPE_CHECKING:
+    from reslice._checkpoints.checkpoints import Checkpoints
+
+
+class Keeper:
+    def __init__(self, world: World, settings: Settings, layout: Layout) -> None:
+        self._world, self._settings, self.layout = world, settings, layout
+        self._snapshots = None if layout.spanning else world.snapshots
+        self._snapshot_step: int | None = None
+        self.checkpoints: Checkpoints | None = None
+        if settings.checkpoint_directory:
+            from reslice._checkpoints import checkpoints  # Orbax takes a second to import.
+
+            self.checkpoints = checkpoints.Checkpoints(world, settings, layout)
+
+    def recover(self, reached: int) -> tuple[Frozen, Source] | None:
+        """None on a first start. `reached` is the highest step known to have been committed."""
+        self._check_fitness()
+        directive, started = self._world.directive, time.perf_counter()
+        found = self._find(directive.ceiling, directive.checkpoint_step)
+        if found is None and reached:
+            raise ResliceError(self._why_lost(reached))
+        if self.checkpoints:
+            self.checkpoints.resume_from(found[0].step if found else None)
+        if found:
+            frozen, source = found
+            jax.block_until_ready(frozen.arrays)
+            self._snapshot_step = None if source == "checkpoint" else frozen.step
+            self._world.measured(self._transfer("load", frozen.step, started))
+            if self._world.is_leader:
+                log.info(
+                    "resuming at step %d from a %s, on %d slices",
+                    frozen.step,
+                    source,
+                    len(self._world.slices),
+                )
+        return found
+
+    def _find(self, ceiling: int | None, checkpoint_step: int) -> tuple[Frozen, Source] | None:
+        snapshots = self._snapshots
+        while True:  # Each round that fails has lost a donor, so this ends.
+            step = snapshots.newest(self.layout, ceiling) if snapshots else None
+            if self.checkpoints and (step is None or checkpoint_step > step):
+                if frozen := self.checkpoints.load(newer_than=step, ceiling=ceiling):
+                    if snapshots:
+                        snapshots.forget()
+                    return frozen, "checkpoint"
+            if snapshots is None or step is None:
+                return None
+            if found := snapshots.load(self.layout, step):
+                return found
+
+    def _why_lost(self, reached: int) -> str:
+        ceiling, directory = self._world.directive.ceiling, self._settings.checkpoint_directory
+        stored = f"{directory} holds no checkpoint" if directory else "the job has no spec.checkpoint"
+        if ceiling is not None:
+            return f"the loss of step {ceiling + 2} is not finite, no earlier snapshot is left, and {stored} before it"
+        return (
+            f"training had reached step {reached}, but no snapshot survives and {stored}."
+            " Refusing to start afresh in silence: apply the job again to do that"
+        )
+
+    def _check_fitness(self) -> None:
+        settings, spanning = self._settings, self.layout.spanning
+        if spanning and self._world.snapshots:
+            remedy = (
+                "a lost slice rewinds to the last checkpoint"
+                if self.checkpoints
+                else "any resize fails the job"
+            )
+            self._world.warn(
+                "ShardedAcrossSlices", f"{spanning} is sharded across slices, so no copy survives: {remedy}"
+            )
+        if self._snapshots and settings.memory_limit:
+            needed = self._snapshots.bytes_needed(self.layout, checkpoints=self.checkpoints is not None)
+            if needed > settings.memory_limit:
+                raise ResliceError(
+                    f"snapshots and checkpoints need {needed / 1e9:.3g} GB in this container, but its limit is"
+                    f" {settings.memory_limit / 1e9:.3g} GB. Raise the limit, shard the state over more hosts, or"
+                    " set spec.snapshot.copies to 1"
+                )
+
+    def is_due(self, step: int) -> bool:
+        snapshot = self._snapshots is not None and step % self._settings.snapshot_every_steps == 0
+        return snapshot or self.is_checkpoint_due(step)
+
+    def is_checkpoint_due(self, step: int) -> bool:
+        return self.checkpoints is not None and step % self._settings.checkpoint_every_steps == 0
+
+    def keep(self, step: int, state: Any, complete: Callable[[Extras], Extras], *, checkpoint: bool) -> None:
+        """Snapshots the step, and starts its checkpoint if asked. What is kept already is not kept again."""
+        snapshots = self._snapshots if self._snapshot_step != step else None
+        checkpoints = self.checkpoints if checkpoint else None
+        if not (snapshots or checkpoints):
+            return
+        arrays, extras = self.layout.freeze(state)
+        frozen = Frozen(step, jax.block_until_ready(arrays), complete(extras))
+        if snapshots:
+            started = time.perf_counter()
+            snapshots.take(
+                self.layout, frozen, lambda: self._world.measured(self._transfer("snapshot", step, started))
+            )
+            self._snapshot_step = step
+        if checkpoints:
+            checkpoints.save(frozen)
+
+    def settle(self) -> str | None:
+        """Waits for the copies in flight. Returns why the last checkpoint failed, if it did."""
+        if self._snapshots:
+            self._snapshots.wait()
+        return self.checkpoints.wait() if self.checkpoints else None
+
+    def _transfer(self, kind: Any, step: int, started: float) -> Transfer:
+        return Transfer(
+            kind=kind, step=step, gigabytes=self.layout.nbytes / 1e9, seconds=time.perf_counter() - started
+        )

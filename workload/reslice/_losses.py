@@ -1,0 +1,39 @@
+"""Checks each loss for being finite, one step late so that the devices never wait, and keeps a thin curve."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from reslice._errors import NonFiniteLoss, ResliceError
+from reslice.protocol import MAX_LOSS_POINTS
+
+
+class Losses:
+    def __init__(self, points: Sequence[tuple[int, float]] = ()) -> None:
+        self.points = list(points)
+        """Part of the snapshot, so a replayed step is never on it twice."""
+        self.latest: float | None = None
+        self._unchecked: tuple[int, Any] | None = None
+
+    def add(self, step: int, loss: Any) -> None:
+        self.check()
+        if loss is not None:
+            if np.ndim(loss):
+                raise ResliceError(f"run.commit: loss must be a scalar, but has the shape {np.shape(loss)}")
+            self._unchecked = step, loss
+
+    def check(self) -> None:
+        """Waits for the last loss that was added."""
+        if self._unchecked is None:
+            return
+        (step, loss), self._unchecked = self._unchecked, None
+        value = float(jax.block_until_ready(loss))
+        if not math.isfinite(value):
+            raise NonFiniteLoss(step, value)
+        self.latest = value
+        stride = 1 << ((step - 1) // MAX_LOSS_POINTS).bit_length()
+        if step % stride == 0:
+            self.points = [point for point in self.points if point[0] % stride == 0] + [(step, value)]

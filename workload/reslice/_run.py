@@ -1,0 +1,270 @@
+"""`Run`: what the training loop holds. It is the same class on every runtime."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from reslice import _events as events
+from reslice._batches import BatchShape, Rows, stream
+from reslice._errors import IndivisibleBatch, ResliceError
+from reslice._keeper import Keeper
+from reslice._layout import Extras, Layout
+from reslice._losses import Losses
+from reslice._mesh import build_mesh, place
+from reslice._script import Script
+from reslice._tracking import Tracker
+from reslice._world import Hooks, World
+
+T = TypeVar("T")
+_STEPPING = events.Entered(phase="step")
+_SAVING = events.Entered(phase="save")
+_COMPILING = events.Entered(phase="compile")
+
+
+class Run:
+    """One epoch of a job. `@reslice.elastic` makes it; keep nothing of it, or of its mesh, outside `main`."""
+
+    def __init__(self, script: Script, world: World) -> None:
+        self._script, self._world = script, world
+        self._mesh = build_mesh(world.slices, script.axes)
+        self._step = self._first_step = self._reached = 0
+        self._state: Any = None
+        self._keeper: Keeper | None = None
+        self._tracker, self._losses = Tracker(world), Losses()
+        self._batch_shapes: list[BatchShape] = []
+        self._phases = [events.Entered(phase="start")]
+
+    @property
+    def mesh(self) -> Mesh:
+        """This epoch's mesh, with `slice` as its first axis. It is also the current mesh."""
+        return self._mesh
+
+    @property
+    def slice_count(self) -> int:
+        return len(self._world.slices)
+
+    @property
+    def step(self) -> int:
+        """How many steps have been committed."""
+        return self._step
+
+    @property
+    def is_leader(self) -> bool:
+        """True in the one process that should log."""
+        return self._world.is_leader
+
+    @property
+    def replayed(self) -> bool:
+        """Whether the step just committed had been committed before a crash. Skip your own metrics if so."""
+        return self._step <= self._reached
+
+    def restore(self, init: Callable[[], T], specs: Any = None) -> T:
+        """The state to go on from: a snapshot, else a checkpoint, else, on a first start only, `init()`.
+
+        `specs` is a pytree prefix of `PartitionSpec`s, or a function from the state's shapes to one. State is
+        replicated by default. `init` is traced at every entry, so it must work under `jax.jit`.
+
+            params, opt_state = run.restore(init_state, P("fsdp"))
+        """
+        if self._keeper:
+            raise ResliceError("run.restore was called twice; put all of the state in one pytree")
+        if not callable(init) or not jax.tree_util.all_leaves([init]):
+            raise ResliceError("run.restore takes the function that makes the state, not the state")
+        world = self._world
+        with self._in(events.Entered(phase="restore")):
+            layout = Layout(init, specs, self._mesh)
+            keeper = self._keeper = Keeper(world, self._script.settings, layout)
+            self._reached = world.agree("reached", world.directive.reached, max)
+            frozen, source = keeper.recover(self._reached) or (None, None)
+            state: T = layout.thaw(frozen) if frozen else layout.initial()
+            extras = frozen.extras if frozen else Extras()
+            self._state, self._losses = state, Losses(extras.losses)
+            self._step = self._first_step = frozen.step if frozen else 0
+            self._tracker.restore(self._step, extras.tracked)
+            self._keep(checkpoint=False)
+            world.tell(events.Restored(step=self._step, source=source))
+            self._phases[0] = _COMPILING  # With plain jax.jit, that is what the first step mostly is.
+        if world.agree("save-only", world.directive.save, any):
+            self._stop(checkpoint=True)
+        return state
+
+    def jit(self, function: Callable[..., T], **options: Any) -> Callable[..., T]:
+        """`jax.jit`. On MultiController it also keeps executables across resizes, and compiles ahead for one."""
+        return self._world.jit(function, options, Hooks(self._mesh, self._batch_shapes, self._compiling))
+
+    def batches(
+        self,
+        dataset: Any,
+        *,
+        global_batch: int,
+        steps: int,
+        pad: bool = False,
+        axes: Sequence[str] | None = None,
+    ) -> Iterator[Any]:
+        """The batches of the steps from `run.step` up to `steps`, sharded over the mesh.
+
+        Step k gets rows k × `global_batch` onward, wrapping around, however many slices there are. With `pad`
+        the batch need not divide evenly, and each item is `(batch, weights)`, with weight 0 for padding. Rows
+        are split over `slice` and `axes`, which by default are all the others.
+        """
+        self._restored("run.batches")
+        rows, shape = Rows(dataset), self._batch_shape(global_batch, axes, pad)
+        return self._each_batch(rows, shape, steps)
+
+    def shard(self, batch: T, *, axes: Sequence[str] | None = None) -> T:
+        """Puts a global batch that every host has read, such as from a tracked iterator, on the mesh."""
+
+        def put(leaf: Any) -> jax.Array:
+            return place(np.asarray(leaf), self._batch_shape(len(leaf), axes, pad=False).sharding(self._mesh))
+
+        sharded: T = jax.tree.map(put, batch)
+        return sharded
+
+    def key(self) -> jax.Array:
+        """A PRNG key that depends on the seed and the step alone."""
+        # Derived on the host: JAX's own fold_in would cost a compilation in every epoch.
+        digest = hashlib.shake_256(f"reslice key 1/{self._script.seed}/{self._step}".encode())
+        data = np.frombuffer(digest.digest(4 * self._key_words), "<u4")
+        return jax.random.wrap_key_data(place(data, NamedSharding(self._mesh, PartitionSpec())))
+
+    def track(self, name: str, obj: T) -> T:
+        """Saves `obj.get_state()` with each step, and calls `obj.set_state` to restore it. Returns `obj`."""
+        self._tracker.add(name, obj)
+        return obj
+
+    @contextmanager
+    def phase(self, name: str, *, timeout: float | None = None) -> Iterator[None]:
+        """Slow work that is no hang until `timeout` seconds have passed, such as an evaluation."""
+        with self._in(events.Entered(phase="user", name=name[:100], timeout=timeout)):
+            yield
+
+    def commit(self, state: Any, *, loss: Any = None) -> None:
+        """Ends a step. This is where Reslice snapshots, checkpoints, and leaves `main` for a resize."""
+        keeper, world = self._restored("run.commit"), self._world
+        self._step, self._state = self._step + 1, state
+        step, points = self._step, self._losses.points
+        first, due, stop = step == self._first_step + 1, keeper.is_due(step), world.should_stop(step)
+        self._losses.add(step, loss)
+        if first:
+            keeper.layout.checked_leaves(state)
+        if first or due or stop:
+            self._losses.check()
+            jax.block_until_ready(state)
+        if keeper.checkpoints:
+            keeper.checkpoints.vouch_for(step - 1 if due or loss is None else step - 2)
+        self._phases[0] = _STEPPING
+        world.tell(events.Committed(step=step, loss=self._losses.latest, replayed=self.replayed))
+        if world.is_leader and (first or self._losses.points is not points):
+            world.tell(events.Curve(points=tuple(self._losses.points)))
+        if stop:
+            self._stop(checkpoint=keeper.is_checkpoint_due(step))
+        if due:
+            with self._in(_SAVING):
+                self._keep(checkpoint=keeper.is_checkpoint_due(step))
+
+    @cached_property
+    def _key_words(self) -> int:
+        return int(jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).size)
+
+    def _restored(self, caller: str) -> Keeper:
+        if self._keeper is None:
+            raise ResliceError(f"call run.restore before {caller}: it is what finds the step to go on from")
+        return self._keeper
+
+    def _batch_shape(self, global_batch: int, axes: Sequence[str] | None, pad: bool) -> BatchShape:
+        shape = BatchShape.on(self._mesh, global_batch, axes, pad)
+        if shape not in self._batch_shapes:
+            self._batch_shapes.append(shape)
+            if unpadded := [s.global_batch // s.ways for s in self._batch_shapes if not s.pad]:
+                self._world.tell(events.Divides(number=int(np.gcd.reduce(unpadded))))
+        if not shape.fits(self.slice_count):
+            raise IndivisibleBatch(
+                f"a batch of {global_batch} does not divide over {self.slice_count} slices; try pad=True"
+            )
+        return shape
+
+    def _each_batch(self, rows: Rows, shape: BatchShape, steps: int) -> Iterator[Any]:
+        todo = range(self._step, steps)
+        for step, batch in zip(todo, stream(rows, shape, self._mesh, todo), strict=True):
+            yield (batch, shape.weights(self._mesh)) if shape.pad else batch
+            if self._step != step + 1:
+                raise ResliceError(
+                    f"run.commit must be called once for each batch, not {self._step - step} times"
+                )
+        self._losses.check()
+        with self._in(_SAVING):  # So that a loss during whatever follows the loop replays none of it.
+            self._keep(checkpoint=False)
+
+    @contextmanager
+    def _in(self, phase: events.Entered) -> Iterator[None]:
+        self._phases.append(phase)
+        self._world.tell(phase)
+        try:
+            yield
+        finally:
+            self._phases.pop()
+            self._world.tell(self._phases[-1])
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        with self._in(_COMPILING):
+            yield
+            if self._keeper:
+                self._phases[0] = _STEPPING
+
+    def _keep(self, *, checkpoint: bool) -> None:
+        def complete(extras: Extras) -> Extras:
+            return extras.model_copy(
+                update={"tracked": self._tracker.states(), "losses": self._losses.points}
+            )
+
+        self._restored("run.commit").keep(self._step, self._state, complete, checkpoint=checkpoint)
+
+    def _stop(self, *, checkpoint: bool) -> None:
+        keeper, world = self._restored("run.commit"), self._world
+        world.tell(_SAVING)
+        self._keep(checkpoint=False)
+        if world.agree(
+            "save", checkpoint or bool(keeper.layout.spanning), lambda due: any(due) or world.should_save()
+        ):
+            self._keep(checkpoint=True)
+        keeper.settle()
+        world.pause()
+
+    def _finish(self) -> None:
+        self._losses.check()
+        self._world.tell(_SAVING)
+        if self._keeper:
+            self._keep(checkpoint=True)
+            if error := self._keeper.settle():
+                raise ResliceError(f"training has finished, but its result is not saved: {error}")
+        self._world.agree("finish", None, len)
+
+    def _abandon(self) -> None:
+        if self._keeper and self._keeper.checkpoints:
+            self._keeper.checkpoints.abandon()
+
+
+def enter(script: Script, world: World) -> Any:
+    """Runs `main` for one epoch. If it returns, the final checkpoint is committed."""
+    world.tell(events.Entered(phase="start"))
+    run = Run(script, world)
+    with jax.set_mesh(run.mesh):
+        try:
+            try:
+                result = script.main(run)
+            except SystemExit as stop:
+                if stop.code:
+                    raise
+                result = None  # sys.exit(0) is a return, and owes the same checkpoint.
+            run._finish()
+        finally:
+            run._abandon()
+    world.tell(events.Entered(phase="returned"))
+    return result

@@ -1,0 +1,39 @@
+"""The SDK's configuration. The operator sets these variables; without it, all are optional."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from reslice._errors import ResliceError
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="RESLICE_", env_ignore_empty=True, frozen=True)
+
+    runtime: Literal["Pathways", "MultiController"] | None = None
+    accelerator_kind: Literal["tpu", "gpu", "cpu"] = "cpu"
+    operator_url: str = ""
+    operator_ca: str = ""
+    token_path: Path = Path()
+    job_uid: str = ""
+    job_created: int | None = None
+    pod_ip: str = "127.0.0.1"
+    memory_limit: int | None = None
+
+    snapshot_every_steps: int = Field(default=10, ge=1)
+    snapshot_copies: int = Field(default=2, ge=1, le=2)
+    checkpoint_directory: str | None = None
+    checkpoint_every_steps: int = Field(default=1000, ge=1)
+    checkpoint_keep: int = Field(default=3, ge=1)
+
+
+def read_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ResliceError(
+            f"RESLICE_{str(first['loc'][0]).upper()}={first['input']}: {first['msg']}"
+        ) from None

@@ -1,0 +1,81 @@
+"""Objects whose state is saved with the step, such as streaming iterators."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from reslice._encoding import decode, encode
+from reslice._errors import ResliceError
+from reslice._world import World
+
+
+class Tracker:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._objects: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}
+        self._step: int | None = None
+
+    def add(self, name: str, tracked: Any) -> None:
+        if name in self._objects:
+            raise ResliceError(f"run.track: {name!r} is tracked already")
+        if not (hasattr(tracked, "get_state") and hasattr(tracked, "set_state")):
+            raise _refusal(name, f"a {type(tracked).__name__} has no get_state and set_state")
+        self._objects[name] = tracked
+        if self._step is not None:
+            self._bring_up(name)
+
+    def restore(self, step: int, saved: dict[str, Any]) -> None:
+        self._step, self._saved = step, saved
+        for name in self._objects:
+            self._bring_up(name)
+
+    def states(self) -> dict[str, Any]:
+        """What was restored for a name that is not tracked yet is kept, since it may be tracked later."""
+        return self._saved | {name: self._state(name) for name in self._objects}
+
+    def _state(self, name: str) -> Any:
+        try:
+            return encode(self._objects[name].get_state())
+        except TypeError as error:
+            raise _refusal(name, f"in its state, {error}") from None
+
+    def _bring_up(self, name: str) -> None:
+        if name in self._saved:
+            self._objects[name].set_state(decode(self._saved[name]))
+            return
+        if self._step:
+            self._world.warn(
+                "TrackedAfresh", f"step {self._step} holds no state for {name!r}, which starts afresh"
+            )
+        self._vet(name)
+
+    def _vet(self, name: str) -> None:
+        """A joiner takes its state from another host, so all hosts must be at the same place in the same stream."""
+        tracked, state = self._objects[name], self._state(name)
+        upcoming = []
+        for _ in range(2 if isinstance(tracked, Iterator) else 0):
+            upcoming.append(_digest(next(tracked, None)))
+            tracked.set_state(decode(state))
+        if len(set(upcoming)) > 1:
+            raise _refusal(name, "it yields something else after set_state(get_state())")
+        mine = hashlib.sha256(json.dumps([state, upcoming]).encode()).hexdigest()
+        if not self._world.agree("track", mine, lambda digests: len(set(digests)) == 1):
+            raise _refusal(
+                name, "it differs from host to host. Read the global batch on every host, then run.shard it"
+            )
+
+
+def _digest(element: Any) -> str:
+    digest = hashlib.sha256()
+    for leaf in map(np.asarray, jax.tree.leaves(element)):
+        digest.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())
+    return digest.hexdigest()
+
+
+def _refusal(name: str, why: str) -> ResliceError:
+    return ResliceError(f"run.track: {name!r} cannot survive a resize: {why}")

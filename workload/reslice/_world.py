@@ -1,0 +1,98 @@
+"""What a `Run` needs of a runtime. Everything else is shared between the runtimes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+import jax
+
+from reslice import _events as events
+from reslice._batches import BatchShape
+from reslice._errors import clipped
+from reslice._layout import Frozen, Layout
+from reslice._log import log
+from reslice.protocol import Directive, Notice, Source, Transfer
+
+T = TypeVar("T")
+
+
+class Snapshots(ABC):
+    @abstractmethod
+    def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
+        """The most memory that snapshots and checkpoints take in this container."""
+
+    @abstractmethod
+    def take(self, layout: Layout, frozen: Frozen, done: Callable[[], None]) -> None:
+        """When this returns, the arrays may be donated. `done` is called once the copy is whole."""
+
+    @abstractmethod
+    def newest(self, layout: Layout, ceiling: int | None) -> int | None:
+        """The newest step, up to `ceiling`, of which every member can get a snapshot."""
+
+    @abstractmethod
+    def load(self, layout: Layout, step: int) -> tuple[Frozen, Source] | None:
+        """What `newest` found, or None on every rank if it has been lost since. Drops newer snapshots."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Drops every snapshot."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Until no copy is in flight."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What a runtime's `jit` may ask of the `Run`."""
+
+    mesh: jax.sharding.Mesh
+    batch_shapes: Sequence[BatchShape]
+    compiling: Callable[[], Any]
+    """A context manager."""
+
+
+class World(ABC):
+    """One epoch, as one process sees it."""
+
+    slices: Sequence[Sequence[jax.Device]]
+    directive: Directive
+    """The one that the epoch began with."""
+    is_leader: bool = True
+    snapshots: Snapshots | None = None
+
+    @abstractmethod
+    def tell(self, event: events.Event) -> None: ...
+
+    @abstractmethod
+    def should_stop(self, step: int) -> bool:
+        """Asked at every step boundary. All ranks get their first yes at the same step."""
+
+    @abstractmethod
+    def should_save(self) -> bool:
+        """Whether the stop calls for a checkpoint. Only the leader is asked."""
+
+    @abstractmethod
+    def pause(self) -> NoReturn:
+        """Leave the loop: the state is safe."""
+
+    def agree(self, topic: str, value: Any, decide: Callable[[list[Any]], T]) -> T:
+        """A barrier. The leader decides on every rank's value, and all get the result. Both must be JSON."""
+        return decide([value])
+
+    def jit(self, function: Callable[..., Any], options: dict[str, Any], hooks: Hooks) -> Callable[..., Any]:
+        return jax.jit(function, **options)
+
+    def warn(self, reason: str, message: str) -> None:
+        if self.is_leader:
+            log.warning("%s", message)
+            self.tell(events.Noticed(notice=Notice(reason=reason, message=clipped(message))))
+
+    def measured(self, transfer: Transfer) -> None:
+        if self.is_leader:
+            what = {"snapshot": "snapshot of", "save": "saved", "load": "loaded"}[transfer.kind]
+            log.info(
+                "%s step %d: %.4g GB at %.3g GB/s", what, transfer.step, transfer.gigabytes, transfer.rate
+            )
+            self.tell(events.Copied(transfer=transfer))

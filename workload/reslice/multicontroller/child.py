@@ -1,0 +1,115 @@
+"""A child of the agent: the user's own command line again, first as a standby and then as the trainer."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from reslice._events import Event
+from reslice.protocol import Address, Directive, Message
+
+DESCRIPTORS = "RESLICE_AGENT_DESCRIPTORS"
+"""Set in a child: its socket to the agent, then the snapshot slots."""
+READY = b"ready\n"
+
+_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+_START_DIRECTORY = Path.cwd()
+# The kernel kills the child when the agent dies, however it dies. preexec_fn is unsafe beside threads.
+_DIE_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); "
+    "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
+)
+
+
+class Release(Message):
+    """What turns a standby into a trainer."""
+
+    directive: Directive
+    agent: Address
+
+
+def is_child() -> bool:
+    return DESCRIPTORS in os.environ
+
+
+def own_command() -> tuple[list[str], Path]:
+    return [sys.executable, *sys.orig_argv[1:]], _START_DIRECTORY
+
+
+class Child:
+    """Start it from the main thread: it is tied to the life of the thread that starts it."""
+
+    def __init__(
+        self, slots: Sequence[int], heard: Callable[[Event], None], changed: Callable[[], None]
+    ) -> None:
+        self.ready = False
+        self.exit_code: int | None = None
+        """Negative for a signal. Set once everything that the child said has been heard."""
+        self._socket, theirs = socket.socketpair()
+        descriptors = [theirs.fileno(), *slots]
+        command, directory = own_command()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command],
+                cwd=directory,
+                # Unbuffered, because a resize ends a trainer with SIGKILL.
+                env={"PYTHONUNBUFFERED": "1", **os.environ, DESCRIPTORS: ",".join(map(str, descriptors))},
+                pass_fds=descriptors,
+            )
+        self._listener = threading.Thread(target=self._listen, args=(heard, changed), daemon=True)
+        self._reaper = threading.Thread(target=self._reap, args=(changed,), daemon=True)
+        self._listener.start()
+        self._reaper.start()
+
+    def _listen(self, heard: Callable[[Event], None], changed: Callable[[], None]) -> None:
+        with suppress(OSError), self._socket.makefile("rb") as lines:
+            for line in lines:
+                if line == READY:
+                    self.ready = True
+                    changed()
+                elif line.endswith(b"\n"):
+                    heard(_EVENT.validate_json(line))
+
+    def _reap(self, changed: Callable[[], None]) -> None:
+        code = self._process.wait()
+        with suppress(OSError):  # A forked data loader may still hold the other end.
+            self._socket.shutdown(socket.SHUT_RD)
+        self._listener.join()
+        self._socket.close()
+        self.exit_code = code
+        changed()
+
+    def release(self, release: Release) -> None:
+        with suppress(OSError):  # Its death is noticed by the reaper.
+            self._socket.sendall(release.model_dump_json().encode() + b"\n")
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def end(self, grace: float = 0) -> None:
+        """Returns when it is gone: it has let go of the accelerators, and writes no more to the slots."""
+        family = _descendants(self._process.pid) if self._process.returncode is None else []
+        if grace:
+            self._process.terminate()
+            self._reaper.join(grace)
+        self._process.kill()
+        for pid in family:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self._reaper.join()
+
+
+def _descendants(pid: int) -> list[int]:
+    children = []
+    with suppress(OSError):
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            with suppress(OSError):
+                children += map(int, listing.read_text().split())
+    return children + [grandchild for child in children for grandchild in _descendants(child)]

@@ -1,0 +1,106 @@
+"""Keeps compiled executables in the agents, where they outlive trainers.
+
+An executable is found by a digest of the program that it was compiled from, so a stale one is simply never
+found. All ranks load the very same one or all compile: a mix deadlocks.
+"""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.sharding import Mesh
+from jax.stages import Compiled, Lowered
+
+from reslice._log import log
+from reslice.multicontroller.board import BoardClient
+from reslice.multicontroller.child import Release
+from reslice.multicontroller.wire import PeerError, Wire
+from reslice.protocol import Address
+
+_COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
+
+def key_of(lowered: Lowered, mesh: Mesh, options: Any) -> str | None:
+    """None for a program with a host callback, which holds a pointer into this process."""
+    text = lowered.as_text()
+    if "_callback" in text or "is_host_transfer" in text:
+        return None
+    signature = [
+        (leaf.shape, leaf.dtype, getattr(leaf, "weak_type", None))
+        for leaf in jax.tree.leaves(lowered.out_info)
+    ]
+    devices = [(device.id, device.process_index, device.device_kind) for device in mesh.devices.flat]
+    compiler = (
+        jax.__version__,
+        mesh.devices.flat[0].client.platform_version,
+        *map(os.getenv, _COMPILER_VARIABLES),
+    )
+    return hashlib.sha256(
+        repr((signature, devices, mesh.axis_names, compiler, options)).encode() + text.encode()
+    ).hexdigest()
+
+
+class Executables:
+    def __init__(self, release: Release, board: BoardClient, keepers: Sequence[Address]) -> None:
+        """`keepers` are agents in different slices, so that no one loss takes every copy."""
+        self._agent, self._directive, self._board, self._keepers = (
+            release.agent,
+            release.directive,
+            board,
+            keepers,
+        )
+
+    def _dial(self, address: Address) -> Wire:
+        return Wire.dial(address, self._directive.secret, self._directive.deadlines.heartbeat)
+
+    def _digest(self, key: str | None) -> str | None:
+        with self._dial(self._agent) as wire:
+            digest: str | None = wire.call("has_executable", key=key)["digest"]
+            return digest
+
+    def _fetch(self, holder: Address, key: str, digest: str) -> bytes:
+        with self._dial(holder) as wire:
+            executable = bytearray(wire.call("get_executable", key=key)["size"])
+            wire.receive_into(memoryview(executable))
+        if hashlib.sha256(executable).hexdigest() != digest:
+            raise PeerError("the executable was altered on its way")
+        return bytes(executable)
+
+    def load(self, key: str | None, lowered: Lowered) -> Compiled | None:
+        """For all ranks to call together. They all get an executable, or all get None."""
+
+        def pick(votes: list[list[Any]]) -> list[Any] | None:
+            same_program = key is not None and all(vote[0] == key for vote in votes)
+            return next((vote[1:] for vote in votes if vote[1] and same_program), None)
+
+        own = self._digest(key)
+        picked = self._board.agree("executable", [key, own, self._agent.model_dump()], pick)
+        if key is None or picked is None:
+            return None
+        digest, holder = picked
+        compiled = None
+        try:
+            executable = self._fetch(self._agent if own == digest else Address(**holder), key, digest)
+            compiled = serialize_executable.deserialize_and_load(
+                executable, lowered.in_tree, lowered.out_tree, execution_devices=jax.devices()
+            )
+        except Exception as error:
+            log.warning("compiling, because a kept executable does not load: %s", error)
+        return compiled if self._board.agree("loaded", compiled is not None, all) else None
+
+    def holds(self, key: str) -> bytes | None:
+        digest = self._digest(key)
+        return self._fetch(self._agent, key, digest) if digest else None
+
+    def keep(self, key: str, executable: bytes) -> None:
+        digest = hashlib.sha256(executable).hexdigest()
+        for keeper in self._keepers:
+            with suppress(PeerError), self._dial(keeper) as wire:
+                if wire.call("has_executable", key=key)["digest"] != digest:
+                    wire.send(op="put_executable", key=key, digest=digest, size=len(executable))
+                    wire.send_bytes(executable)
+                    wire.receive()

@@ -1,0 +1,134 @@
+"""`run.jit`: load the executable if an agent has it, and compile the next smaller size before it is needed."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.sharding import Mesh, NamedSharding
+from jax.stages import Compiled
+
+from reslice._log import log
+from reslice._world import Hooks
+from reslice.multicontroller.executables import Executables, key_of
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class ElasticJit:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: dict[str, Any],
+        hooks: Hooks,
+        executables: Executables,
+        sizes: Sequence[int],
+        background: Executor | None,
+    ) -> None:
+        """Only the leader has a `background` to compile in."""
+        # Unused arguments are kept, or two functions that use different ones could lower to the same program.
+        self._jitted = jax.jit(function, **(options | {"keep_unused": True}))
+        self._compiler_options = options.get("compiler_options")
+        self._hooks, self._executables, self._sizes, self._background = hooks, executables, sizes, background
+        self._compiled: dict[Any, Compiled] = {}
+        self._last: Compiled | None = None
+        self._chores: list[tuple[str | None, Compiled, Arguments]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._jitted, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        while self._chores and self._background:  # At the second call, so that the first step is not slowed.
+            self._background.submit(self._look_ahead, *self._chores.pop())
+        tried = self._last
+        if tried is not None:
+            try:
+                return tried(*args, **kwargs)
+            except (TypeError, ValueError):  # Raised before anything runs, if the arguments do not fit.
+                if self._compiled.get(self._signature((args, kwargs))) is tried:
+                    raise
+        signature = self._signature((args, kwargs))
+        if signature is None:
+            return self._jitted(*args, **kwargs)
+        if signature not in self._compiled:
+            with self._hooks.compiling():
+                self._compiled[signature] = self._prepare(jax.tree.map(self._abstract, (args, kwargs)))
+        self._last = self._compiled[signature]
+        return self._last(*args, **kwargs)
+
+    def _on_mesh(self, leaf: Any) -> bool:
+        sharding = getattr(leaf, "sharding", None)
+        return isinstance(sharding, NamedSharding) and sharding.mesh == self._hooks.mesh
+
+    def _abstract(self, leaf: Any) -> jax.ShapeDtypeStruct:
+        kind = jax.typeof(leaf)
+        sharding = leaf.sharding if self._on_mesh(leaf) else None
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
+
+    def _signature(self, arguments: Arguments) -> Any:
+        """None for a call inside another trace, or one that is local to a rank: plain jit serves those."""
+        leaves, treedef = jax.tree.flatten(arguments)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or not any(map(self._on_mesh, leaves)):
+            return None
+        return treedef, tuple(map(self._abstract, leaves))
+
+    def _prepare(self, abstract: Arguments) -> Compiled:
+        lowered = self._jitted.lower(*abstract[0], **abstract[1])
+        key = key_of(lowered, self._hooks.mesh, self._compiler_options)
+        compiled = self._executables.load(key, lowered)
+        log.debug(
+            "%s the executable for %d slices",
+            "loaded" if compiled else "compiling",
+            len(self._hooks.mesh.devices),
+        )
+        compiled = compiled or lowered.compile()
+        if self._background and key:
+            self._chores.append((key, compiled, abstract))
+        return compiled
+
+    def _look_ahead(self, key: str, compiled: Compiled, abstract: Arguments) -> None:
+        """Whatever fails here costs only a compilation at the next resize."""
+        try:
+            self._executables.keep(
+                key, self._executables.holds(key) or serialize_executable.serialize(compiled)[0]
+            )
+        except Exception as error:
+            log.debug("cannot keep the executable: %s", error)
+        mesh, shapes = self._hooks.mesh, self._hooks.batch_shapes
+        smaller = [n for n in self._sizes if n < len(mesh.devices) and all(shape.fits(n) for shape in shapes)]
+        try:
+            if smaller:
+                self._compile_for(
+                    Mesh(mesh.devices[: max(smaller)], mesh.axis_names, mesh.axis_types), abstract
+                )
+        except Exception as error:
+            log.info(
+                "cannot compile ahead for %d slices, so that resize will compile: %s", max(smaller), error
+            )
+
+    def _compile_for(self, mesh: Mesh, abstract: Arguments) -> None:
+        """Ranks are renumbered for each epoch, so the first slices stand for whichever ones survive."""
+        size = len(self._hooks.mesh.devices)
+
+        def shrink(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            if leaf.sharding is None:
+                return leaf
+            shape = leaf.shape
+            for batch in self._hooks.batch_shapes:  # A padded batch has another length at another size.
+                if shape[:1] == (batch.rows(size),) and leaf.sharding.spec == batch.sharding(mesh).spec:
+                    shape = (batch.rows(len(mesh.devices)), *shape[1:])
+                    break
+            return leaf.update(shape=shape, sharding=leaf.sharding.update(mesh=mesh))
+
+        args, kwargs = jax.tree.map(shrink, abstract)
+        with jax.set_mesh(mesh):
+            lowered = self._jitted.lower(*args, **kwargs)
+            if key := key_of(lowered, mesh, self._compiler_options):
+                # Sharded autotuning would wait for the other ranks, which are not compiling.
+                alone = (
+                    {"xla_gpu_shard_autotuning": False} if mesh.devices.flat[0].platform == "gpu" else None
+                )
+                held = self._executables.holds(key)
+                self._executables.keep(key, held or serialize_executable.serialize(lowered.compile(alone))[0])
+                log.debug("the executable for %d slices is ready", len(mesh.devices))

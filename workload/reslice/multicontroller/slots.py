@@ -1,0 +1,68 @@
+"""Snapshot memory that outlives trainers: memfds, which the agent owns and each trainer inherits.
+
+A slot is a page with its header, the arrays' bytes, then the extras. The header is cleared before a write and
+set after it, so a trainer that is killed at any moment leaves a whole snapshot or none.
+"""
+
+import mmap
+import os
+import struct
+import threading
+from typing import Literal
+
+from reslice.protocol import Message
+
+_LENGTH = struct.Struct("=I")
+_DATA = mmap.ALLOCATIONGRANULARITY
+
+
+class Header(Message):
+    format: Literal[1] = 1
+    step: int
+    layout: str
+    """A digest of which shards these are. Hosts with the same layout can stand in for each other."""
+    size: int
+    extras_size: int
+
+
+class Slot:
+    def __init__(self, descriptor: int | None = None) -> None:
+        # Not /dev/shm, which has 64 MB in a container.
+        self.descriptor = os.memfd_create("reslice-snapshot") if descriptor is None else descriptor
+        self._map: mmap.mmap | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def header(self) -> Header | None:
+        page = os.pread(self.descriptor, 1024, 0).ljust(_LENGTH.size, b"\0")
+        (length,) = _LENGTH.unpack_from(page)
+        return Header.model_validate_json(page[_LENGTH.size :][:length]) if length else None
+
+    def clear(self) -> None:
+        os.pwrite(self.descriptor, _LENGTH.pack(0), 0)
+
+    def seal(self, step: int, layout: str, size: int, extras: bytes) -> None:
+        header = (
+            Header(step=step, layout=layout, size=size, extras_size=len(extras)).model_dump_json().encode()
+        )
+        os.pwrite(self.descriptor, extras, _DATA + size)
+        os.pwrite(self.descriptor, header, _LENGTH.size)
+        os.pwrite(self.descriptor, _LENGTH.pack(len(header)), 0)
+
+    def extras(self, header: Header) -> bytes:
+        return os.pread(self.descriptor, header.extras_size, _DATA + header.size)
+
+    def data(self, size: int) -> memoryview:
+        """Pre-faulted, since touching pages one by one is ten times slower than the copy. It never shrinks."""
+        with self._lock:
+            if self._map is None or len(self._map) < size:
+                if os.fstat(self.descriptor).st_size <= _DATA + size:
+                    os.ftruncate(self.descriptor, _DATA + size + 1)
+                self._map = mmap.mmap(
+                    self.descriptor, size + 1, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=_DATA
+                )
+            return memoryview(self._map)[:size]
+
+    def send(self, socket_descriptor: int, start: int, end: int) -> None:
+        while start < end:
+            start += os.sendfile(socket_descriptor, self.descriptor, _DATA + start, end - start)

@@ -1,0 +1,138 @@
+"""Snapshots in the agent's slots, and the agreement on which of them an epoch resumes from."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from reslice._layout import Extras, Frozen, Layout
+from reslice._world import Snapshots
+from reslice.multicontroller import transfer
+from reslice.multicontroller.board import BoardClient
+from reslice.multicontroller.child import Release
+from reslice.multicontroller.shards import Shards
+from reslice.multicontroller.slots import Header, Slot
+from reslice.multicontroller.wire import PeerError
+from reslice.protocol import Address, Message, Source
+
+_MOST_DONORS = 8
+
+
+class Offer(Message):
+    header: Header
+    donors: list[Address]
+
+
+def newest_complete(
+    needed: set[str], holdings: Sequence[tuple[Address, Sequence[Header]]], ceiling: int | None
+) -> list[Offer]:
+    """An offer for each needed layout, at the newest step at which somebody holds every one of them."""
+    steps: defaultdict[int, dict[str, Offer]] = defaultdict(dict)
+    for address, headers in holdings:
+        for header in headers:
+            if header.layout in needed and (ceiling is None or header.step <= ceiling):
+                offer = steps[header.step].setdefault(header.layout, Offer(header=header, donors=[]))
+                if offer.header == header and len(offer.donors) < _MOST_DONORS:
+                    offer.donors.append(address)
+    complete = [step for step, offers in steps.items() if offers.keys() == needed]
+    return list(steps[max(complete)].values()) if complete else []
+
+
+class SlotSnapshots(Snapshots):
+    def __init__(self, slots: Sequence[Slot], release: Release, board: BoardClient, on_cpu: bool) -> None:
+        self._slots, self._release, self._board, self._on_cpu = slots, release, board, on_cpu
+        self._shards: Shards | None = None
+        self._offer: Offer | None = None
+        self._failed: set[int] = set()
+
+    def _shards_of(self, layout: Layout) -> Shards:
+        self._shards = self._shards or Shards(layout)
+        return self._shards
+
+    def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
+        """One more share passes through JAX's own host buffers, off an accelerator or into a checkpoint."""
+        return self._shards_of(layout).size * (len(self._slots) + (checkpoints or not self._on_cpu))
+
+    def _oldest(self) -> Slot:
+        return min(self._slots, key=lambda slot: header.step if (header := slot.header) else -1)
+
+    def take(self, layout: Layout, frozen: Frozen, done: Callable[[], None]) -> None:
+        shards, slot = self._shards_of(layout), self._oldest()
+        slot.clear()
+        shards.store(frozen.arrays, slot.data(shards.size))
+        slot.seal(frozen.step, shards.digest, shards.size, frozen.extras.model_dump_json().encode())
+        done()
+
+    def prepare(self) -> None:
+        """Maps every slot in the background, so that no snapshot waits for its pages."""
+        if shards := self._shards:
+            for slot in self._slots:
+                threading.Thread(target=slot.data, args=(shards.size,), daemon=True).start()
+
+    def wait(self) -> None:
+        """The copy is made inside `take`."""
+
+    def newest(self, layout: Layout, ceiling: int | None) -> int | None:
+        digest = self._shards_of(layout).digest
+        mine = {
+            "layout": digest,
+            "agent": self._release.agent.model_dump(),
+            "headers": [header.model_dump() for slot in self._slots if (header := slot.header)],
+        }
+        offers = map(
+            Offer.model_validate, self._board.agree("inventory", mine, partial(self._decide, ceiling))
+        )
+        self._offer = next((offer for offer in offers if offer.header.layout == digest), None)
+        return self._offer.header.step if self._offer else None
+
+    def _decide(self, ceiling: int | None, members: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        directive = self._release.directive
+        ask = partial(
+            transfer.inventory, secret=directive.secret, epoch=directive.epoch, timeout=self._patience
+        )
+        with ThreadPoolExecutor(32) as threads:
+            holdings = list(zip(directive.donors, threads.map(ask, directive.donors), strict=True))
+        holdings[:0] = [
+            (Address(**m["agent"]), [Header(**header) for header in m["headers"]]) for m in members
+        ]
+        offers = newest_complete({member["layout"] for member in members}, holdings, ceiling)
+        return [offer.model_dump() for offer in offers]
+
+    @property
+    def _patience(self) -> float:
+        return max(1.0, self._release.directive.deadlines.heartbeat)
+
+    def load(self, layout: Layout, step: int) -> tuple[Frozen, Source] | None:
+        assert self._offer is not None
+        shards, directive, header = self._shards_of(layout), self._release.directive, self._offer.header
+        held = [
+            s for s in self._slots if (own := s.header) and (own.step, own.layout) == (step, shards.digest)
+        ]
+        slot, source = (held[0], "snapshot") if held else (self._oldest(), "peer")
+        if not held:
+            first = (directive.rank or 0) // directive.hosts_per_slice % len(self._offer.donors)
+            donors = (
+                self._offer.donors[first:] + self._offer.donors[:first]
+            )  # Joiners spread over the donors.
+            if not transfer.pull(slot, header, donors, directive.secret, self._patience):
+                source = "lost"
+        # Also a barrier: no donor overwrites a slot until every pull is over.
+        sources = self._board.agree("fetched", source, lambda all_: sorted(set(all_)))
+        if "lost" in sources:
+            if step in self._failed:  # Its donors are alive, yet cannot deliver.
+                raise PeerError(f"the snapshot of step {step} cannot be fetched from any peer")
+            self._failed.add(step)
+            return None
+        for other in self._slots:
+            if (own := other.header) and own.step > step:
+                other.clear()
+        extras = Extras.model_validate_json(slot.extras(slot.header or header))
+        return Frozen(
+            step, shards.load(slot.data(shards.size)), extras
+        ), "peer" if "peer" in sources else "snapshot"
+
+    def forget(self) -> None:
+        for slot in self._slots:
+            slot.clear()

@@ -1,0 +1,144 @@
+"""The agent's child. It waits as a standby with its imports done, then runs `main` for one epoch."""
+
+import gc
+import importlib
+import os
+import re
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from reslice import _events as events
+from reslice._errors import IndivisibleBatch, NonFiniteLoss, ResliceError, clipped, fault_of
+from reslice._log import log
+from reslice._run import enter
+from reslice._script import Script
+from reslice._world import Hooks, World
+from reslice.multicontroller.board import SAVE, BoardClient
+from reslice.multicontroller.child import DESCRIPTORS, READY, Release
+from reslice.multicontroller.executables import Executables
+from reslice.multicontroller.jit import ElasticJit
+from reslice.multicontroller.joining import join
+from reslice.multicontroller.slots import Slot
+from reslice.multicontroller.snapshots import SlotSnapshots
+from reslice.multicontroller.stopping import StopAgreement
+from reslice.multicontroller.wire import PeerError
+from reslice.protocol import Fault
+
+T = TypeVar("T")
+_BROKEN_COLLECTIVE = re.compile(
+    r"Gloo|gloo/|\bNCCL\b|\bnccl[A-Z]|MegaScale|CoordinationService|coordination service"
+)
+
+
+class AgentLink:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._lock = threading.Lock()
+
+    def stand_by(self) -> Release:
+        self._socket.sendall(READY)
+        with self._socket.makefile("rb") as lines:
+            return Release.model_validate_json(lines.readline())
+
+    def tell(self, event: events.Event) -> None:
+        with self._lock:
+            self._socket.sendall(event.model_dump_json().encode() + b"\n")
+
+
+class TrainerWorld(World):
+    def __init__(self, script: Script, link: AgentLink, release: Release, slots: Sequence[Slot]) -> None:
+        kind = script.settings.accelerator_kind
+        self.directive, self.is_leader = release.directive, release.directive.rank == 0
+        self._link, self._board = link, BoardClient(release.directive)
+        self._stop = StopAgreement(self._board)
+        self.slices, keepers = join(release, self._board, tpu=kind == "tpu")
+        self.snapshots = self._snapshots = SlotSnapshots(slots, release, self._board, on_cpu=kind == "cpu")
+        self._executables = Executables(release, self._board, keepers)
+        self.background = ThreadPoolExecutor(1, "reslice-compile") if self.is_leader else None
+        self._boundaries = 0
+
+    def tell(self, event: events.Event) -> None:
+        self._link.tell(event)
+
+    def agree(self, topic: str, value: Any, decide: Callable[[list[Any]], T]) -> T:
+        return self._board.agree(topic, value, decide)
+
+    def jit(self, function: Callable[..., Any], options: dict[str, Any], hooks: Hooks) -> Callable[..., Any]:
+        if options.get("static_argnums") is not None or options.get("static_argnames") is not None:
+            return super().jit(function, options, hooks)
+        return ElasticJit(function, options, hooks, self._executables, self.directive.sizes, self.background)
+
+    def should_stop(self, step: int) -> bool:
+        self._boundaries += 1
+        if self._boundaries == 2:  # Not sooner: the first step is what a recovery waits for.
+            self._snapshots.prepare()
+        return self._stop.reached(step)
+
+    def should_save(self) -> bool:
+        return self._board.is_raised(SAVE)
+
+    def pause(self) -> NoReturn:
+        with suppress(PeerError):  # The leader's agent moves on as soon as its own trainer is through.
+            self.agree("pause", None, len)
+        self.tell(events.Entered(phase="paused"))
+        _await_agent()
+
+
+def _await_agent() -> NoReturn:
+    """The agent ends this process. Exiting would run JAX's shutdown barrier, and abort the other ranks."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    while True:
+        threading.Event().wait()
+
+
+def train(script: Script) -> Any:
+    descriptors = os.environ[DESCRIPTORS]
+    if not descriptors:
+        raise ResliceError(
+            "a MultiController script can call only one @reslice.elastic function, and only once"
+        )
+    os.environ[DESCRIPTORS] = ""
+    first, *others = map(int, descriptors.split(","))
+    link, slots = AgentLink(first), [Slot(descriptor) for descriptor in others]
+    if script.settings.checkpoint_directory:
+        importlib.import_module("reslice._checkpoints.checkpoints")
+    gc.freeze()  # A full collection over the imported modules would stall some step.
+    release = link.stand_by()
+    try:
+        world = TrainerWorld(script, link, release, slots)
+        result = enter(script, world)
+    except (NonFiniteLoss, IndivisibleBatch) as error:
+        link.tell(events.Faulted(fault=fault_of(error)))
+        _await_agent()
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else 1
+        link.tell(events.Faulted(fault=fault_of(stop), exit_code=code))
+        raise
+    except BaseException as error:
+        if not _is_link_failure(error):
+            link.tell(events.Faulted(fault=fault_of(error)))
+            raise
+        log.warning("lost touch with another host: %s", error)
+        link.tell(
+            events.Faulted(
+                fault=Fault(kind="link", message=clipped(f"lost touch with another host: {error}"))
+            )
+        )
+        _await_agent()
+    if world.background:
+        world.background.shutdown(cancel_futures=True)
+    return result
+
+
+def _is_link_failure(error: BaseException) -> bool:
+    """This only sorts faults for blame. Whether a member was lost is for the operator to say."""
+    collective = isinstance(error, RuntimeError | ValueError) and _BROKEN_COLLECTIVE.search(str(error))
+    return isinstance(error, PeerError) or bool(collective)

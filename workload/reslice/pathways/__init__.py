@@ -1,0 +1,1 @@
+"""The Pathways runtime: one controller, which recovers inside its own process."""

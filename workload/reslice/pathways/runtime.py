@@ -1,0 +1,126 @@
+"""Runs `main` under pathwaysutils' `elastic_retry`, with the operator deciding the slices of each attempt."""
+
+import gc
+from typing import Any, NoReturn
+
+import jax
+import pathwaysutils
+from pathwaysutils.elastic import elastic, manager
+
+from reslice import _events as events
+from reslice._errors import IndivisibleBatch, NonFiniteLoss, fault_of
+from reslice._run import enter
+from reslice._script import Script
+from reslice._world import World
+from reslice.pathways.head import Head
+from reslice.pathways.snapshots import PinnedSnapshots
+from reslice.protocol import Directive
+
+_MOST_UNEXPLAINED = 3
+"""DATA_LOSS while every slice answers may be a slice that came back at once, but not again and again."""
+
+
+class PathwaysWorld(World):
+    def __init__(self, head: Head, directive: Directive, slices: Any, snapshots: PinnedSnapshots) -> None:
+        self._head, self.directive, self.slices, self.snapshots = head, directive, slices, snapshots
+
+    def tell(self, event: events.Event) -> None:
+        self._head.progress.apply(event)
+
+    def should_stop(self, step: int) -> bool:
+        return self._head.wants_stop()
+
+    def should_save(self) -> bool:
+        directive = self._head.channel.directive
+        return bool(directive and directive.save) or (
+            self._head.must_exit and not self._head.channel.dismissed
+        )
+
+    def pause(self) -> NoReturn:
+        self.tell(events.Entered(phase="paused"))
+        raise manager.ScaleUpSignalError
+
+
+class _UsersError(Exception):
+    """Carries an error past `elastic_retry`, which takes anything that says INTERNAL for a lost slice."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class _Controller:
+    def __init__(self, script: Script, head: Head) -> None:
+        self._script, self._head = script, head
+        self._slices = elastic.get_slice_to_devices(jax.devices())
+        self._snapshots = PinnedSnapshots(script.settings.snapshot_copies)
+        self._lost = False
+        self._unexplained = 0
+        head.attach(self._slices)
+        self._directive = head.admit(lost=False)
+        self._manager = manager.Manager([device for index in head.mesh for device in self._slices[index]])
+
+    def train(self) -> Any:
+        retry = self._manager.elastic_retry(
+            minimum_slice_count=1,
+            timeout=0,  # `admit` does the waiting, because it must hear the operator meanwhile.
+            on_elastic_event_callback=self._admit,
+        )
+        while True:
+            try:
+                return retry(self._attempt)()
+            except TimeoutError:  # The slices that were just admitted have all gone.
+                self._lost = True
+                self._admit()
+
+    def _admit(self) -> None:
+        """The Manager takes every slice that answers, so it is shown only those of the next epoch."""
+        self._directive = self._head.admit(lost=self._lost)
+        self._manager.slice_to_devices = {index: self._slices[index] for index in self._head.mesh}
+        self._manager.all_slice_indices = frozenset(self._head.mesh)
+        self._manager.active_slice_indices = self._head.mesh
+
+    def _attempt(self) -> Any:
+        jax.clear_caches()  # Executables and traces refer to the old mesh.
+        gc.collect()
+        self._lost = False
+        slices = [self._slices[index] for index in self._head.mesh]
+        try:
+            return enter(self._script, PathwaysWorld(self._head, self._directive, slices, self._snapshots))
+        except manager.ScaleUpSignalError:
+            raise
+        except (NonFiniteLoss, IndivisibleBatch) as error:
+            self._head.progress.apply(events.Faulted(fault=fault_of(error)))
+            raise manager.ScaleUpSignalError from None
+        except Exception as error:
+            self._lost = self._is_slice_loss(error)
+            if self._lost:
+                raise jax.errors.JaxRuntimeError(f"DATA_LOSS: a slice was lost: {error}") from None
+            raise _UsersError(error) from None
+
+    def _is_slice_loss(self, error: Exception) -> bool:
+        """Judged by whether a member was lost, not by the error's type."""
+        head = self._head
+        if head.progress.current.resumed:
+            self._unexplained = 0
+        if head.probe(head.mesh) != set(head.mesh):
+            return True
+        self._unexplained += 1
+        data_loss = isinstance(error, jax.errors.JaxRuntimeError) and "DATA_LOSS" in str(error)
+        return data_loss and self._unexplained <= _MOST_UNEXPLAINED
+
+
+def train(script: Script) -> Any:
+    head = Head(script.settings)
+    try:
+        pathwaysutils.initialize()
+        gc.freeze()  # Each resize collects garbage, and need not walk the imported modules for that.
+        try:
+            return _Controller(script, head).train()
+        except _UsersError as carrier:
+            error = carrier.error
+        raise error
+    except Exception as failure:
+        head.progress.apply(events.Faulted(fault=fault_of(failure)))
+        raise
+    finally:
+        head.channel.flush(5)
