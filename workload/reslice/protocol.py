@@ -62,7 +62,7 @@ class Resumed(Message):
     """How an epoch reached its first committed step."""
 
     step: Count
-    source: Source | None
+    source: Source | None = None
     reached: Count = 0
     """The last step that this host committed in an earlier epoch."""
     downtime: Seconds | None = None

@@ -15,7 +15,7 @@ from reslice_operator.channel.mailbox import Mailbox
 from reslice_operator.kube import effects
 from reslice_operator.kube.cache import Cache
 from reslice_operator.kube.client import TRAINING_JOBS, ApiError, Kube
-from reslice_operator.manifests.trainer import Endpoint, Owner
+from reslice_operator.manifests.trainer import Endpoint, Owner, queue_labels
 from reslice_operator.plan.actions import Action, Create
 from reslice_operator.plan.events import Event
 from reslice_operator.plan.observed import Observed
@@ -45,11 +45,8 @@ class _Stored:
 
 def owner_of(body: Json) -> Owner:
     metadata = body["metadata"]
-    queue = {
-        key: value for key, value in metadata.get("labels", {}).items() if key.startswith("kueue.x-k8s.io/")
-    }
     created = parse_time(metadata["creationTimestamp"])
-    return Owner(metadata["name"], metadata["namespace"], metadata["uid"], created, queue)
+    return Owner(metadata["name"], metadata["namespace"], metadata["uid"], created, queue_labels(metadata))
 
 
 class Reconciler:

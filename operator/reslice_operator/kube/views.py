@@ -8,6 +8,7 @@ from reslice_operator.plan.observed import Exit, Job, JobSet, Node, Pod
 _MAINTENANCE_TIME = "cloud.google.com/scheduled-maintenance-time"
 _MAINTENANCE_STATE = "cloud.google.com/active-node-maintenance"
 _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+_FORCED = Exit(-1, "deleted by force")
 
 
 def _conditions(body: Json) -> dict[str, Json]:
@@ -63,7 +64,7 @@ def pod(body: Json) -> Pod:
         scheduled_at=parse_time(scheduled.get("lastTransitionTime")) if node_name else None,
         running="running" in state,
         restarts=container.get("restartCount", 0),
-        exit=_exit(status, state),
+        exit=_exit(status, state) or (_FORCED if metadata.get("deletionGracePeriodSeconds") == 0 else None),
         deadline=parse_time(metadata.get("deletionTimestamp")),
         disruption=conditions["DisruptionTarget"].get("reason", "unknown")
         if _holds(conditions, "DisruptionTarget")

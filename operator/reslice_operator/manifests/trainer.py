@@ -29,6 +29,12 @@ class Owner:
     queue_labels: Json
 
 
+def queue_labels(metadata: Json) -> Json:
+    """Kueue's labels pass from a job to its JobSets."""
+    labels = metadata.get("labels") or {}
+    return {key: value for key, value in labels.items() if key.startswith("kueue.x-k8s.io/")}
+
+
 def _literal(values: Json) -> list[Json]:
     # Kubernetes expands $(NAME) in values, and reads $$ as one $.
     return [{"name": name, "value": str(value).replace("$", "$$")} for name, value in values.items()]

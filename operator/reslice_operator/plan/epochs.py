@@ -1,7 +1,7 @@
 """Turns a change of membership into a new epoch: graceful when the old one is whole, abrupt when it is not."""
 
 from reslice_operator.api.status import Resize, Slice, Status
-from reslice_operator.plan.membership import Candidate, Choice, choose
+from reslice_operator.plan.membership import Candidate, choose
 from reslice_operator.plan.outcome import Trigger
 from reslice_operator.plan.situation import Situation
 from reslice_operator.plan.strikes import is_flapping
@@ -11,8 +11,8 @@ def advance(situation: Situation, status: Status, restart: Trigger | None) -> tu
     records = {record.name: record for record in status.slices}
     status = _follow_handover(situation, status, records)
     stop = reason_to_stop(situation, status)
-    choice = _choose(situation, status, records)
-    members = () if stop else choice.members
+    chosen, wake_at = _choose(situation, status, records)
+    members = () if stop else chosen
 
     saving = False
     if not members and status.control.unsaved:
@@ -23,11 +23,11 @@ def advance(situation: Situation, status: Status, restart: Trigger | None) -> tu
 
     before = status.control
     if (members, saving) == (before.members, before.saving) and not restart:
-        return status, choice.wake_at
+        return status, wake_at
     status = _open_resize(situation, status, restart or _trigger(status, records, stop, len(members)))
     if saving and members == before.members and not restart:
-        return status.noting(saving=True), choice.wake_at  # An order to the running epoch, not a new one.
-    return _begin(situation, status, members, saving, restart is not None), choice.wake_at
+        return status.noting(saving=True), wake_at  # An order to the running epoch, not a new one.
+    return _begin(situation, status, members, saving, restart is not None), wake_at
 
 
 def reason_to_stop(situation: Situation, status: Status) -> Trigger | None:
@@ -47,21 +47,27 @@ def _alive(names: tuple[str, ...], records: dict[str, Slice]) -> tuple[str, ...]
 
 
 def _follow_handover(situation: Situation, status: Status, records: dict[str, Slice]) -> Status:
-    handover = status.control.handover
-    if handover and (_alive(handover, records) != handover or situation.roll_call(status, handover)):
+    handover, resize = status.control.handover, status.control.resize
+    if not handover or situation.roll_call(status, handover):
         return status.noting(handover=())
-    return status
+    if _alive(handover, records) == handover:
+        return status
+    detail = "a slice was lost before it reached a step boundary"
+    return status.noting(handover=(), resize=resize and resize.but(cause="SliceLost", detail=detail))
 
 
-def _choose(situation: Situation, status: Status, records: dict[str, Slice]) -> Choice:
+def _choose(
+    situation: Situation, status: Status, records: dict[str, Slice]
+) -> tuple[tuple[str, ...], float | None]:
     control = status.control
     training = () if control.saving else control.members
     taken = set(training)
     # Members that are still importing their next trainer would stand still until it is ready.
     standing_by = all(pod.heard.report.ready for pod in situation.speakers(status, training) if pod.heard)
-    return choose(
+    survivors = tuple(name for name in training if name in records and records[name].healthy)
+    choice = choose(
         sizes=situation.sizes(status),
-        survivors=tuple(name for name in training if name in records and records[name].healthy),
+        survivors=len(survivors),
         size_before=len(training),
         candidates=[
             Candidate(s.name, s.joins_at or 0, s.holds_state, is_flapping(situation, s))
@@ -72,6 +78,7 @@ def _choose(situation: Situation, status: Status, records: dict[str, Slice]) -> 
         now=situation.now,
         may_grow=not training or (control.resumed and standing_by),  # Growth must not starve a recovery.
     )
+    return survivors[: choice.keep] + choice.joiners, choice.wake_at
 
 
 def _savers(situation: Situation, status: Status, records: dict[str, Slice]) -> tuple[str, ...]:

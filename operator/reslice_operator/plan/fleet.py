@@ -51,12 +51,15 @@ def _release_if_drained(situation: Situation, status: Status, record: Slice) -> 
     return record.but(state="Released", holds_state=False)
 
 
-def _next_name(situation: Situation, status: Status) -> tuple[str, Status]:
+def jobset_name(job: str, uid: str, serial: int) -> str:
     """A name that this job, or an earlier one of the same name, has never used."""
+    digest = hashlib.sha256(f"{uid}/{serial}".encode()).digest()
+    return f"{job[:_NAME_PREFIX].rstrip('-')}-{base64.b32encode(digest).decode().lower()[:6]}"
+
+
+def _next_name(situation: Situation, status: Status) -> tuple[str, Status]:
     observed, serial = situation.observed, status.control.serial
-    digest = hashlib.sha256(f"{observed.uid}/{serial}".encode()).digest()
-    suffix = base64.b32encode(digest).decode().lower()[:6]
-    return f"{observed.name[:_NAME_PREFIX].rstrip('-')}-{suffix}", status.noting(serial=serial + 1)
+    return jobset_name(observed.name, observed.uid, serial), status.noting(serial=serial + 1)
 
 
 def _stock_jobsets(situation: Situation, status: Status) -> Status:

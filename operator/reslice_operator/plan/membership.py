@@ -17,7 +17,9 @@ class Candidate:
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    members: tuple[str, ...]
+    keep: int
+    """How many of the survivors go on."""
+    joiners: tuple[str, ...]
     wake_at: float | None
     """When the answer may change although nothing else does."""
 
@@ -35,7 +37,7 @@ def allowed_sizes(
 def choose(
     *,
     sizes: Sequence[int],
-    survivors: tuple[str, ...],
+    survivors: int,
     size_before: int,
     candidates: Collection[Candidate],
     settle: float,
@@ -44,8 +46,10 @@ def choose(
 ) -> Choice:
     """Keep the survivors, make up for losses at once, and grow only onto slices that have settled.
 
-    `sizes` is ascending. `survivors` are the healthy ones among the `size_before` members.
+    `sizes` is ascending. `survivors` counts the healthy ones among the `size_before` members.
     """
+    if not sizes or survivors + len(candidates) < sizes[0]:
+        return Choice(0, (), None)
 
     def fit(count: int) -> int:
         position = bisect_right(sizes, count)
@@ -55,19 +59,18 @@ def choose(
     settled = [c for c in ranked if c.holds_state or c.joins_at <= now]
     settling = [c for c in ranked if not c.holds_state and c.joins_at > now]
     usable = settled + [c for c in settling if not c.flapping]
-    kept = len(survivors)
-    size = fit(kept + len(settled))
+    size = fit(survivors + len(settled))
 
-    if kept < size_before or fit(kept) != kept:
+    if survivors < size_before or fit(survivors) != survivors:
         # There is a resize anyway, so settling protects nothing: get back to the old size if possible.
-        size = max(size, fit(min(size_before, kept + len(usable))))
-    elif not kept and sizes and len(usable) >= sizes[-1]:
+        size = max(size, fit(min(size_before, survivors + len(usable))))
+    elif not survivors and len(usable) >= sizes[-1]:
         size = sizes[-1]  # Nothing is running, and nobody else is expected.
     else:
         # Slices that return together join in one resize.
         imminent = sum(c.joins_at <= now + settle for c in settling)
-        if not may_grow or fit(kept + len(settled) + imminent) > size:
-            size = kept
+        if not may_grow or fit(survivors + len(settled) + imminent) > size:
+            size = survivors
 
-    members = survivors[:size] + tuple(c.name for c in usable[: max(0, size - kept)])
-    return Choice(members, settling[0].joins_at if settling else None)
+    joiners = tuple(c.name for c in usable[: max(0, size - survivors)])
+    return Choice(min(size, survivors), joiners, settling[0].joins_at if settling else None)

@@ -52,6 +52,9 @@ def _simulate_slices(elastic: Any) -> None:
 
 
 def install() -> None:
+    # Pods here share a few cores. gloo's I/O thread would preempt the holder of a lock and then spin on it,
+    # which makes a collective four times slower.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     patches: dict[str, Patch] = {"jaxlib._jax": _keep_gloo_on_loopback}
     if "RESLICE_SANDBOX_PATHWAYS" in os.environ:
         patches["pathwaysutils.elastic.elastic"] = _simulate_slices

@@ -1,0 +1,64 @@
+"""Reads jobs from the cluster that kubectl would use."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from kubernetes.aio import config
+
+from reslice_cli import CliError
+from reslice_cli.job import Job
+from reslice_operator.api.model import Json
+from reslice_operator.kube.client import TRAINING_JOBS, ApiError, Kube
+
+
+@dataclass(frozen=True)
+class Cluster:
+    namespace: str
+    _kube: Kube
+    _runner: asyncio.Runner
+
+    def request(self, method: str, path: str, body: Json | None = None, **options: Any) -> Json:
+        try:
+            return self._runner.run(self._kube.request(method, path, body, **options))
+        except ApiError as error:
+            if error.status == 404 and "page not found" in str(error):
+                raise CliError("Reslice is not installed in this cluster") from None
+            raise CliError(
+                str(error).strip() + (f" in namespace {self.namespace}" * (error.status == 404))
+            ) from None
+
+    def job(self, name: str) -> Job:
+        return Job.of(self.request("GET", TRAINING_JOBS.path(self.namespace, quote(name, safe=""))))
+
+    def jobs(self) -> list[Job]:
+        return [Job.of(item) for item in self.request("GET", TRAINING_JOBS.path(self.namespace))["items"]]
+
+
+@contextmanager
+def connect(kubeconfig: str | None, context: str | None, namespace: str | None) -> Iterator[Cluster]:
+    paths = kubeconfig or os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
+    if not any(Path(path).expanduser().is_file() for path in paths.split(os.pathsep)):
+        raise CliError(f"there is no kubeconfig at {paths}; pass --kubeconfig or set KUBECONFIG")
+    with asyncio.Runner() as runner:
+        try:
+            contexts, current = config.list_kube_config_contexts(paths)
+            chosen = next((c for c in contexts if c["name"] == context), None) if context else current
+            if chosen is None:
+                raise ValueError(
+                    f"it has no context {context!r}, only {', '.join(c['name'] for c in contexts)}"
+                )
+            kube = runner.run(Kube.connect(paths, context))
+        except Exception as error:  # The client has no one type for a bad kubeconfig.
+            raise CliError(f"cannot use the kubeconfig {paths}: {error}") from None
+        try:
+            yield Cluster(
+                quote(namespace or chosen["context"].get("namespace") or "default", safe=""), kube, runner
+            )
+        finally:
+            runner.run(kube.close())

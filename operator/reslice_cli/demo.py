@@ -1,0 +1,118 @@
+"""`reslice demo`: train on three slices, kill one, grow back, and compare with a run that lost none."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from rich.live import Live
+
+from reslice_cli import CliError
+from reslice_cli.job import Job
+from reslice_cli.output import err
+from reslice_cli.status import detail
+from reslice_operator.api.status import Status
+from reslice_sandbox import bundled, tools
+from reslice_sandbox.faults import JobHandle
+from reslice_sandbox.processes import tethered
+from reslice_sandbox.sandbox import Sandbox, wait_for
+
+TOLERANCE = 1e-4
+_SCRIPT = "workload/examples/demo/train.py"
+_STEPS_BETWEEN = 25
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    max_loss_difference: float
+
+
+def run(runtime: str) -> Outcome:
+    if not tools.are_installed():
+        err.print("Downloading the Kubernetes control plane from conda-forge (once; 650 MB on disk) ...")
+    with tempfile.TemporaryDirectory(prefix="reslice-demo-") as name:
+        directory = Path(name)
+        err.print("Starting a local cluster with three CPU slices ...")
+        sandbox = Sandbox.up(directory / "sandbox", slices=3)
+        try:
+            job = _tell_story(sandbox, runtime, directory)
+        finally:
+            sandbox.down()
+        err.print(
+            f"Training the same {job.status.step} steps again, with no operator and no interruption ..."
+        )
+        return Outcome(job, _difference(directory, job.status.step))
+
+
+def _tell_story(sandbox: Sandbox, runtime: str, directory: Path) -> Job:
+    manifest = yaml.safe_load(bundled("workload/examples/demo/job.yaml").read_text())
+    manifest["spec"]["runtime"] = runtime
+    options = [f"--losses={directory / 'elastic'}", f"--until={directory / 'until'}", "--steps=1000000"]
+    manifest["spec"]["template"]["spec"]["containers"][0]["command"] = [
+        "python",
+        str(bundled(_SCRIPT)),
+        *options,
+    ]
+    sandbox.apply(manifest)
+    handle = JobHandle(sandbox, manifest["metadata"]["name"])
+    lines = [""]
+
+    with Live(console=err, transient=True) as live:
+
+        def until(condition: Callable[[Status], object], what: str) -> Job:
+            def poll() -> Job | None:
+                job = Job.of(handle.resource())
+                live.update(detail(job))
+                line = f"{job.status.phase}: {job.status.message}"
+                if not err.is_terminal and job.status.epoch and line != lines[-1]:
+                    lines.append(line)
+                    err.print(f"  step {job.status.step}  {line}", soft_wrap=True)
+                if job.status.phase == "Failed":
+                    raise CliError(f"the demo's job failed: {job.message}")
+                return job if condition(job.status) else None
+
+            return wait_for(poll, what, timeout=300)
+
+        until(
+            lambda status: status.active_slices == 3 and status.step >= _STEPS_BETWEEN,
+            "three slices to train",
+        )
+        err.print("Killing slice 0 with SIGKILL ...")
+        handle.kill(0)
+        grown = until(
+            lambda s: s.resizes and s.resizes[-1].cause == "Growth" and s.resizes[-1].to == 3, "growth"
+        )
+        # The script reads the last step from a file. It lies far enough ahead for every rank to see it in time.
+        (directory / "next").write_text(
+            str(max(_losses(directory / "elastic"), default=grown.status.step) + _STEPS_BETWEEN)
+        )
+        (directory / "next").rename(directory / "until")
+        return until(lambda status: status.finished, "the job to finish")
+
+
+def _losses(path: Path) -> dict[int, list[float]]:
+    """A replayed step has several."""
+    losses: dict[int, list[float]] = {}
+    for line in path.read_text().split("\n")[:-1]:
+        step, loss = line.split()
+        losses.setdefault(int(step), []).append(float(loss))
+    return losses
+
+
+def _difference(directory: Path, steps: int) -> float:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("RESLICE_", "JAX_"))}
+    command = [sys.executable, str(bundled(_SCRIPT)), f"--steps={steps}", f"--losses={directory / 'plain'}"]
+    result = subprocess.run(
+        tethered(command), env=env | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True
+    )
+    if result.returncode:
+        raise CliError(f"the uninterrupted run failed: {result.stderr}")
+    elastic, plain = _losses(directory / "elastic"), _losses(directory / "plain")
+    if elastic.keys() != plain.keys():
+        raise CliError(f"the two runs took different steps: {sorted(elastic.keys() ^ plain.keys())}")
+    return max(abs(loss - plain[step][0]) for step, losses in elastic.items() for loss in losses)

@@ -1,0 +1,131 @@
+"""Parses YAML or JSON as kubectl does, and remembers the line of every key."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from reslice_cli import CliError
+
+MOST_BYTES = 2 << 20
+MOST_DEPTH = 100
+MOST_NODES = 500_000
+"""With aliases expanded, which is what stops a billion laughs."""
+
+_PARSER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+_WORDS = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **{form: True for word in ("y", "yes", "true", "on") for form in (word, word.title(), word.upper())},
+    **{form: False for word in ("n", "no", "false", "off") for form in (word, word.title(), word.upper())},
+}
+_INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|0|[1-9][0-9]{0,30})")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_SURROGATES = re.compile(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w")
+
+
+class Mapping(dict[str, Any]):
+    def __init__(self, line: int) -> None:
+        super().__init__()
+        self.line = line
+        self.lines: dict[str, int] = {}
+
+
+def _scalar(event: yaml.ScalarEvent) -> Any:
+    text = event.value
+    if event.style or (event.tag or "").endswith(("str", "binary")):
+        return text
+    if text in _WORDS:
+        return _WORDS[text]
+    digits = text if text.startswith("_") else text.replace("_", "")
+    if re.fullmatch(r"[-+]?0[0-7]+", digits):
+        return int(digits, 8)
+    if _INTEGER.fullmatch(digits):
+        return int(digits, 0)
+    if _FLOAT.fullmatch(digits):
+        return int(number) if (number := float(digits)).is_integer() else number
+    return text
+
+
+class _Builder:
+    def __init__(self, name: str, events: Iterator[Any]) -> None:
+        self._name, self._events = name, events
+        self._anchors: dict[str, tuple[Any, int, int]] = {}
+        self._nodes = 0
+
+    def _refuse(self, event: Any, problem: str) -> CliError:
+        return CliError(f"{self._name}:{event.start_mark.line + 1}: {problem}")
+
+    def documents(self) -> Iterator[Any]:
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                yield self._node(next(self._events), 0)[0]
+
+    def _node(self, event: Any, depth: int) -> tuple[Any, int]:
+        """The value, and how deep it goes."""
+        before = self._nodes
+        self._nodes += 1
+        height = 0
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._refuse(event, f"the alias *{event.anchor} has no anchor before it")
+            value, size, height = self._anchors[str(event.anchor)]
+            self._nodes += size
+        if depth + height > MOST_DEPTH:
+            raise self._refuse(event, f"nested more than {MOST_DEPTH} deep")
+        if self._nodes > MOST_NODES:
+            raise self._refuse(event, f"more than {MOST_NODES:,} values once aliases are expanded")
+        if isinstance(event, yaml.AliasEvent):
+            return value, height
+        if isinstance(event, yaml.ScalarEvent):
+            value = _scalar(event)
+        else:
+            children = list(self._children(depth + 1))
+            height = 1 + max((height for _, _, height in children), default=0)
+            is_list = isinstance(event, yaml.SequenceStartEvent)
+            value = [child for _, child, _ in children] if is_list else self._mapping(event, children)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._nodes - before, height
+        return value, height
+
+    def _children(self, depth: int) -> Iterator[tuple[Any, Any, int]]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event, *self._node(event, depth)
+
+    def _mapping(self, start: Any, children: list[tuple[Any, Any, int]]) -> Mapping:
+        mapping, merged = Mapping(start.start_mark.line + 1), []
+        for (event, key, _), (_, value, _) in zip(children[::2], children[1::2], strict=True):
+            if isinstance(key, dict | list):
+                raise self._refuse(event, "a key must be plain text; is this an unrendered template?")
+            key = key if isinstance(key, str) else json.dumps(key)
+            if key == "<<":
+                merged += value if isinstance(value, list) else [value]
+            elif key in mapping:
+                raise self._refuse(event, f"duplicate key {key!r}; it is also on line {mapping.lines[key]}")
+            else:
+                mapping[key], mapping.lines[key] = value, event.start_mark.line + 1
+        for source in merged:
+            if not isinstance(source, Mapping):
+                raise self._refuse(start, "<< takes a mapping, or a list of them")
+            for key in (key for key in source if key not in mapping):
+                mapping[key], mapping.lines[key] = source[key], source.lines[key]
+        return mapping
+
+
+def parse(name: str, text: str) -> list[Any]:
+    if text.lstrip().startswith(
+        "{"
+    ):  # Where JSON is not quite YAML: tabs, surrogate pairs, several documents.
+        text = _SURROGATES.sub(
+            lambda pair: pair[0] if len(pair[0]) == 2 else json.loads(f'"{pair[0]}"'), text
+        )
+        text = re.sub(r"(?m)(?<=\})(\s*)^\{", r"\1--- {", text.replace("\t", " "))
+    try:
+        return list(_Builder(name, yaml.parse(text, _PARSER)).documents())
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "; indent with spaces, not tabs" if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
+        raise CliError(f"{name}:{line}: this is not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise CliError(f"{name}: this is not valid YAML: {str(error).splitlines()[0]}") from None

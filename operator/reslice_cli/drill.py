@@ -1,0 +1,76 @@
+"""`reslice drill`: take a slice from a running job on purpose, and judge its recovery."""
+
+import time
+from dataclasses import dataclass
+
+from reslice_cli import CliError
+from reslice_cli.cluster import Cluster
+from reslice_cli.job import Job
+from reslice_operator.api import JOB_UID_LABEL
+from reslice_operator.api.status import Resize, Slice
+from reslice_operator.kube.client import PODS
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    reason: str
+    resize: Resize | None = None
+
+
+def pick_victim(job: Job, index: int | None, *, below_min: bool) -> Slice:
+    if job.status.phase != "Running":
+        raise CliError(f"{job.name} is {job.status.phase}, not Running: {job.message}")
+    active = {record.index: record for record in job.status.slices if record.state == "Active"}
+    if index is not None and index not in active:
+        raise CliError(f"{job.name} has no active slice {index}; it has {', '.join(map(str, active))}")
+    slices, left = job.spec.slices, sum(record.healthy for record in job.status.slices) - 1
+    fewest = min(size for size in slices.sizes or [slices.min] if size >= slices.min)
+    if left < fewest and not below_min:
+        raise CliError(
+            f"that would leave {left} of the {fewest} slices that {job.name} needs, so it would wait for a"
+            " replacement; pass --below-min to do it anyway"
+        )
+    return active[max(active) if index is None else index]
+
+
+def strike(cluster: Cluster, job: Job, victim: Slice, *, warned: bool) -> None:
+    """With a warning, the pods get their grace period. Without, they are gone at once."""
+    owner = "batch.kubernetes.io/job-name" if job.spec.on_pathways else "jobset.sigs.k8s.io/jobset-name"
+    selector = f"{JOB_UID_LABEL}={job.resource['metadata']['uid']},{owner}={victim.name}"
+    pods = cluster.request("GET", PODS.path(cluster.namespace), query={"labelSelector": selector})["items"]
+    if not pods:
+        raise CliError(f"slice {victim.index} has no pods any more; look at `reslice status {job.name}`")
+    # One host is enough, since a slice lives and dies as one. The rest would race with the operator.
+    metadata = pods[0]["metadata"]
+    options = {"preconditions": {"uid": metadata["uid"]}} | ({} if warned else {"gracePeriodSeconds": 0})
+    cluster.request("DELETE", PODS.path(cluster.namespace, metadata["name"]), options)
+
+
+def await_verdict(cluster: Cluster, before: Job, *, warned: bool, timeout: float) -> Verdict:
+    deadline = time.monotonic() + timeout
+    while True:
+        job = cluster.job(before.name)
+        new = [r for r in job.status.resizes if r.epoch > before.status.epoch]
+        if resize := next((r for r in new if r.cause in ("SliceLost", "SliceWarned")), None):
+            return _judge(job, resize, warned)
+        if job.status.finished:
+            return Verdict(
+                False, f"the job ended ({job.status.phase}) before it had recovered: {job.message}"
+            )
+        if time.monotonic() > deadline:
+            return Verdict(
+                False, f"no recovery within {timeout:g} s; the job is {job.status.phase}: {job.message}"
+            )
+        time.sleep(0.2)
+
+
+def _judge(job: Job, resize: Resize, warned: bool) -> Verdict:
+    if resize.steps_lost is None:
+        return Verdict(
+            True, "the operator dropped the slice; a selfManaged script does not report the cost", resize
+        )
+    allowed = 0 if warned else 2 * job.spec.snapshot.every_steps  # One interval, and the copy in flight.
+    return Verdict(
+        resize.steps_lost <= allowed, f"{resize.steps_lost} steps lost, of {allowed} allowed", resize
+    )

@@ -1,0 +1,58 @@
+"""The commands that read a manifest, and need no cluster."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+import yaml
+
+from reslice_cli import files, manifest
+from reslice_cli.options import Namespace, Output, inherited, wants_json
+from reslice_cli.output import err, out, plain, print_json
+
+File = Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON; - for standard input.")]
+
+
+def _print_problems(file: str, jobs: list[manifest.Checked]) -> None:
+    for problem in sorted(
+        (problem for job in jobs for problem in job.problems), key=lambda problem: problem.line
+    ):
+        place = f"{files.display_name(file)}:{problem.line}: {'warning: ' * problem.warning}{problem.field}"
+        err.print(plain(f"{place}: {problem.message}"), soft_wrap=True)
+
+
+def validate(context: typer.Context, file: File, namespace: Namespace = None, output: Output = None) -> None:
+    """Check a manifest as the API server would."""
+    jobs = manifest.check_file(file)
+    valid = all(job.spec for job in jobs)
+    if wants_json(context, output):
+        print_json(
+            {"valid": valid, "problems": [asdict(problem) for job in jobs for problem in job.problems]}
+        )
+    else:
+        _print_problems(file, jobs)
+        for job in jobs:
+            if spec := job.spec:
+                size = f"{spec.slices.min} to {spec.slices.max} slices of {spec.accelerator}, {spec.slices.spares} spares"
+                out.print(
+                    f"{job.name} is valid: {spec.runtime}, {size}, {spec.slices.total * spec.shape.hosts} hosts in all",
+                    soft_wrap=True,
+                )
+    raise typer.Exit(0 if valid else 1)
+
+
+def render(context: typer.Context, file: File, namespace: Namespace = None, output: Output = None) -> None:
+    """Print the JobSets that the operator would create."""
+    jobs = manifest.check_file(file)
+    _print_problems(file, jobs)
+    if not all(job.spec for job in jobs):
+        raise typer.Exit(1)
+    namespace = inherited(context, "namespace", namespace)
+    rendered = [jobset for job in jobs if job.spec for jobset in manifest.jobsets(job, job.spec, namespace)]
+    if wants_json(context, output):
+        print_json({"apiVersion": "v1", "kind": "List", "items": rendered})
+    else:
+        print(
+            yaml.safe_dump_all(json.loads(json.dumps(rendered)), sort_keys=False), end=""
+        )  # Copied, to drop aliases.

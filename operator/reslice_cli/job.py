@@ -1,0 +1,44 @@
+"""An ElasticTrainingJob as the commands see it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import ValidationError
+
+from reslice_cli import CliError
+from reslice_operator.api.model import Json
+from reslice_operator.api.spec import Spec
+from reslice_operator.api.status import Status
+
+
+@dataclass(frozen=True)
+class Job:
+    resource: Json
+    spec: Spec
+    status: Status
+
+    @classmethod
+    def of(cls, resource: Json) -> Self:
+        try:
+            return cls(
+                resource,
+                Spec.model_validate(resource["spec"]),
+                Status.model_validate(resource.get("status", {})),
+            )
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise CliError(
+                f"cannot read job {resource['metadata']['name']} ({where}: {first['msg']}); upgrade reslice"
+            ) from None
+
+    @property
+    def name(self) -> str:
+        return str(self.resource["metadata"]["name"])
+
+    @property
+    def message(self) -> str:
+        return (
+            self.status.message
+            or "no operator has picked this job up; check that it runs, and watches this namespace"
+        )

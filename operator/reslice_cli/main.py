@@ -1,0 +1,64 @@
+"""Puts the commands together, and turns every expected failure into one plain message."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from reslice_cli import CliError, cluster_commands, file_commands, sandbox_commands
+from reslice_cli.options import Kubeconfig, KubeContext, Namespace, Output
+from reslice_cli.output import plain
+from reslice_cli.simulation.command import command as simulate
+from reslice_sandbox import SandboxError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+sandbox = typer.Typer(no_args_is_help=True, help="Run a local cluster.", rich_markup_mode=None)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("reslice"))
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    namespace: Namespace = None,
+    kube_context: KubeContext = None,
+    kubeconfig: Kubeconfig = None,
+    output: Output = None,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Keep a JAX training job running while slices come and go."""
+
+
+for command in (
+    cluster_commands.status,
+    cluster_commands.drill,
+    cluster_commands.report,
+    file_commands.validate,
+    file_commands.render,
+    sandbox_commands.demo,
+):
+    app.command()(command)
+app.command("simulate")(simulate)
+sandbox.command()(sandbox_commands.up)
+sandbox.command()(sandbox_commands.down)
+app.add_typer(sandbox, name="sandbox")
+
+
+def main() -> None:
+    try:
+        app()
+    except (CliError, SandboxError) as error:
+        sys.exit(f"error: {plain(str(error))}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+    except ModuleNotFoundError as error:
+        extra = "sandbox" if {"demo", "sandbox"} & set(sys.argv) else "operator"
+        sys.exit(f"error: this command needs {error.name}; install reslice with its `{extra}` extra")

@@ -1,0 +1,147 @@
+"""`reslice validate` and `reslice render`: find the jobs in a file, and check them with no cluster."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from reslice_cli import CliError, documents, files
+from reslice_cli.documents import Mapping
+from reslice_cli.schema_check import Problem, check, suggestion
+from reslice_operator.api import API_VERSION, GROUP, KIND, rules
+from reslice_operator.api.accelerators import SHAPES
+from reslice_operator.api.crd import spec_schema
+from reslice_operator.api.model import Json
+from reslice_operator.api.spec import Spec
+from reslice_operator.manifests.jobset import render
+from reslice_operator.manifests.trainer import Endpoint, Owner, queue_labels
+from reslice_operator.plan.actions import Create
+from reslice_operator.plan.fleet import jobset_name
+
+_TEXT, _OPEN = {"type": "string"}, {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+_LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL}")
+_METADATA = {
+    **dict.fromkeys(
+        "name generateName uid resourceVersion selfLink creationTimestamp deletionTimestamp".split(), _TEXT
+    ),
+    **dict.fromkeys(("generation", "deletionGracePeriodSeconds"), {"type": "integer"}),
+    **dict.fromkeys(("ownerReferences", "managedFields"), {"type": "array", "items": _OPEN}),
+    "namespace": _TEXT | {"pattern": "^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?$"},
+    "finalizers": {"type": "array", "items": _TEXT},
+    "labels": {"type": "object", "additionalProperties": _TEXT | {"pattern": f"^({_LABEL})?$"}},
+    "annotations": {"type": "object", "additionalProperties": _TEXT},
+}
+_COMMON_POD_FIELDS = (
+    "affinity containers initContainers imagePullSecrets nodeSelector priorityClassName securityContext"
+    " serviceAccount serviceAccountName terminationGracePeriodSeconds tolerations volumes hostNetwork hostname"
+    " args command env envFrom image imagePullPolicy name nodeName ports resources resourceClaims volumeMounts"
+    " volumeDevices workingDir ephemeralContainers hostUsers hostPID hostIPC hostAliases priority"
+    " runtimeClassName schedulerName terminationMessagePath terminationMessagePolicy automountServiceAccountToken"
+    " hostnameOverride preemptionPolicy activeDeadlineSeconds"
+).split()
+
+
+@dataclass(frozen=True)
+class Checked:
+    name: str
+    document: Mapping
+    problems: list[Problem]
+    spec: Spec | None
+    """None if a problem is an error."""
+
+
+def check_file(path: str) -> list[Checked]:
+    name = files.display_name(path)
+    found = list(_jobs_among(documents.parse(name, files.read_text(path, documents.MOST_BYTES))))
+    if not found:
+        raise CliError(f"{name} holds no {KIND}")
+    return [_check_job(document) for document in found]
+
+
+def _jobs_among(candidates: list[Any]) -> Iterator[Mapping]:
+    """Also those that were meant to be jobs, so that a misspelt kind is not passed over."""
+    for document in candidates:
+        if isinstance(document, list):
+            yield from _jobs_among(document)
+        elif isinstance(document, Mapping):
+            kind, version = str(document.get("kind")), str(document.get("apiVersion"))
+            if kind.endswith("List") and isinstance(document.get("items"), list):
+                yield from _jobs_among(document["items"])
+            elif kind.lower() == KIND.lower() or version.startswith(GROUP):
+                yield document
+
+
+def _check_job(document: Mapping) -> Checked:
+    properties = {
+        "apiVersion": _TEXT | {"enum": [API_VERSION]},
+        "kind": _TEXT | {"enum": [KIND]},
+        "metadata": {"type": "object", "properties": _METADATA},
+        "spec": spec_schema(),
+        "status": _OPEN,
+    }
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": ["apiVersion", "kind", "metadata", "spec"],
+    }
+    problems = list(check(document, schema, "", document.line))
+    if problems:
+        return Checked("", document, problems, None)
+    metadata, spec = document["metadata"], Spec.model_validate(_without_nulls(document["spec"]))
+    problems = [*_metadata_problems(metadata), *_rule_problems(document["spec"], spec)]
+    warnings = list(_likely_typos(document["spec"]["template"]["spec"]))
+    name = metadata.get("name") or f"{metadata.get('generateName')}xxxxx"
+    return Checked(name, document, problems + warnings, None if problems else spec)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _metadata_problems(metadata: Mapping) -> Iterator[Problem]:
+    name = metadata.get("name") or (metadata.get("generateName") and f"{metadata['generateName'][:58]}xxxxx")
+    if not re.fullmatch(rules.NAME_PATTERN, name or ""):
+        yield Problem(metadata.lines.get("name", metadata.line), "metadata.name", rules.NAME_MESSAGE)
+    for section in ("labels", "annotations"):
+        for key in metadata.get(section) or ():
+            if not _LABEL_KEY.fullmatch(key if section == "labels" else key.lower()):
+                yield Problem(
+                    metadata[section].lines[key], f"metadata.{section}", f"{key!r} is not a valid key"
+                )
+
+
+def _rule_problems(written: Mapping, spec: Spec) -> Iterator[Problem]:
+    for rule in rules.broken_rules(spec):
+        place, line = written, written.line
+        for key in rule.field.split("."):
+            place, line = place[key], place.lines[key]
+        hint = suggestion(spec.accelerator, SHAPES) if rule is rules.KNOWN_ACCELERATOR else ""
+        yield Problem(
+            line,
+            f"spec.{rule.field}",
+            f"unknown accelerator {spec.accelerator!r}{hint}" if hint else rule.message,
+        )
+
+
+def _likely_typos(pod: Mapping) -> Iterator[Problem]:
+    """The API server lets these through; they would surface when the operator creates a JobSet."""
+    for place in (pod, *pod["containers"]):
+        for key in place:
+            if key not in _COMMON_POD_FIELDS and (hint := suggestion(key, _COMMON_POD_FIELDS, cutoff=0.8)):
+                yield Problem(
+                    place.lines[key], "spec.template", f"{key!r} may be misspelt{hint}", warning=True
+                )
+
+
+def jobsets(checked: Checked, spec: Spec, namespace: str | None) -> list[Json]:
+    """What the operator would create first. It alone knows the UID, the names' suffixes and its certificate."""
+    metadata = checked.document["metadata"]
+    namespace = metadata.get("namespace") or namespace or "default"
+    owner = Owner(checked.name, namespace, metadata.get("uid") or "uid-of-the-job", 0, queue_labels(metadata))
+    endpoint = Endpoint("https://reslice.reslice-system.svc:8443", "the operator's CA certificate")
+    count, slices = (1, spec.slices.total) if spec.on_pathways else (spec.slices.total, 1)
+    names = [jobset_name(owner.name, owner.uid, serial) for serial in range(count)]
+    return [render(spec, owner, Create(name, slices), endpoint) for name in names]

@@ -1,0 +1,1 @@
+"""`reslice simulate`: failures, replayed through the planner's own choice of members."""

@@ -1,0 +1,148 @@
+"""Reads failure traces: a CSV of nodes that come and go, or a JSON list of faults."""
+
+import csv
+import heapq
+import json
+import math
+import random
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from reslice_cli import CliError, files
+from reslice_cli.simulation.failures import Failures, Outage, merged
+
+MOST_BYTES = 64 << 20
+_DAY = 86400.0
+_ACTIONS = ("add", "remove")
+_GROUPED = re.compile(
+    r"[1-9]\d{0,2}(?P<mark>[,. '’\u00a0\u202f])\d{3}((?P=mark)\d{3})*([.,]0*)?|\d{1,2}(,\d\d)+,\d{3}"
+)
+
+
+def read(path: str, fleet: int | None, seed: int) -> Failures:
+    """The outages of each node."""
+    name, text = files.display_name(path), files.read_text(path, MOST_BYTES, legacy_encoding="cp1252")
+    if text.lstrip().startswith(("[", "{")):
+        return _read_faults(name, text, fleet, seed)
+    return _read_changes(name, text)
+
+
+def _milliseconds(where: str, cell: str) -> float:
+    """A spreadsheet may group the digits. Times are whole milliseconds, so a mark before three digits groups."""
+    if grouped := _GROUPED.fullmatch(cell):
+        cell = re.sub(r"\D", "", cell.removesuffix(grouped[3] or ""))
+    try:
+        value = float(cell.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1e15:
+        raise CliError(f"{where}: {cell!r} is not a time in milliseconds")
+    return value
+
+
+def _cells(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(text.split("\n"), delimiter=delimiter, skipinitialspace=True)
+    for row in reader:
+        cells = [cell.strip().removeprefix("=").strip("\"'") for cell in row]
+        if any(cells) and not cells[0].startswith("#"):
+            yield reader.line_num, cells
+
+
+def _rows(name: str, text: str) -> Iterator[tuple[float, str, str, str]]:
+    """Time, action, node and place. Titles and headers before the first event are passed over."""
+    sample = "\n".join(text[:65536].split("\n")[:200])
+    try:
+        delimiter = max(
+            ",;\t| ", key=lambda d: sum(c.lower() in _ACTIONS for _, row in _cells(sample, d) for c in row)
+        )
+        rows = list(_cells(text, delimiter))
+    except csv.Error as error:
+        raise CliError(f"{name} is not a CSV file: {error}") from None
+    column = None
+    for line, cells in rows:
+        where = f"{name}:{line}"
+        if column is None:
+            column = next((i for i, cell in enumerate(cells) if i and cell.lower() in _ACTIONS), None)
+        if column is None and not (len(list(filter(None, cells))) >= 3 and cells[0].isdecimal()):
+            continue
+        time, action, node = [*cells, *[""] * len(cells), "", ""][(column or 1) - 1 :][:3]
+        if action.lower() not in _ACTIONS or not node:
+            raise CliError(
+                f"{where}: expected milliseconds, add or remove, and a node; found {delimiter.join(cells)[:80]!r}"
+            )
+        yield _milliseconds(where, time) / 1000, action.lower(), node, where
+
+
+def _read_changes(name: str, text: str) -> Failures:
+    """Nodes never come back, so each new one takes the lowest free seat, and a seat is what fails."""
+    rows = sorted(_rows(name, text), key=lambda row: row[0])
+    if not rows or rows[0][0] == rows[-1][0]:
+        raise CliError(f"{name} spans no time; expected rows of milliseconds, add or remove, and a node")
+    origin, seconds = rows[0][0], rows[-1][0] - rows[0][0]
+    seats: dict[str, int] = {}
+    free: list[tuple[int, float]] = []
+    outages: list[list[Outage]] = []
+    for time, action, node, where in rows:
+        if (node in seats) == (action == "add"):
+            raise CliError(
+                f"{where}: cannot {action} {node}, which is {'already' if node in seats else 'not'} there"
+            )
+        if action == "remove":
+            heapq.heappush(free, (seats.pop(node), time - origin))
+            continue
+        seats[node], since = heapq.heappop(free) if free else (len(outages), None)
+        if since is None:
+            outages.append([(0.0, time - origin)] if time > origin else [])
+        else:
+            outages[seats[node]].append((since, time - origin))
+    for seat, since in free:
+        outages[seat].append((since, seconds))
+    return Failures(seconds, [merged(seat) for seat in outages])
+
+
+def _fault_events(name: str, text: str) -> Iterator[tuple[float, bool, str]]:
+    try:
+        entries = (
+            json.loads(text)
+            if text.lstrip().startswith("[")
+            else [json.loads(s) for s in text.splitlines() if s.strip()]
+        )
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise CliError(f"{name} is not a JSON list of events: {error}") from None
+    for number, entry in enumerate(entries, 1):
+        try:
+            time, ends = (
+                float(entry["event_time"]),
+                {"fault_start": False, "fault_end": True}[entry["event_type"]],
+            )
+            if not 0 <= time < 1e6:
+                raise ValueError
+            yield time * _DAY, ends, str(entry["node_id"])
+        except (KeyError, TypeError, ValueError):
+            raise CliError(
+                f"{name}: event {number} needs node_id, event_time in days, and event_type fault_start or fault_end"
+            ) from None
+
+
+def _read_faults(name: str, text: str, fleet: int | None, seed: int) -> Failures:
+    events = sorted(_fault_events(name, text))
+    if not events or not events[-1][0]:
+        raise CliError(f"{name} spans no time")
+    seconds, open_faults, since = events[-1][0], Counter[str](), dict[str, float]()
+    outages: defaultdict[str, list[Outage]] = defaultdict(list)
+    for time, ends, node in events:  # Faults may overlap on one node, or have no length.
+        if not open_faults[node]:
+            since[node] = 0.0 if ends else time
+        open_faults[node] = max(0, open_faults[node] + (-1 if ends else 1))
+        if not open_faults[node]:
+            outages[node].append((since[node], time))
+    for node in +open_faults:
+        outages[node].append((since[node], seconds))
+    if fleet is not None and fleet < len(outages):
+        raise CliError(f"--fleet is {fleet}, but {name} names {len(outages)} nodes")
+    nodes = [merged(outages[node]) for node in sorted(outages)] + [
+        [] for _ in range((fleet or 0) - len(outages))
+    ]
+    random.Random(seed).shuffle(nodes)
+    return Failures(seconds, nodes)

@@ -1,0 +1,113 @@
+"""`reslice status`: what each job is doing, or waiting for."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from reslice_cli.job import Job
+from reslice_cli.output import duration, out, plain, print_json, table
+from reslice_operator.api.status import Resize
+
+_RECENT = 8
+_STYLES = {
+    **dict.fromkeys(("Running", "Succeeded", "Active"), "green"),
+    **dict.fromkeys(("Resizing", "Waiting", "Draining", "Unresponsive"), "yellow"),
+    **dict.fromkeys(("Failed", "Lost"), "red"),
+}
+
+
+def _state(name: str) -> Text:
+    return Text(name, _STYLES.get(name, ""))
+
+
+def _loss(job: Job) -> str:
+    return "-" if job.status.loss is None else f"{job.status.loss:.5g}"
+
+
+def resize_table(resizes: Sequence[Resize]) -> Table:
+    rows = table(
+        ">Step", "Slices", "Cause", "From", ">Lost", ">Detect", ">Swap", ">Resume", ">Total", title="Resizes"
+    )
+    for r in resizes:
+        parts = (r.seconds.detect, r.seconds.swap, r.seconds.resume, r.seconds.total) if r.seconds else ()
+        lost = "-" if r.steps_lost is None else str(r.steps_lost)
+        rows.add_row(
+            str(r.step), f"{r.from_} → {r.to}", r.cause, r.restored_from or "-", lost, *map(duration, parts)
+        )
+    return rows
+
+
+def detail(job: Job) -> RenderableType:
+    status, goodput = job.status, job.status.goodput
+    lines = [
+        Text.assemble((job.name, "bold"), "  ", _state(status.phase), "  ", plain(job.message)),
+        Text(
+            f"step {status.step}, loss {_loss(job)}, epoch {status.epoch}, restarts {status.restarts} of {job.spec.max_restarts}"
+        ),
+    ]
+    if goodput.seconds:
+        parts = sorted(goodput.seconds.items(), key=lambda part: -part[1])
+        spent = ", ".join(f"{activity} {duration(seconds)}" for activity, seconds in parts)
+        lines.append(Text(f"goodput {goodput.by_time:.1%} by time, {goodput.by_chip:.1%} by chip ({spent})"))
+    for kind, copy in (("snapshot", status.snapshot), ("checkpoint", status.checkpoint)):
+        if copy:
+            lines.append(
+                Text(
+                    f"{kind} of step {copy.step}: {copy.gigabytes:.3g} GB at {copy.gigabytes_per_second:.3g} GB/s"
+                )
+            )
+    lines += [
+        Text(f"{c.reason}: {plain(c.message)}", "yellow")
+        for c in status.conditions
+        if (c.type, c.status) in (("Degraded", "True"), ("Checkpointed", "False"))
+        and c.message not in job.message
+    ]
+    slices = table(">Slice", "Name", "State", "Why")
+    for record in status.slices:
+        slices.add_row(str(record.index), record.name, _state(record.state), plain(record.reason))
+    resizes = ["", resize_table(status.resizes[-_RECENT:])] if status.resizes else []
+    return Group(*lines, *(["", slices] if status.slices else []), *resizes)
+
+
+def overview(jobs: Sequence[Job]) -> RenderableType:
+    rows = table("Name", "Phase", "Slices", ">Step", ">Loss", ">Goodput", "Message")
+    for job in jobs:
+        status = job.status
+        size, goodput = f"{status.active_slices}/{job.spec.slices.max}", f"{status.goodput.by_time:.1%}"
+        rows.add_row(
+            job.name,
+            _state(status.phase),
+            size,
+            str(status.step),
+            _loss(job),
+            goodput,
+            plain(job.message.splitlines()[-1]),
+        )
+    return rows if jobs else Text("There are no jobs in this namespace.")
+
+
+def show(fetch: Callable[[], Job | list[Job]], *, watch: bool, as_json: bool) -> None:
+    """Watching one job ends when it does."""
+    shown = None
+    with ExitStack() as stack:
+        redrawn = watch and out.is_terminal and not as_json
+        draw = stack.enter_context(Live(console=out)).update if redrawn else out.print
+        while True:
+            found = fetch()
+            if found != shown and as_json:
+                print_json(found.resource if isinstance(found, Job) else _as_list(found))
+            elif found != shown:
+                draw(detail(found) if isinstance(found, Job) else overview(found))
+            shown = found
+            if not watch or (isinstance(found, Job) and found.status.finished):
+                return
+            time.sleep(1)
+
+
+def _as_list(jobs: Sequence[Job]) -> dict[str, object]:
+    return {"apiVersion": "v1", "kind": "List", "items": [job.resource for job in jobs]}
