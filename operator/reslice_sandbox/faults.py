@@ -1,7 +1,6 @@
 """Looking at a job on the sandbox, and hurting it with real signals."""
 
 import signal
-from dataclasses import dataclass
 
 from reslice_operator.api import HEAD_JOB, JOB_LABEL
 from reslice_operator.api.model import Json
@@ -31,11 +30,9 @@ def set_power(sandbox: Sandbox, node: str, *, on: bool) -> None:
     )
 
 
-@dataclass(frozen=True)
 class JobHandle:
-    sandbox: Sandbox
-    name: str
-    namespace: str = "default"
+    def __init__(self, sandbox: Sandbox, name: str, namespace: str = "default") -> None:
+        self.sandbox, self.name, self.namespace = sandbox, name, namespace
 
     def resource(self) -> Json:
         return self.sandbox.request("GET", TRAINING_JOBS.path(self.namespace, self.name))

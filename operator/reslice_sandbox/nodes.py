@@ -25,7 +25,11 @@ def _node(name: str, pool: str, labels: Json, taints: dict[str, str], capacity: 
         "kind": "Node",
         "metadata": {"name": name, "labels": labels},
         "spec": {"taints": [{"key": k, "value": v, "effect": "NoSchedule"} for k, v in taints.items()]},
-        "status": {"capacity": capacity, "allocatable": capacity},
+        "status": {
+            "capacity": capacity,
+            "allocatable": capacity,
+            "conditions": [{"type": "Ready", "status": "True"}],
+        },
     }
 
 

@@ -5,9 +5,9 @@ import logging
 log = logging.getLogger("reslice")
 
 
-def ensure_visible() -> None:
+def ensure_visible(level: str) -> None:
     if log.level == logging.NOTSET:
-        log.setLevel(logging.INFO)
+        log.setLevel(level)
     if not log.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("reslice: %(message)s"))

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reslice import _events as events
 from reslice._batches import BatchShape, Rows, stream
-from reslice._errors import IndivisibleBatch, ResliceError
+from reslice._errors import IndivisibleBatch, NonFiniteLoss, ResliceError
 from reslice._keeper import Keeper
 from reslice._layout import Extras, Layout
 from reslice._losses import Losses
@@ -246,9 +246,11 @@ class Run:
                 raise ResliceError(f"training has finished, but its result is not saved: {error}")
         self._world.agree("finish", None, len)
 
-    def _abandon(self) -> None:
+    def _abandon(self, *, wait: bool) -> None:
         if self._keeper and self._keeper.checkpoints:
             self._keeper.checkpoints.abandon()
+            if wait:
+                self._keeper.checkpoints.wait()
 
 
 def enter(script: Script, world: World) -> Any:
@@ -264,7 +266,9 @@ def enter(script: Script, world: World) -> Any:
                     raise
                 result = None  # sys.exit(0) is a return, and owes the same checkpoint.
             run._finish()
-        finally:
-            run._abandon()
+        except BaseException as error:
+            # A rollback may need the good checkpoint that is in flight. After a loss, waiting could hang.
+            run._abandon(wait=isinstance(error, NonFiniteLoss))
+            raise
     world.tell(events.Entered(phase="returned"))
     return result

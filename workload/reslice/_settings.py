@@ -21,6 +21,7 @@ class Settings(BaseSettings):
     job_created: int | None = None
     pod_ip: str = "127.0.0.1"
     memory_limit: int | None = None
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
 
     snapshot_every_steps: int = Field(default=10, ge=1)
     snapshot_copies: int = Field(default=2, ge=1, le=2)

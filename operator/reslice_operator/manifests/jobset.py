@@ -1,5 +1,8 @@
 """Builds a JobSet from our skeleton and the user's pod template."""
 
+import json
+import re
+
 import jinja2
 import yaml
 
@@ -24,6 +27,14 @@ _SHARED_WITH_WORKERS = (
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."), undefined=jinja2.StrictUndefined, autoescape=False
 )
+
+
+def _json_that_is_yaml(value: object, **_: object) -> str:
+    """YAML has no surrogate pairs, which is how JSON escapes what lies beyond U+FFFF."""
+    return re.sub(r"[^ -~]", lambda match: f"\\U{ord(match[0]):08x}", json.dumps(value, ensure_ascii=False))
+
+
+_TEMPLATES.policies["json.dumps_function"] = _json_that_is_yaml
 
 
 def render(spec: Spec, owner: Owner, order: Create, endpoint: Endpoint) -> Json:

@@ -55,7 +55,7 @@ def choose(
         position = bisect_right(sizes, count)
         return sizes[position - 1] if position else 0
 
-    ranked = sorted(candidates, key=lambda c: (not c.holds_state, c.joins_at, c.name))
+    ranked = sorted(candidates, key=lambda c: (not c.holds_state, c.joins_at))
     settled = [c for c in ranked if c.holds_state or c.joins_at <= now]
     settling = [c for c in ranked if not c.holds_state and c.joins_at > now]
     usable = settled + [c for c in settling if not c.flapping]

@@ -64,8 +64,9 @@ def _update(situation: Situation, status: Status, record: Slice, health: Health,
     if silent:
         state = "Unresponsive" if record.fingerprint else "Pending"
         return record.but(state=state, reason="its pods run, but its devices do not answer the head's probe")
-    if record.healthy:
-        return record
+    settling = strikes.settling_time(situation, status, record.index)
+    if record.healthy:  # An edit of settleSeconds may have brought its time forward.
+        return record.but(joins_at=min(record.joins_at or 0, round((record.ready_at or 0) + settling, 3)))
     node = situation.hosts(status, record)[0].node
     return record.but(
         state="Settling",
@@ -73,5 +74,5 @@ def _update(situation: Situation, status: Status, record: Slice, health: Health,
         fingerprint=health.fingerprint,
         place=node and (node.pool if situation.spec.shape.exclusive_topology else node.name),
         ready_at=situation.now,
-        joins_at=round(situation.now + strikes.settling_time(situation, status, record.index), 3),
+        joins_at=round(situation.now + settling, 3),
     )

@@ -50,7 +50,9 @@ class Kubelet:
                 "POST", LEASES.path("kube-node-lease"), {"metadata": {"name": name}, "spec": spec}
             )
         ready = [c["status"] for c in node["status"].get("conditions", ()) if c["type"] == "Ready"]
-        if ready in ([], ["Unknown"]):  # `False` is somebody's experiment: leave it.
+        if (
+            ready == ["Unknown"] or "addresses" not in node["status"]
+        ):  # `False` is somebody's experiment: leave it.
             now = format_time(int(time.time()))
             condition = {
                 "type": "Ready",

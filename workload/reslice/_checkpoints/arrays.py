@@ -4,6 +4,7 @@ Orbax's handler is used without its Checkpointer, whose barriers would hang ever
 """
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,8 +13,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from jax.tree_util import PyTreeDef
 
 from reslice._layout import Extras, Frozen, Layout
+
+
+def _outline(layout: Layout) -> Any:
+    """The state's structure in plain dicts and lists, as Orbax names it, with each leaf's position for a leaf.
+
+    Orbax would do this by itself, but fails on a node that has both attributes and indexes, as NNX has.
+    """
+    positions = itertools.count()
+
+    def outline(node: PyTreeDef) -> Any:
+        if node.node_data() is None:
+            return next(positions)
+        children = [outline(child) for child in node.children()]
+        shell = node.unflatten(range(node.num_leaves))
+        if not children or type(shell) in (list, tuple):
+            return children or (shell if type(shell) in (list, tuple, dict) else None)
+        pairs, _ = jax.tree.flatten_with_path(shell, is_leaf=lambda child: child is not shell)
+        return {
+            jax.tree_util.keystr(key, simple=True): child
+            for (key, _), child in zip(pairs, children, strict=True)
+        }
+
+    tree = outline(layout.treedef)
+    return {"state": tree} if isinstance(tree, int) else tree
 
 
 def _tree(layout: Layout, arrays: Sequence[Any], extras: Extras) -> Any:
@@ -22,12 +48,9 @@ def _tree(layout: Layout, arrays: Sequence[Any], extras: Extras) -> Any:
     def storable(value: Any) -> bool:
         return isinstance(value, float | str | np.number) or (isinstance(value, int) and abs(value) < 2**63)
 
-    others = {
-        position: value if storable(value) else None for position, value in layout.others(extras).items()
-    }
-    tree = layout.assemble([array if array.size else None for array in arrays], others)
-    bare = jax.tree_util.treedef_is_leaf(layout.treedef)
-    return {"state": tree} if bare else tree
+    leaves = {position: value for position, value in layout.others(extras).items() if storable(value)}
+    leaves |= {leaf.position: array for leaf, array in zip(layout.arrays, arrays, strict=True) if array.size}
+    return jax.tree.map(leaves.get, _outline(layout))
 
 
 def _is_empty(layout: Layout) -> bool:
@@ -51,13 +74,14 @@ def finish_writing(directory: Any, layout: Layout) -> None:
 
 
 def read(directory: Any, layout: Layout, extras: Extras) -> list[jax.Array]:
-    found: Any = iter(())
+    found = {}
     if not _is_empty(layout):
         target = _tree(layout, [leaf.raw for leaf in layout.arrays], extras)
         args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
         tree = ocp.PyTreeCheckpointHandler().restore(directory / "state", args=args)
-        found = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
-    return [next(found) if leaf.raw.size else _nothing(leaf.raw) for leaf in layout.arrays]
+        positions, structure = jax.tree.flatten(_outline(layout))
+        found = dict(zip(positions, structure.flatten_up_to(tree), strict=True))
+    return [found[leaf.position] if leaf.raw.size else _nothing(leaf.raw) for leaf in layout.arrays]
 
 
 def _nothing(raw: jax.ShapeDtypeStruct) -> jax.Array:

@@ -70,7 +70,7 @@ class Executables:
             raise PeerError("the executable was altered on its way")
         return bytes(executable)
 
-    def load(self, key: str | None, lowered: Lowered) -> Compiled | None:
+    def load(self, key: str | None, lowered: Lowered) -> tuple[Compiled, bytes] | None:
         """For all ranks to call together. They all get an executable, or all get None."""
 
         def pick(votes: list[list[Any]]) -> list[Any] | None:
@@ -82,15 +82,16 @@ class Executables:
         if key is None or picked is None:
             return None
         digest, holder = picked
-        compiled = None
+        loaded = None
         try:
             executable = self._fetch(self._agent if own == digest else Address(**holder), key, digest)
             compiled = serialize_executable.deserialize_and_load(
                 executable, lowered.in_tree, lowered.out_tree, execution_devices=jax.devices()
             )
+            loaded = compiled, executable
         except Exception as error:
             log.warning("compiling, because a kept executable does not load: %s", error)
-        return compiled if self._board.agree("loaded", compiled is not None, all) else None
+        return loaded if self._board.agree("loaded", loaded is not None, all) else None
 
     def holds(self, key: str) -> bytes | None:
         digest = self._digest(key)

@@ -33,7 +33,7 @@ class ElasticJit:
         self._hooks, self._executables, self._sizes, self._background = hooks, executables, sizes, background
         self._compiled: dict[Any, Compiled] = {}
         self._last: Compiled | None = None
-        self._chores: list[tuple[str | None, Compiled, Arguments]] = []
+        self._chores: list[tuple[str, Compiled | bytes, Arguments]] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._jitted, name)
@@ -76,23 +76,20 @@ class ElasticJit:
     def _prepare(self, abstract: Arguments) -> Compiled:
         lowered = self._jitted.lower(*abstract[0], **abstract[1])
         key = key_of(lowered, self._hooks.mesh, self._compiler_options)
-        compiled = self._executables.load(key, lowered)
-        log.debug(
-            "%s the executable for %d slices",
-            "loaded" if compiled else "compiling",
-            len(self._hooks.mesh.devices),
-        )
-        compiled = compiled or lowered.compile()
+        loaded = self._executables.load(key, lowered)
+        size = len(self._hooks.mesh.devices)
+        log.debug("%s the executable for %d slices", "loaded" if loaded else "compiling", size)
+        compiled = loaded[0] if loaded else lowered.compile()
         if self._background and key:
-            self._chores.append((key, compiled, abstract))
+            # One that was loaded is passed on as it came: serialized again, it loses its kernels on CPU.
+            self._chores.append((key, loaded[1] if loaded else compiled, abstract))
         return compiled
 
-    def _look_ahead(self, key: str, compiled: Compiled, abstract: Arguments) -> None:
+    def _look_ahead(self, key: str, current: Compiled | bytes, abstract: Arguments) -> None:
         """Whatever fails here costs only a compilation at the next resize."""
         try:
-            self._executables.keep(
-                key, self._executables.holds(key) or serialize_executable.serialize(compiled)[0]
-            )
+            executable = current if isinstance(current, bytes) else serialize_executable.serialize(current)[0]
+            self._executables.keep(key, executable)
         except Exception as error:
             log.debug("cannot keep the executable: %s", error)
         mesh, shapes = self._hooks.mesh, self._hooks.batch_shapes

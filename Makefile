@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+UPSTREAM := build/upstream
+JOBSET := sigs.k8s.io/jobset@v0.12.0
+KUEUE := sigs.k8s.io/kueue/cmd/kueue@v0.17.0
+
+.PHONY: install demo test test-upstream lint generate soak bench constraints
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Reslice needs Python 3.11 or newer: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[sandbox]' --group dev
+	@touch $@
+
+demo: install
+	$(BIN)/reslice demo
+
+test: install
+	$(BIN)/pytest
+
+# The only target that needs Go.
+test-upstream: install $(UPSTREAM)/jobset $(UPSTREAM)/kueue
+	$(BIN)/pytest --upstream -m upstream
+
+$(UPSTREAM)/jobset:
+	GOBIN="$(abspath $(UPSTREAM))" go install $(JOBSET)
+
+$(UPSTREAM)/kueue:
+	GOBIN="$(abspath $(UPSTREAM))" go install $(KUEUE)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: install
+	$(BIN)/python -m reslice_operator.api.generate
+
+soak: install
+	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Keeps the pins that are there. Mind ml-dtypes: 0.7.0 adds a second to every `import jax`.
+constraints: install
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header pyproject.toml --extra sandbox --group dev --output-file constraints.txt

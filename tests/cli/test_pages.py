@@ -1,0 +1,55 @@
+"""What `reslice status` and `reslice report` show."""
+
+import io
+import re
+
+from rich.console import Console
+
+from reslice_cli import report, status
+from reslice_cli.job import Job
+from tests.support.manifests import manifest
+from tests.support.model import Toy
+
+NASTY = '<script>alert("x")</script> [red]{{ 7 * 7 }}[/bold] \x1b[2J'
+
+
+def job_with(**stored):
+    resource = manifest() | stored
+    resource["metadata"]["creationTimestamp"] = "2027-01-15T08:00:00Z"
+    return Job.of(resource)
+
+
+def hurt_by(text):
+    toy = Toy().start()
+    toy.kill(0, 1, message=text)
+    toy.run(15)
+    return job_with(status=toy.status.but(message=text).to_json())
+
+
+def shown(view):
+    console = Console(file=io.StringIO(), markup=False, width=200)
+    console.print(view)
+    return console.file.getvalue()
+
+
+def test_the_report_keeps_text_as_text_and_fetches_nothing():
+    page = report.page(hurt_by(NASTY))
+    assert "&lt;script&gt;alert(&#34;x&#34;)&lt;/script&gt; [red]{{ 7 * 7 }}" in page
+    assert not re.search(r"<script|src=|href=|url\(|@import", page)
+    assert re.findall(r'<rect class="(\w+)"', page)[:5] == [
+        "Pending",
+        "Active",
+        "Pending",
+        "Settling",
+        "Active",
+    ]
+
+
+def test_status_keeps_text_as_text():
+    for view in (status.detail(hurt_by(NASTY)), status.overview([hurt_by(NASTY)])):
+        assert r"[red]{{ 7 * 7 }}[/bold] \x1b[2J" in shown(view)
+
+
+def test_a_job_that_no_operator_has_seen_says_so():
+    assert "no operator has picked this job up" in shown(status.detail(job_with()))
+    assert "The job has no slices yet" in report.page(job_with())

@@ -1,0 +1,116 @@
+"""`reslice simulate`: against closed forms, and on traces as spreadsheets save them."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from reslice_cli.simulation import traces
+from reslice_cli.simulation.engine import Costs, Policy, simulate
+from reslice_cli.simulation.failures import Failures, independent
+from tests.support.commands import reslice
+
+SHARED = Path(__file__).parents[3] / "shared" / "data" / "traces"
+FREE = Costs(resize=0, restart=0, snapshot_every=1e-6, checkpoint_every=1e-6, settle=0)
+
+
+@pytest.mark.parametrize(("minimum", "spares"), [(8, 0), (8, 1), (8, 2), (4, 0), (7, 1)])
+def test_with_free_recovery_goodput_is_the_binomial_closed_form(minimum, spares):
+    mtbf, replace, held = 900, 100, 8 + spares
+    up = mtbf / (mtbf + replace)
+    chance = lambda k: math.comb(held, k) * up**k * (1 - up) ** (held - k)  # noqa: E731
+    result = simulate(Policy("", minimum, 8, spares), independent(held, 2e6, mtbf, replace, seed=0), FREE)
+    assert result.goodput == pytest.approx(
+        sum(chance(k) * min(k, 8) / 8 for k in range(minimum, held + 1)), abs=0.01
+    )
+    assert result.slice_hours == pytest.approx(held * up * 2e6 / 3600, rel=0.01)
+
+
+def test_restarting_from_checkpoints_is_the_closed_form_for_exponential_failures():
+    rate, restart, interval = 8 / 40_000, 300, 1000
+    costs = Costs(resize=0, restart=restart, snapshot_every=1, checkpoint_every=interval, settle=0)
+    result = simulate(Policy("", 8, 8, snapshots=False), independent(8, 5e7, 40_000, 0, seed=0), costs)
+    expected_time_per_interval = math.exp(rate * restart) * math.expm1(rate * interval) / rate
+    assert result.goodput == pytest.approx(interval / expected_time_per_interval, abs=0.005)
+
+
+def test_one_outage_costs_what_a_hand_calculation_says():
+    outage = Failures(1000, [[(105, 300)], [], []])
+    costs = Costs(resize=20, restart=100, snapshot_every=10, checkpoint_every=60, settle=10)
+    work = lambda *policy, **more: simulate(Policy("", *policy, **more), outage, costs).goodput * 2000  # noqa: E731
+    assert work(2, 2, snapshots=False) == pytest.approx(2 * (60 + 600))
+    assert work(2, 2) == pytest.approx(2 * (100 + 680))
+    assert work(1, 2) == pytest.approx(2 * 100 + (310 - 125) + 2 * 670)
+    assert work(2, 2, 1) == pytest.approx(2 * (100 + 875))
+
+
+CSV = "0,add,a\n0,add,b\n1200000,remove,a\n1800000,add,c\n3600000,remove,b\n"
+SAVED_AS = {
+    "plain": CSV.encode(),
+    "BOM and CRLF": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "Unicode text": CSV.replace(",", "\t").encode("utf-16"),
+    "semicolons, grouped digits": (
+        "sep=;\n" + CSV.replace(",", ";").replace("1200000", "1.200.000,00")
+    ).encode(),
+    "quoted, grouped digits": CSV.replace("1200000", '"1,200,000"').replace("add", '"Add"').encode(),
+    "scientific": CSV.replace("1800000", "1.8E+06").encode(),
+    "a title, a header and empty cells": (
+        "Spot trace é,,\n,,\nms,event,node\n" + CSV.replace("\n", ",,\n") + ",,\n"
+    ).encode("cp1252"),
+    "an index column": "".join(f"{i},{line}\n" for i, line in enumerate(CSV.split())).encode(),
+    "newest first": "\n".join(reversed(CSV.replace("0,add,a\n0,add,b", "0,add,b\n0,add,a").split())).encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_csv_trace_means_the_same_however_it_was_saved(form, tmp_path):
+    (tmp_path / "trace").write_bytes(SAVED_AS[form])
+    assert traces.read(str(tmp_path / "trace"), None, 0) == Failures(3600, [[(1200, 1800)], [(3600, 3600)]])
+
+
+def test_faults_that_overlap_or_have_no_length_are_read(tmp_path):
+    events = [(1, "start"), (2, "start"), (3, "end"), (4, "end"), (5, "end"), (5, "start"), (6, "start")]
+    path = tmp_path / "trace.json"
+    path.write_text(
+        json.dumps(
+            [{"node_id": "n", "event_time": day, "event_type": f"fault_{kind}"} for day, kind in events]
+        )
+    )
+    days = [
+        [(start / 86400, end / 86400) for start, end in node] for node in traces.read(str(path), 2, 0).outages
+    ]
+    assert sorted(days) == [[], [(1, 4), (5, 5), (6, 6)]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CSV.replace("1200000", "noon"), "<stdin>:3: 'noon' is not a time in milliseconds"),
+        (CSV.replace("remove,a", "drop,a"), "<stdin>:3: expected milliseconds, add or remove"),
+        (CSV.replace("remove,a", "remove,z"), "<stdin>:3: cannot remove z, which is not there"),
+        ('[{"node_id": 1}]', "event 1 needs"),
+        ("", "spans no time"),
+        (CSV, "enough for 2 slices of 1, but --slices and --spares add up to 5"),
+    ],
+)
+def test_a_bad_trace_is_refused_with_its_cause(text, message):
+    result = reslice("simulate", "--slices", 2, "--trace", "-", stdin=text.encode())
+    assert (result.code, message in result.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "nodes", "hours"), [("bamboo-p3.csv", 32, 11.4), ("infinitehbd.json", 231, 349 * 24)]
+)
+def test_the_public_traces_are_read_and_the_output_says_what_it_is(name, nodes, hours):
+    if not (SHARED / name).exists():
+        pytest.skip(f"{name} is public data that is not part of the repository")
+    failures = traces.read(str(SHARED / name), None, 0)
+    assert (len(failures.outages), failures.seconds / 3600) == (nodes, pytest.approx(hours, rel=0.005))
+    answer = json.loads(
+        reslice("simulate", "--slices", 8, "--nodes-per-slice", 2, "--trace", SHARED / name, "-o", "json").out
+    )
+    goodput = {result["policy"]: result["goodput"] for result in answer["results"]}
+    assert goodput["restart from checkpoint"] < goodput["wait for a replacement"] < goodput["shrink"]
+    assert "A simulation" in answer["simulation"]
+    assert "assumption" in answer["simulation"]

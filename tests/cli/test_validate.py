@@ -1,0 +1,125 @@
+"""`reslice validate` and `reslice render`, on manifests as people save them."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.support.commands import reslice
+
+JOB = """\
+apiVersion: reslice.dev/v1alpha1
+kind: ElasticTrainingJob
+metadata:
+  name: gpt
+  annotations: {note: "café 😀"}
+spec:
+  runtime: MultiController
+  accelerator: v5e-32
+  slices:
+    min: 2
+    max: 3
+  template:
+    spec:
+      containers:
+        - name: trainer
+          image: my-image
+          command: [python, train.py]
+"""
+OBJECT = yaml.safe_load(JOB)
+CONFIG_MAP = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: other}\n"
+SAVED_AS = {
+    "BOM": JOB.encode("utf-8-sig"),
+    "CRLF": JOB.replace("\n", "\r\n").encode(),
+    "UTF-16 from PowerShell": JOB.replace("\n", "\r\n").encode("utf-16"),
+    "among other kinds": f"---\n{CONFIG_MAP}---\n# nothing\n---\n\ufeff{JOB}...\n".encode(),
+    "JSON": json.dumps(OBJECT).encode(),
+    "JSON with tabs": json.dumps(OBJECT, indent="\t").encode(),
+    "JSON documents in a row": f"{json.dumps(yaml.safe_load(CONFIG_MAP), indent=2)}\n{json.dumps(OBJECT, indent=2)}".encode(),
+    "a List with status": yaml.safe_dump(
+        {"apiVersion": "v1", "kind": "List", "items": [OBJECT | {"status": {"step": 1}}]}
+    ).encode(),
+    "anchors and merges": JOB.replace("    min: 2\n", "    <<: &bounds {min: 2, max: 9}\n").encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_manifest_means_the_same_however_it_was_saved(form, tmp_path):
+    (tmp_path / "job").write_bytes(SAVED_AS[form])
+    assert reslice("validate", tmp_path / "job").out.startswith(
+        "gpt is valid: MultiController, 2 to 3 slices of v5e-32"
+    )
+    assert reslice("render", "-", stdin=SAVED_AS[form]) == reslice("render", "-", stdin=JOB.encode())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("slices:", "slcies:", "<stdin>:9: spec.slcies: unknown field; did you mean slices?\n"),
+        (
+            "v5e-32",
+            "v5e32",
+            "<stdin>:8: spec.accelerator: unknown accelerator 'v5e32'; did you mean v5e-32?\n",
+        ),
+        ("max: 3", "max: 3\n    max: 4", "error: <stdin>:12: duplicate key 'max'; it is also on line 11"),
+        ("min: 2", "min: 4", "<stdin>:10: spec.slices.min: slices.min must not exceed slices.max\n"),
+        (
+            "my-image",
+            "1.10",
+            "<stdin>:16: spec.template.spec.containers[0].image: must be text, not 1.1; put it in quotes\n",
+        ),
+        (
+            "TrainingJob",
+            "TraningJob",
+            "<stdin>:2: kind: must be ElasticTrainingJob, not 'ElasticTraningJob'; did you mean ElasticTrainingJob?\n",
+        ),
+        (
+            "reslice.dev/v1alpha1\nkind: ElasticTrainingJob",
+            "v1\nkind: Pod",
+            "error: <stdin> holds no ElasticTrainingJob",
+        ),
+    ],
+)
+def test_a_mistake_gets_its_line_and_a_suggestion(old, new, message):
+    for command in ("validate", "render"):
+        result = reslice(command, "-", stdin=JOB.replace(old, new).encode())
+        assert (result.code, result.out, result.err) == (1, "", message)
+
+
+def test_a_likely_typo_in_the_pod_is_a_warning_since_the_api_server_takes_it():
+    result = reslice("validate", "-", "-o", "json", stdin=JOB.replace("command", "comand").encode())
+    (problem,) = json.loads(result.out)["problems"]
+    assert (result.code, problem["line"], problem["warning"]) == (0, 17, True)
+
+
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]\n" for i in range(1, 12))
+CHAIN = "a0: &a0 [x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}]\n" for i in range(1, 200))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"#" * (2 << 20) + b"\n", "larger than 2 MiB"),
+        (LAUGHS.encode(), "more than 500,000 values"),
+        (CHAIN.encode(), "nested more than 100 deep"),
+        (b"[" * 500, "nested more than 100 deep"),
+        (b"a: &a [*a]", "has no anchor before it"),
+        (b"a:\n\tb: 1", "indent with spaces"),
+        (b"name: caf\xe9", ":1: this is not UTF-8"),
+        (b"name: {{ .Values.name }}", "unrendered template"),
+        (b"", "holds no ElasticTrainingJob"),
+    ],
+    ids=range(9),
+)
+def test_what_is_no_manifest_is_refused_in_one_line(data, message):
+    result = reslice("validate", "-", stdin=data)
+    assert (result.code, message in result.err, "\n" in result.err) == (1, True, False)
+
+
+def test_render_gives_a_jobset_for_each_slice_or_one_for_pathways():
+    slices = list(yaml.safe_load_all(reslice("-n", "team", "render", "-", stdin=JOB.encode()).out))
+    assert [jobset["metadata"]["namespace"] for jobset in slices] == ["team"] * 3
+    (jobset,) = json.loads(
+        reslice("render", "-", "-o", "json", stdin=JOB.replace("MultiController", "Pathways").encode()).out
+    )["items"]
+    assert [job["replicas"] for job in jobset["spec"]["replicatedJobs"]] == [1, 3]

@@ -1,0 +1,155 @@
+"""What holds on both runtimes: the experiment stays the same, and the run is not lost."""
+
+import re
+
+import pytest
+
+from reslice_sandbox.faults import signal_pod
+from reslice_sandbox.sandbox import wait_for
+
+pytestmark = pytest.mark.parametrize("runtime", ["MultiController", "Pathways"])
+
+
+def kill_everything(job):
+    for pod in [pod for record in job.status().slices for pod in job.running_pods(record.name)]:
+        signal_pod(pod)
+
+
+def test_4_3_2_4_with_an_uneven_batch_is_the_same_experiment(launch, runtime):
+    job = launch(runtime=runtime, slices=(2, 4), options={"batch": 22, "pad": True, "exact": True})
+    job.training(4)
+    job.cordon()
+    job.resize(lambda: job.kill(0))
+    job.training(3)
+    job.resize(lambda: job.kill(2))
+    job.training(2)
+    job.edit({"slices": {"settleSeconds": 2}})
+    job.cordon(False)
+    job.training(4)
+    status = job.finish()
+
+    assert [(resize.from_, resize.to) for resize in status.resizes] == [(4, 3), (3, 2), (2, 4)]
+    job.assert_same_experiment()
+    assert status.reached_step == status.step == job.steps()[-1]["step"]
+    steps = [point.step for point in status.losses]
+    assert steps == sorted(set(steps)), "a replayed step is on the curve once"
+    assert status.snapshot.gigabytes == round((13 * 12 * 4 + 101 * 4 + 8 + 16) / 1e9, 6)
+
+
+def test_a_batch_that_does_not_divide_parks_a_slice_which_then_serves_as_a_spare(launch, runtime):
+    job = launch(runtime=runtime, slices=(1, 3), options={"batch": 16, "stream": True})
+    status = job.training(2)
+    (parked,) = [record for record in status.slices if record.state == "Parked"]
+    assert "does not divide over 3 slices" in parked.reason
+    resize = job.resize(lambda: job.kill(0))
+    assert (resize.from_, resize.to) == (2, 2)
+    job.training(2)
+    assert job.finish().restarts == 0
+    job.assert_same_experiment()
+
+
+def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(launch, sandbox, runtime):
+    job = launch(
+        runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 20, "keep": 2}, options={"exact": True}
+    )
+    job.until(lambda status: status.checkpoint and status.checkpoint.step >= 40)
+    wiped = job.resize(lambda: kill_everything(job))
+    assert (wiped.restored_from, wiped.step % 20) == ("checkpoint", 0)
+
+    job.training(2)
+    job.cordon()
+    sandbox.kubectl("delete", "pod", job.hosts(0)[0]["metadata"]["name"], "--wait=false")
+    waiting = job.until(
+        lambda s: s.phase == "Waiting" and not s.control.members, "a checkpoint before waiting"
+    )
+    assert job.saved_steps()[-1] == waiting.step == job.steps()[-1]["step"]
+    kill_everything(job)
+    warned = job.resize(lambda: job.cordon(False))
+    assert (warned.restored_from, warned.steps_lost) == ("checkpoint", 0)
+
+    status = job.finish()
+    assert job.saved_steps()[-1] == status.step == status.checkpoint.step
+    assert len(job.saved_steps()) == 2
+    job.assert_same_experiment()
+
+
+@pytest.mark.upstream
+def test_suspending_and_scaling_lose_no_step(launch, sandbox, runtime):
+    job = launch(runtime=runtime, slices=(1, 1), room=2, checkpoint={}, ttlSecondsAfterFinished=3600)
+    job.training(1)
+    grown = job.resize(lambda: sandbox.kubectl("scale", "etj", job.name, "--replicas=2"))
+    assert grown.steps_lost == 0
+    job.training(2)
+    job.edit({"suspend": True})
+    job.until(lambda status: status.phase == "Suspended" and not job.pods(), "the slices to be given back")
+    assert job.saved_steps()[-1] == job.steps()[-1]["step"]
+    resumed = job.resize(lambda: job.edit({"suspend": False, "slices": {"max": 1}}))
+    assert (resumed.to, resumed.restored_from, resumed.steps_lost) == (1, "checkpoint", 0)
+    job.finish()
+    job.assert_same_experiment()
+    job.edit({"ttlSecondsAfterFinished": 0})
+    sandbox.kubectl("wait", "--for=delete", f"etj/{job.name}")
+
+
+def test_with_no_checkpoint_losing_everything_fails_loudly(launch, runtime):
+    job = launch(runtime=runtime, slices=(1, 1))
+    job.training(1)
+    kill_everything(job)
+    assert re.search(r"reached step \d+, but no snapshot survives", job.failure().message)
+    assert [entry["step"] for entry in job.steps()].count(1) == 1
+
+
+def test_state_that_is_sharded_across_slices_warns_and_comes_back_from_the_checkpoint(launch, runtime):
+    job = launch(
+        runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 10}, options={"sharding": "across"}
+    )
+    job.until(lambda status: status.checkpoint)
+    assert "['params']['v'] is sharded across slices" in job.events("ShardedAcrossSlices")[0]
+    assert job.resize(lambda: job.kill(1)).restored_from == "checkpoint"
+    assert job.training(2).resizes[-1].steps_lost == 0
+    job.finish()
+    job.assert_same_experiment()
+
+
+def test_a_non_finite_loss_rolls_back_once_and_fails_if_it_repeats(launch, runtime):
+    job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 10, "keep": 100})
+    (job.directory / "nan-once").write_text("11")
+    (job.directory / "nan").write_text("31")
+    status = job.failure()
+    assert "the loss of step 31 is nan, again after a rollback" in status.message
+    # The states after steps 10 and 30 gave those losses, so they are not trusted.
+    assert [(resize.cause, resize.step) for resize in status.resizes] == [
+        ("NonFiniteLoss", 5),
+        ("NonFiniteLoss", 25),
+    ]
+    assert job.saved_steps() == [10, 20]
+
+
+@pytest.mark.upstream
+def test_a_users_error_fails_the_job_with_its_traceback_and_is_not_retried(launch, runtime):
+    error = "INTERNAL: RESOURCE_EXHAUSTED: out of memory"  # pathwaysutils takes INTERNAL for a lost slice.
+    job = launch(runtime=runtime, slices=(2, 2, 1))
+    epoch = job.training(2, spares=1).epoch
+    (job.directory / "next").write_text(error)
+    (job.directory / "next").rename(job.directory / "raise")
+    status = job.failure()
+    assert error in status.message
+    assert 'probe.py", line' in status.message
+    assert (status.epoch, status.restarts) == (epoch, 0)
+    wait_for(
+        lambda: not any(pod["status"]["phase"] == "Running" for pod in job.pods()), "the slices to be freed"
+    )
+
+
+def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(launch, runtime):
+    job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 10, "keep": 100})
+    job.until(lambda status: status.checkpoint)
+    terms = job.checkpoints / ".reslice"
+    terms.rename(job.directory / "moved")
+    terms.write_text("a file, where a directory is needed")
+    job.until(lambda status: job.events("CheckpointFailed"))
+    saved = job.saved_steps()
+    job.training(2)
+    (job.directory / "finish").touch()
+    assert "its result is not saved" in job.failure().message
+    assert job.saved_steps() == saved

@@ -1,0 +1,179 @@
+"""Real processes die, and training goes on from the survivors' memory."""
+
+import signal
+
+import psutil
+import pytest
+
+from reslice_sandbox.faults import process_id, signal_pod
+from reslice_sandbox.sandbox import wait_for
+
+DEBUG_LOGS = {"env": [{"name": "RESLICE_LOG_LEVEL", "value": "DEBUG"}]}
+
+
+def uids(pods):
+    return {pod["metadata"]["uid"] for pod in pods}
+
+
+class TestThreeSlices:
+    """One job takes these faults one after another, and grows back after each."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def shared(cls, launch_shared):
+        timeouts = {"heartbeatSeconds": 4, "stepSeconds": 600}
+        return launch_shared(
+            slices=(1, 3), room=4, options={"exact": True}, timeouts=timeouts, container=DEBUG_LOGS
+        )
+
+    @pytest.fixture
+    def job(self, shared):
+        shared.training(3)
+        return shared
+
+    def test_the_next_smaller_size_is_compiled_ahead_and_loaded_after_a_loss(self, job):
+        leader = job.hosts(0)[0]
+        job.until(lambda _: "the executable for 2 slices is ready" in job.log(leader))
+        job.resize(lambda: job.kill(2))
+        job.training(3)
+        log = job.log(leader)
+        assert "loaded the executable for 2 slices" in log
+        assert "loaded the executable for 3 slices" in log
+        assert log.count("compiling the executable") == 1
+
+    @pytest.mark.parametrize("index", [0, 1])
+    def test_losing_slice_0_is_like_losing_any_other(self, job, index):
+        survivors = [pod for other in {0, 1, 2} - {index} for pod in job.hosts(other)]
+        shrink = job.resize(lambda: job.kill(index))
+        assert (shrink.from_, shrink.to, shrink.cause) == (3, 2, "SliceLost")
+        assert shrink.steps_lost <= 5
+        growth = job.training(3).resizes[-1]
+        assert (growth.to, growth.cause, growth.restored_from, growth.steps_lost) == (3, "Growth", "peer", 0)
+        assert uids(survivors) <= uids(job.pods())
+
+    def test_two_slices_lost_at_once_leave_the_third_training(self, job):
+        pods = job.hosts(0) + job.hosts(2)
+        resize = job.resize(lambda: [signal_pod(pod) for pod in pods])
+        assert (resize.to, resize.restored_from) == (1, "snapshot")
+
+    def test_a_frozen_host_loses_its_slice_and_disturbs_nothing_when_it_wakes(self, job):
+        frozen = job.hosts(0)[0]
+        agent = psutil.Process(process_id(frozen))
+        resize = job.resize(lambda: signal_pod(frozen, signal.SIGSTOP))
+        assert "no heartbeat" in resize.detail
+        epoch = job.training(3).epoch
+        signal_pod(frozen, signal.SIGCONT)
+        wait_for(lambda: not agent.is_running(), "the woken agent to leave")
+        assert job.training(3).epoch == epoch
+
+    @pytest.mark.parametrize("point", ["restore", "compile"])
+    def test_a_second_fault_during_recovery_is_survived(self, job, point):
+        def two_faults():
+            job.hold(point)
+            job.kill(2)
+            job.until(lambda status: status.phase == "Resizing")
+            job.await_held(point)
+            job.kill(0)
+            job.until(lambda status: sum(record.holds_state for record in status.slices) == 1)
+            job.let_go(point)
+
+        assert job.resize(two_faults).steps_lost <= 5
+
+    def test_a_joiner_that_dies_while_it_joins_costs_no_step(self, job):
+        job.cordon()
+        job.resize(lambda: job.kill(2))
+
+        def failed_growth():
+            job.hold("restore")
+            job.cordon(False)
+            job.await_held("restore")
+            epoch = job.status().epoch
+            job.kill(2)
+            job.until(lambda status: status.epoch > epoch)
+            job.let_go("restore")
+
+        assert job.resize(failed_growth).steps_lost == 0
+
+    def test_none_of_that_spent_the_failure_budget(self, job):
+        assert job.status().restarts == 0
+
+    def test_a_dead_trainer_restarts_in_place_from_the_snapshot(self, job):
+        pods = job.hosts(0) + job.hosts(1) + job.hosts(2)
+        resize = job.resize(job.trainer(1).kill)
+        assert (resize.from_, resize.to, resize.cause) == (3, 3, "Crash")
+        assert resize.restored_from in ("snapshot", "peer")
+        assert uids(pods) <= uids(job.pods())
+        assert job.status().restarts == 1
+
+    def test_a_rank_that_is_stuck_but_still_heartbeats_is_caught(self, job):
+        def hang():
+            job.edit({"timeouts": {"stepSeconds": 2}})
+            job.hold("step-1")
+            job.until(lambda status: status.phase == "Resizing")
+            job.edit({"timeouts": {"stepSeconds": 600}})
+            job.let_go("step-1")
+
+        resize = job.resize(hang)
+        assert resize.cause == "Hang"
+        assert "the step phase took more than 2 s" in resize.detail
+
+    def test_a_trainer_does_not_outlive_its_agent(self, job):
+        agent = psutil.Process(process_id(job.hosts(2)[0]))
+        children = agent.children()
+        job.resize(agent.kill)
+        assert children
+        wait_for(
+            lambda: not any(c.is_running() and c.status() != "zombie" for c in children),
+            "its children to die",
+        )
+
+    def test_the_parameters_are_those_of_an_uninterrupted_run_bit_for_bit(self, job):
+        leader = job.hosts(0)[0]
+        status = job.finish()
+        job.assert_same_experiment()
+        assert job.log(leader).count("after main") == 1
+        assert sum(status.goodput.seconds.values()) == pytest.approx(
+            status.finished_at - job.created(), abs=0.05
+        )
+
+
+@pytest.mark.upstream
+def test_one_host_takes_its_whole_slice_and_fsdp_state_comes_back_from_peers(launch):
+    job = launch(slices=(1, 2), hostsPerSlice=2, devicesPerHost=2, options={"sharding": "fsdp"})
+    job.training(2)
+    dead, sibling = job.hosts(0)
+    resize = job.resize(lambda: signal_pod(dead))
+    assert (resize.from_, resize.to) == (2, 1)
+    assert job.training(2).resizes[-1].restored_from == "peer"
+    assert not uids([sibling]) & uids(job.pods())
+    job.finish()
+    job.assert_same_experiment()
+
+
+def test_a_backend_started_before_main_is_refused_with_its_line(launch, tmp_path):
+    script = tmp_path / "early.py"
+    script.write_text("import jax, reslice\nTABLE = jax.numpy.ones(3)\nreslice.elastic(lambda run: None)()\n")
+    message = launch(slices=(1, 1), command=["python", str(script)], maxRestarts=0).failure().message
+    assert "started a JAX backend before main()" in message
+    assert 'early.py", line 2' in message
+
+
+def test_signals_output_and_the_exit_code_pass_through_the_agent(launch, tmp_path):
+    script = tmp_path / "signalled.py"
+    script.write_text(
+        "import signal, sys, time, reslice\n"
+        "@reslice.elastic\n"
+        "def main(run):\n"
+        "    signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))\n"
+        "    print('listening')\n"
+        "    time.sleep(600)\n"
+        "main()\n"
+    )
+    job = launch(slices=(1, 1), command=["python", str(script)])
+    job.until(lambda status: status.epoch and "listening" in job.log(job.hosts(0)[0]))
+    psutil.Process(process_id(job.hosts(0)[0])).send_signal(signal.SIGUSR1)
+    job.failure()
+    end = wait_for(
+        lambda: job.pods()[0]["status"]["containerStatuses"][0]["state"].get("terminated"), "the exit"
+    )
+    assert end["exitCode"] == 7

@@ -1,0 +1,113 @@
+"""The real pathwaysutils Manager and Orbax Snapshotter, on simulated slices whose workers are real processes."""
+
+import signal
+
+import pytest
+
+from reslice_sandbox.faults import signal_pod
+from reslice_sandbox.sandbox import wait_for
+
+PATHWAYS = {"runtime": "Pathways"}
+
+
+@pytest.mark.upstream
+def test_a_job_loses_a_slice_trains_on_and_grows_back(launch, sandbox):
+    job = launch(**PATHWAYS, accelerator="v5e-8", options={"sharding": None, "batch": 48})
+    job.training(3)
+    assert "Running" in sandbox.kubectl("get", "etj", job.name)
+    survivors, (victim, sibling) = job.hosts(1) + job.hosts(2), job.hosts(0)
+
+    shrink = job.resize(lambda: signal_pod(victim))
+    assert (shrink.from_, shrink.to, shrink.cause, shrink.restored_from) == (3, 2, "SliceLost", "snapshot")
+    growth = job.training(3).resizes[-1]
+    assert (growth.from_, growth.to, growth.cause, growth.steps_lost) == (2, 3, "Growth", 0)
+    present = {pod["metadata"]["uid"] for pod in job.pods()}
+    assert {pod["metadata"]["uid"] for pod in survivors} <= present
+    assert sibling["metadata"]["uid"] not in present
+
+    head = job.head()["metadata"]["name"]
+    job.finish()
+    job.assert_same_experiment()
+    assert len({entry["pid"] for entry in job.steps()}) == 1, "one process trains throughout"
+    assert not any(entry["staleMeshes"] for entry in job.steps())
+    assert "resuming at step" in sandbox.kubectl("logs", head)
+    assert "3 to 2 slices (SliceLost)" in sandbox.kubectl("describe", "etj", job.name)
+    wait_for(lambda: all(pod["status"]["phase"] == "Succeeded" for pod in job.pods()), "the workers to go")
+    job.delete()
+    wait_for(lambda: not job.pods(), "the head's pod to go")
+
+
+def test_one_loss_drops_one_slice_when_pathways_numbers_them_differently(launch):
+    shifted = {"env": [{"name": "RESLICE_SANDBOX_SLICE_SHIFT", "value": "1"}]}
+    job = launch(**PATHWAYS, slices=(1, 3), container=shifted)
+    job.training(3)
+    survivors = job.hosts(1) + job.hosts(2)
+    job.resize(lambda: job.kill(0))
+    job.training(3)
+    assert min(entry["slices"] for entry in job.steps()) == 2
+    assert {pod["metadata"]["uid"] for pod in survivors} <= {pod["metadata"]["uid"] for pod in job.pods()}
+    job.finish()
+    job.assert_same_experiment()
+
+
+def test_a_frozen_worker_is_dropped_and_rejoins_when_it_answers_again(launch):
+    job = launch(**PATHWAYS)
+    job.training(3)
+    (worker,) = job.hosts(1)
+    assert job.resize(lambda: signal_pod(worker, signal.SIGSTOP)).to == 2
+    assert job.status().slices[1].state == "Unresponsive"
+    growth = job.resize(lambda: signal_pod(worker, signal.SIGCONT))
+    assert (growth.to, growth.steps_lost) == (3, 0)
+
+
+@pytest.mark.upstream
+def test_the_head_resumes_from_a_checkpoint_and_loses_no_step_when_it_is_warned(launch, sandbox):
+    job = launch(**PATHWAYS, slices=(1, 2), checkpoint={"everySteps": 20})
+    job.until(lambda status: status.checkpoint)
+    lost = job.resize(lambda: signal_pod(job.head()))
+    assert (lost.restored_from, lost.step % 20) == ("checkpoint", 0)
+    job.training(2)
+    moved = job.resize(
+        lambda: sandbox.kubectl("delete", "pod", job.head()["metadata"]["name"], "--wait=false")
+    )
+    assert (moved.restored_from, moved.steps_lost) == ("checkpoint", 0)
+    assert job.finish().restarts == 0
+    job.assert_same_experiment()
+
+
+@pytest.mark.upstream
+def test_a_self_managed_script_runs_on_its_own_elastic_retry(launch, tmp_path):
+    script = tmp_path / "stock.py"
+    script.write_text(f"""
+import pathlib, time, jax, numpy, pathwaysutils
+from pathwaysutils.elastic import manager
+pathwaysutils.initialize()
+elastic = manager.Manager()
+
+@elastic.elastic_retry(minimum_slice_count=2, poll_interval=0.1)
+def main():
+    mesh = jax.sharding.Mesh(numpy.array(elastic.active_devices), "x")
+    state = jax.device_put(numpy.zeros(4), jax.NamedSharding(mesh, jax.P()))
+    while not pathlib.Path({str(tmp_path / "finish")!r}).exists():
+        state = jax.block_until_ready(state + 1)
+        print("slices", elastic.active_slice_count)
+        time.sleep(0.05)
+        if elastic.available_inactive_slices:
+            raise manager.ScaleUpSignalError
+main()
+""")
+    job = launch(**PATHWAYS, selfManaged=True, command=["python", str(script)])
+    job.until(lambda status: status.active_slices == 3)
+    head = job.head()
+
+    def size_is(count):
+        return lambda status: job.log(head).endswith(f"slices {count}\n") and status.active_slices == count
+
+    job.until(size_is(3))
+    job.cordon()
+    job.kill(1)
+    job.until(size_is(2))
+    job.cordon(False)
+    job.until(size_is(3))
+    (tmp_path / "finish").touch()
+    assert [(resize.from_, resize.to) for resize in job.finish().resizes] == [(3, 2), (2, 3)]

@@ -1,0 +1,95 @@
+"""Kubernetes' own signals, on a running job with a hot spare."""
+
+import signal
+
+import psutil
+import pytest
+
+from reslice_operator.kube.client import NODES, PODS
+from reslice_sandbox.faults import process_id, set_power
+
+pytestmark = pytest.mark.upstream
+
+
+def delete(job, pod):
+    job.sandbox.request("DELETE", PODS.path("default", pod["metadata"]["name"]), {"gracePeriodSeconds": 15})
+
+
+def evict(job, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod["metadata"]["name"]}}
+    job.sandbox.request("POST", f"{PODS.path('default', pod['metadata']['name'])}/eviction", eviction)
+
+
+def terminate(job, pod):
+    psutil.Process(process_id(pod)).send_signal(signal.SIGTERM)
+
+
+def taint(job, pod):
+    job.sandbox.kubectl(
+        "taint", "node", pod["spec"]["nodeName"], "cloud.google.com/impending-node-termination:NoSchedule"
+    )
+    job.add_room(1)
+
+
+def not_ready(job, pod):
+    condition = {"type": "Ready", "status": "False", "message": "container runtime is down"}
+    job.sandbox.request(
+        "PATCH", f"{NODES.path(name=pod['spec']['nodeName'])}/status", {"status": {"conditions": [condition]}}
+    )
+    job.add_room(1)
+
+
+def power_off(job, pod):
+    set_power(job.sandbox, pod["spec"]["nodeName"], on=False)
+    job.sandbox.request("PATCH", NODES.path(name=pod["spec"]["nodeName"]), {"spec": {"unschedulable": True}})
+    job.add_room(1)
+
+
+class TestFixedSizeWithASpare:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def job(cls, launch_shared):
+        return launch_shared(
+            slices=(2, 2, 1), snapshot={"everySteps": 50, "copies": 1}, timeouts={"heartbeatSeconds": 4}
+        )
+
+    def hurt(self, job, how):
+        victim = next(record for record in job.training(2, spares=1).slices if record.state == "Active")
+        return job.resize(lambda: how(job, job.running_pods(victim.name)[0]))
+
+    @pytest.mark.parametrize("warn", [delete, evict, terminate, taint])
+    def test_a_warning_hands_over_to_the_spare_with_no_step_lost(self, job, warn):
+        resize = self.hurt(job, warn)
+        assert (resize.cause, resize.to, resize.restored_from, resize.steps_lost) == (
+            "SliceWarned",
+            2,
+            "peer",
+            0,
+        )
+
+    @pytest.mark.parametrize("lose", [not_ready, power_off])
+    def test_a_failed_node_loses_its_slice_to_the_spare(self, job, lose):
+        resize = self.hurt(job, lose)
+        assert (resize.cause, resize.to) == ("SliceLost", 2)
+
+    def test_the_size_never_changed_and_neither_did_the_experiment(self, job):
+        assert job.finish().restarts == 0
+        assert {entry["slices"] for entry in job.steps()} == {2}
+        job.assert_same_experiment()
+
+
+def test_the_only_member_hands_its_state_to_a_spare(launch):
+    job = launch(slices=(1, 1, 1), snapshot={"everySteps": 1000})
+    member = next(record for record in job.training(1, spares=1).slices if record.state == "Active")
+    resize = job.resize(lambda: delete(job, job.running_pods(member.name)[0]))
+    assert (resize.restored_from, resize.steps_lost) == ("peer", 0)
+
+
+@pytest.mark.parametrize("runtime", ["MultiController", "Pathways"])
+def test_growth_and_a_warning_in_the_middle_of_constant_saving_lose_no_step(launch, runtime):
+    job = launch(runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 1}, snapshot={"everySteps": 1000})
+    job.training(2)
+    job.resize(lambda: delete(job, job.hosts(0)[0]))
+    job.training(2)
+    assert [(resize.to, resize.steps_lost) for resize in job.finish().resizes] == [(1, 0), (2, 0)]
+    assert not job.events("CheckpointFailed")

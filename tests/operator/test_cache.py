@@ -1,0 +1,54 @@
+"""The cache stays right when events are late, repeated or missing."""
+
+import asyncio
+
+from reslice_operator.kube import resync
+from reslice_operator.kube.cache import Cache
+from reslice_operator.kube.client import NODES
+
+
+def node(name, version, ready="True"):
+    metadata = {"name": name, "uid": name, "resourceVersion": str(version)}
+    return {"metadata": metadata, "status": {"conditions": [{"type": "Ready", "status": ready}]}}
+
+
+def readiness(cache):
+    return {uid: entry.view.ready for uid, entry in cache.entries[NODES].items()}
+
+
+def test_a_late_event_neither_rewinds_an_object_nor_brings_it_back():
+    cache = Cache(lambda _: None)
+    cache.put(NODES, node("a", 2, "False"))
+    cache.put(NODES, node("a", 1))
+    cache.drop(NODES, "b")
+    cache.put(NODES, node("b", 1))
+    assert readiness(cache) == {"a": "False"}
+
+
+def test_a_resync_mends_all_that_a_frozen_watch_has_missed(monkeypatch):
+    monkeypatch.setattr(resync, "_PATIENCE", 0)
+    truth = {"changed": node("changed", 8, "False"), "added": node("added", 9), "same": node("same", 3)}
+    fetched = []
+
+    class Server:
+        async def metadata_pages(self, path, selector):
+            yield {
+                "metadata": {"resourceVersion": "10"},
+                "items": list(truth.values()) if path == NODES.path() else [],
+            }
+
+        async def get(self, path):
+            fetched.append(path.rpartition("/")[2])
+            return truth[fetched[-1]]
+
+    cache = Cache(lambda _: None)
+    for body in (node("changed", 1), node("deleted", 2), node("same", 3), node("newer than the listing", 11)):
+        cache.put(NODES, body)
+    asyncio.run(resync.resync(Server(), cache, None))
+    assert readiness(cache) == {
+        "changed": "False",
+        "added": "True",
+        "same": "True",
+        "newer than the listing": "True",
+    }
+    assert sorted(fetched) == ["added", "changed"]

@@ -1,0 +1,137 @@
+"""The JobSets that the operator creates."""
+
+import pytest
+from pathwaysutils.experimental.gke.jobset import PathwaysJobSet
+
+from reslice._settings import Settings
+from reslice_operator.manifests.jobset import EXCLUSIVE, render
+from reslice_operator.manifests.trainer import Endpoint, Owner
+from reslice_operator.plan.actions import Create
+from reslice_operator.plan.fleet import jobset_name
+from tests.support.manifests import spec
+
+OWNER = Owner("gpt", "team", "uid", 1000, {"kueue.x-k8s.io/queue-name": "queue"})
+
+
+def rendered(order=None, **changes):
+    return render(
+        spec(**changes), OWNER, order or Create("gpt-abcdef", 4), Endpoint("https://operator", "CA")
+    )
+
+
+def pod(jobset, position=0):
+    return jobset["spec"]["replicatedJobs"][position]["template"]["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "hosts", "tpu_type", "topology"),
+    [
+        ("v4-32", None, "v4", "2x2x4"),
+        ("v5e-32", None, "v5e", "4x8"),
+        ("v5e-8", 1, "ct5lp-hightpu-8t", "2x4"),
+        ("v5p-128", None, "v5p", "4x4x4"),
+        ("v6e-16", None, "v6e", "4x4"),
+        ("tpu7x-128", None, "tpu7x", "4x4x4"),
+    ],
+)
+def test_the_pathways_jobset_is_what_pathwaysutils_builds(accelerator, hosts, tpu_type, topology):
+    builder = PathwaysJobSet(
+        "gpt", "team", "gs://b/s", tpu_type, topology, 4, elastic_slices=4, pathways_version="jax-0.10.2"
+    )
+    theirs = builder.add_user_workload("image", ["python", "train.py"], name="trainer").to_dict()
+    pathways = {"version": "jax-0.10.2", "scratchDirectory": "gs://b/s"}
+    ours = rendered(runtime="Pathways", accelerator=accelerator, hostsPerSlice=hosts, pathways=pathways)
+
+    assert pod(ours)["initContainers"] == pod(theirs)["initContainers"]
+    for field in ("containers", "nodeSelector", "volumes", "restartPolicy"):
+        assert pod(ours, 1)[field] == pod(theirs, 1)[field]
+    (trainer,), (their_trainer,) = pod(ours)["containers"], pod(theirs)["containers"]
+    assert [
+        variable for variable in trainer["env"] if not variable["name"].startswith("RESLICE_")
+    ] == their_trainer["env"]
+    for field in ("coordinator", "network", "startupPolicy", "successPolicy"):
+        assert ours["spec"][field] == theirs["spec"][field]
+    for our_job, their_job in zip(
+        ours["spec"]["replicatedJobs"], theirs["spec"]["replicatedJobs"], strict=True
+    ):
+        assert (our_job["name"], our_job["replicas"]) == (their_job["name"], their_job["replicas"])
+        assert our_job["template"]["spec"] | {"template": None} == their_job["template"]["spec"] | {
+            "template": None
+        }
+
+
+@pytest.mark.parametrize("runtime", ["Pathways", "MultiController"])
+def test_the_users_text_stays_text(runtime):
+    nasty = "{{ 7 * 7 }} {% raw %} \"'\n- x: $(HOME) <b> \u2028 é 😀"
+    jobset = rendered(
+        runtime=runtime,
+        accelerator="v5e-16",
+        container={"args": [nasty], "env": [{"name": "NOTE", "value": nasty}]},
+        checkpoint={"directory": f"gs://b/{nasty}"},
+        pathways={"workerNodeSelector": {"key": nasty}},
+    )
+    (trainer,) = pod(jobset)["containers"]
+    env = {variable["name"]: variable.get("value") for variable in trainer["env"]}
+    escaped = f"gs://b/{nasty}".replace("$", "$$")
+    assert (trainer["args"], env["NOTE"], env["RESLICE_CHECKPOINT_DIRECTORY"]) == ([nasty], nasty, escaped)
+    if runtime == "Pathways":
+        assert pod(jobset, 1)["nodeSelector"]["key"] == nasty
+        assert (
+            pod(jobset, 1)["containers"][0]["args"][-1]
+            == f"--gcs_scratch_location={escaped}/pathways-scratch"
+        )
+
+
+def test_the_template_passes_through_and_the_container_named_trainer_gets_the_devices():
+    containers = [
+        {"name": "logs", "image": "a"},
+        {"name": "trainer", "image": "b", "resources": {"limits": {"memory": "1Gi"}}},
+    ]
+    template = {"spec": {"containers": containers, "tolerations": [{"key": "mine"}], "hostNetwork": True}}
+    made = pod(rendered(accelerator="a4x-highgpu-4g", hostsPerSlice=18, template=template))
+    assert made["containers"][0] == containers[0]
+    assert made["containers"][1]["resources"] == {"limits": {"nvidia.com/gpu": "4", "memory": "1Gi"}}
+    assert [toleration["key"] for toleration in made["tolerations"]] == [
+        "mine",
+        "nvidia.com/gpu",
+        "kubernetes.io/arch",
+    ]
+    assert (made["hostNetwork"], made["nodeSelector"]) == (
+        True,
+        {"cloud.google.com/gke-accelerator": "nvidia-gb200"},
+    )
+
+
+def test_gpus_by_selector_need_nothing_of_gke():
+    jobset = rendered(
+        accelerator="gpu", devicesPerHost=4, hostsPerSlice=2, pod={"nodeSelector": {"rack": "a"}}
+    )
+    assert "cloud.google.com" not in str(jobset)
+    assert pod(jobset)["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "4"}
+
+
+def test_a_multi_host_tpu_slice_gets_a_pool_to_itself_and_avoids_those_that_fail():
+    jobset = rendered(Create("gpt-abcdef", avoid=("bad-pool",)), accelerator="v6e-16")
+    assert jobset["spec"]["replicatedJobs"][0]["template"]["metadata"]["annotations"] == {
+        EXCLUSIVE: "cloud.google.com/gke-nodepool"
+    }
+    (term,) = pod(jobset)["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+    assert term["preference"]["matchExpressions"] == [
+        {"key": "cloud.google.com/gke-nodepool", "operator": "NotIn", "values": ["bad-pool"]}
+    ]
+
+
+def test_the_queue_label_passes_through_and_suspend_is_left_to_kueue():
+    jobset = rendered()
+    assert jobset["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "queue"
+    assert "suspend" not in jobset["spec"]
+
+
+def test_every_variable_that_the_operator_sets_is_a_setting_of_the_sdk():
+    env = pod(rendered(checkpoint={"directory": "/c"}))["containers"][0]["env"]
+    names = {v["name"].removeprefix("RESLICE_").lower() for v in env if v["name"].startswith("RESLICE_")}
+    assert names == set(Settings.model_fields) - {"log_level"}
+
+
+def test_the_longest_job_still_gives_pod_names_that_fit():
+    assert len(f"{jobset_name('x' * 63, 'uid', 10**6)}-pathways-worker-1023-999-abcde") <= 63

@@ -1,0 +1,134 @@
+"""How jobs end, what spends the failure budget, and where the time goes."""
+
+import pytest
+
+from reslice.protocol import Fault, Notice
+from reslice_operator.plan.actions import Delete
+from tests.support.model import START, Toy
+
+LINK = Fault(kind="link", message="connection closed")
+BUG = Fault(kind="error", message="Traceback ...\nZeroDivisionError")
+CRASH = Fault(kind="crash", message="signal 11")
+
+
+def test_an_error_fails_the_job_with_the_traceback_of_the_host_that_had_it():
+    toy = Toy().start()
+    toy.say(0, fault=LINK), toy.say(2, fault=BUG)
+    status = toy.run(1)
+    assert (status.phase, status.epoch) == ("Failed", 1)
+    assert status.message.endswith("ZeroDivisionError")
+
+
+def test_an_error_is_no_verdict_while_a_member_may_be_dead():
+    toy = Toy().start()
+    toy.at(1).frozen = True
+    toy.run(1)
+    toy.say(0, fault=BUG), toy.say(2, fault=BUG)
+    status = toy.run(20)
+    assert (status.phase, status.restarts, status.resizes[0].cause) == ("Running", 0, "SliceLost")
+
+
+def test_a_fault_of_an_old_epoch_is_ignored():
+    toy = Toy().start()
+    toy.kill(0)
+    toy.plan()
+    toy.say(1, fault=BUG), toy.say(2, fault=BUG)
+    assert toy.plan().phase == "Resizing"
+
+
+def test_crashes_restart_in_place_until_the_budget_is_spent():
+    toy = Toy(maxRestarts=2).start()
+    slices = dict(toy.slices)
+    for expected in (1, 2):
+        toy.say(1, fault=CRASH)
+        assert toy.run(2).restarts == expected
+    assert toy.slices == slices
+    toy.say(1, fault=CRASH)
+    assert "signal 11\nGiving up: spec.maxRestarts is 2" in toy.run(2).message
+
+
+@pytest.mark.parametrize(("code", "reason"), [(1, "Error"), (137, "OOMKilled"), (0, "Completed")])
+def test_a_pod_that_the_users_code_takes_down_spends_the_budget(code, reason):
+    toy = Toy().start()
+    toy.kill(1, code, reason=reason)
+    assert toy.plan().restarts == 1
+
+
+def test_success_waits_for_the_other_hosts_to_run_the_rest_of_their_script():
+    toy = Toy().start()
+    toy.say(0, finished=True), toy.say(1, phase="returned")
+    toy.kill(2)
+    assert (toy.plan().phase, toy.status.epoch) == ("Running", 1)
+    toy.say(1, phase="idle")
+    assert toy.plan().phase == "Succeeded"
+
+
+def test_a_finished_job_frees_its_slices_and_is_deleted_after_its_ttl():
+    toy = Toy(ttlSecondsAfterFinished=100).start()
+    toy.say(0, finished=True)
+    toy.plan()
+    assert toy.last.orders.common.ended
+    toy.run(99)
+    assert (toy.slices, toy.last.actions) == ({}, ())
+    toy.run(1)
+    assert toy.last.actions == (Delete("ElasticTrainingJob", "job", "uid"),)
+
+
+def test_a_batch_that_no_allowed_size_divides_fails_the_job():
+    toy = Toy().start()
+    toy.say(0, divides=7, fault=Fault(kind="indivisible", message="no"))
+    assert "pad=True" in toy.plan().message
+
+
+def test_a_notice_becomes_one_event_however_often_it_is_reported():
+    toy = Toy().start()
+    toy.say(0, notices=(Notice(reason="CheckpointDamaged", message="step 30"),))
+    toy.run(5)
+    toy.restart_operator()
+    toy.run(5)
+    assert [event.reason for event in toy.events].count("CheckpointDamaged") == 1
+
+
+def spend(toy, seconds, **shares):
+    """Runs the job while its members report these shares of the time."""
+    for _ in range(seconds):
+        toy.run(1)
+        for record in toy.status.slices:
+            if record.state == "Active":
+                spent = toy.at(record.index).pod.heard.report.spent
+                mine = spent.get(toy.status.epoch, {})
+                mine = mine | {activity: mine.get(activity, 0) + share for activity, share in shares.items()}
+                toy.say(record.index, spent=spent | {toy.status.epoch: mine})
+    toy.plan()
+    return toy.last.live.goodput
+
+
+def test_goodput_sums_to_the_whole_and_survives_an_operator_restart():
+    toy = Toy(slices={"min": 2, "max": 2, "spares": 2})
+    toy.run(1)
+    spend(toy, 45, productive=0.9, saving=0.1)
+    toy.restart_operator()
+    goodput = spend(toy, 55, productive=0.9, saving=0.1)
+    assert goodput.seconds["productive"] == pytest.approx(90, abs=0.1)
+    assert goodput.seconds["saving"] == pytest.approx(10, abs=0.1)
+    assert sum(goodput.seconds.values()) == pytest.approx(goodput.until - START, abs=1e-3)
+    assert goodput.by_time == pytest.approx(90 / 101, abs=0.01)
+    assert goodput.by_chip == pytest.approx(0.45, abs=0.01), "the two spares are charged"
+
+
+def test_a_host_whose_clock_races_cannot_book_more_time_than_has_passed():
+    toy = Toy()
+    toy.run(1)
+    goodput = spend(toy, 30, productive=5)
+    assert sum(goodput.seconds.values()) <= toy.now - START + 0.01
+
+
+def test_time_below_min_is_booked_as_waiting():
+    toy = Toy(slices={"min": 3, "max": 3})
+    toy.run(1)
+    spend(toy, 100, productive=1)
+    toy.room = 2
+    toy.kill(0)
+    toy.run(50)
+    toy.room = 3
+    assert toy.run(2).goodput.seconds["waiting"] == pytest.approx(50, abs=1)

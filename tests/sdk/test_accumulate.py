@@ -1,0 +1,104 @@
+"""The same gradient at every size."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import reslice
+from reslice._mesh import build_mesh
+from reslice.pathways.snapshots import PinnedSnapshots
+from tests.support.worlds import Epoch
+
+RANDOM = np.random.default_rng(0)
+DATA = {"x": RANDOM.normal(size=(70, 5, 16)).astype("f"), "mask": RANDOM.integers(0, 2, (70, 5)).astype("f")}
+PARAMS = {"a": RANDOM.normal(size=(16, 32)).astype("f") / 4, "b": RANDOM.normal(size=32).astype("f")}
+
+
+def by_token(params, rows):
+    return (jax.nn.gelu(rows["x"] @ params["a"]) @ params["b"]) ** 2, rows["mask"]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("slices", [0, 3])
+def test_it_is_the_gradient_of_the_mean_over_real_tokens(slices, exact):
+    gradient = reslice.accumulate(by_token, microbatch=3, exact=exact)
+
+    def main(run):
+        run.restore(lambda: 0)
+        batch, weights = next(run.batches(DATA, global_batch=70, steps=1, pad=True))
+        return jax.jit(gradient)(PARAMS, batch, weights=weights)
+
+    found = (
+        Epoch(slices).run(main) if slices else jax.jit(gradient)(PARAMS, DATA)
+    )  # With no mesh at all, too.
+    expected = jax.value_and_grad(
+        lambda params: jnp.average(by_token(params, DATA)[0], weights=DATA["mask"])
+    )(PARAMS)
+    jax.tree.map(
+        lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=2e-4, atol=1e-5), found, expected
+    )
+
+
+def train(sizes, *, exact, specs):
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-2))
+
+    def with_dropout(params, rows, key):
+        return by_token(params, rows | {"x": rows["x"] * jax.random.bernoulli(key, 0.9, rows["x"].shape)})
+
+    def step(state, batch, weights, key):
+        loss, grads = reslice.accumulate(with_dropout, microbatch=4, exact=exact)(
+            state[0], batch, key, weights
+        )
+        updates, opt_state = optimizer.update(grads, state[1])
+        return (optax.apply_updates(state[0], updates), opt_state), loss
+
+    def main(run):
+        state = run.restore(lambda: (PARAMS, optimizer.init(PARAMS)), specs)
+        train_step = run.jit(step)
+        for batch, weights in run.batches(DATA, global_batch=30, steps=12, pad=True):
+            state, loss = train_step(state, batch, weights, run.key())
+            run.commit(state, loss=loss)
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(state[0])])
+
+    snapshots = PinnedSnapshots(2)
+    for number, size in enumerate(sizes, 1):
+        result = Epoch(size, snapshots=snapshots, stop_at=3 * number if number < len(sizes) else None).run(
+            main
+        )
+    return result
+
+
+@pytest.mark.parametrize("specs", [None, jax.P("fsdp")])
+def test_exact_gives_the_same_bits_after_any_resizes(specs):
+    assert (
+        train([4, 3, 1, 2], exact=True, specs=specs).tobytes()
+        == train([4], exact=True, specs=specs).tobytes()
+    )
+
+
+def test_without_exact_only_rounding_differs_even_with_dropout():
+    np.testing.assert_allclose(
+        train([4, 3, 2], exact=False, specs=None), train([4], exact=False, specs=None), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_memory_on_a_device_does_not_grow_as_the_job_shrinks(exact):
+    def temporary_bytes(slices):
+        mesh = build_mesh(Epoch(slices).slices, {"data": -1})
+        batch = jax.ShapeDtypeStruct((256, 4), "f", sharding=jax.NamedSharding(mesh, jax.P(mesh.axis_names)))
+        wide = lambda w, rows: jnp.tanh(jnp.tanh(rows @ w)[:, :, None] * w[0, :256]).sum((1, 2))  # noqa: E731
+        with jax.set_mesh(mesh):
+            lowered = jax.jit(reslice.accumulate(wide, microbatch=8, exact=exact)).lower(
+                np.ones((4, 1024), "f"), batch
+            )
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(1) <= 1.05 * temporary_bytes(4)
+
+
+def test_a_loss_that_is_a_mean_already_is_refused():
+    with pytest.raises(reslice.ResliceError, match="a loss for each of its 2 rows"):
+        reslice.accumulate(lambda w, rows: (rows * w).mean(), microbatch=2)(1.0, jnp.ones(4))

@@ -1,0 +1,74 @@
+"""Nothing piles up in a process that lives through many snapshots and resizes."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+from reslice.multicontroller.board import BoardClient
+from reslice.multicontroller.child import Release
+from reslice.multicontroller.server import PeerServer
+from reslice.multicontroller.slots import Slot
+from reslice.multicontroller.snapshots import SlotSnapshots
+from reslice.pathways.snapshots import PinnedSnapshots
+from reslice.protocol import Directive
+from reslice_sandbox.sandbox import wait_for
+from tests.support.worlds import Epoch
+
+STATE_BYTES = 1 << 20
+
+
+def usage():
+    gc.collect()
+    process = psutil.Process()
+    return np.array(
+        [process.memory_info().rss, process.num_threads(), process.num_fds(), len(jax.live_arrays())]
+    )
+
+
+def assert_levels_off(snapshots_for):
+    def main(run):
+        state = run.restore(lambda: jnp.zeros(STATE_BYTES // 4))
+        for _ in run.batches(np.zeros(8), global_batch=12, steps=10**6):
+            run.commit(state, loss=1.0)
+
+    for number in range(1, 61):
+        epoch = Epoch(
+            2 + number % 2,
+            per_slice=1,
+            snapshots=snapshots_for(number),
+            stop_at=20 * number,
+            reached=20 * (number - 1),
+        )
+        epoch.run(main, snapshot_every_steps=1)
+        assert sum(event.transfer.kind == "snapshot" for event in epoch.told("copied")) >= 20
+        if number == 10:
+            warm = usage()
+    # One leaked snapshot for each of the last 50 resizes would be 50 copies of the state, or more.
+    wait_for(
+        lambda: all(usage() - warm <= [30 * STATE_BYTES, 2, 2, 0]),
+        f"usage to fall back to {warm} from {usage()}",
+        10,
+    )
+
+
+def test_1000_pinned_snapshots_and_50_resizes_leave_nothing_behind():
+    snapshots = PinnedSnapshots(2)
+    assert_levels_off(lambda _: snapshots)
+
+
+def test_1000_slot_snapshots_and_50_resizes_leave_nothing_behind():
+    slots = [Slot(), Slot()]
+    server = PeerServer("127.0.0.1", slots, lambda: "secret")
+
+    def snapshots_for(epoch):
+        server.board.advance(epoch)
+        directive = Directive(epoch=epoch, secret="secret", leader=server.address, rank=0, slices=(0,))
+        return SlotSnapshots(
+            slots, Release(directive=directive, agent=server.address), BoardClient(directive), on_cpu=True
+        )
+
+    assert_levels_off(snapshots_for)
+    server.close()

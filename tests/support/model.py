@@ -1,0 +1,166 @@
+"""A toy cluster around the real planner: it carries out actions, and its agents obey directives at once."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass, field
+
+from reslice.protocol import Address, Report, Resumed, Transfer
+from reslice_operator.api.status import Status
+from reslice_operator.plan.actions import Create
+from reslice_operator.plan.observed import Exit, Heard, Job, JobSet, Node, Observed, Pod
+from reslice_operator.plan.planner import plan
+from tests.support.manifests import spec as make_spec
+
+START = 1_800_000_000.0
+
+
+@dataclass
+class ToySlice:
+    uid: str
+    avoid: tuple
+    suspended: bool = False
+    pod: Pod | None = None
+    frozen: bool = False
+    history: list = field(default_factory=list)
+
+
+class Toy:
+    """MultiController, with one host to a slice."""
+
+    def __init__(self, room=99, queued=False, **spec):
+        self.spec, self.room, self.queued = make_spec(**spec), room, queued
+        self.now = self.listening_since = START
+        self.status, self.slices, self.events, self.writes = Status(), {}, [], 0
+        self.step, self.last, self.saves_fail = 0, None, False
+        self._ids = itertools.count()
+
+    def observe(self):
+        jobsets = {
+            name: JobSet(
+                name, s.uid, s.suspended, jobs={name: Job(name, s.uid, pods=(s.pod,) if s.pod else ())}
+            )
+            for name, s in self.slices.items()
+        }
+        pods = tuple(s.pod for s in self.slices.values() if s.pod)
+        return Observed("job", "uid", 1, START, jobsets, pods, self.listening_since)
+
+    def plan(self, act=True):
+        self.last = plan(self.spec, self.observe(), self.status, self.now)
+        if self.last.status is not self.status:
+            self.writes += 1
+            self.status = Status.model_validate(self.last.status.to_json())  # As etcd would give it back.
+        self.events += self.last.events
+        for action in self.last.actions if act else ():
+            if isinstance(action, Create):
+                self.slices.setdefault(
+                    action.name, ToySlice(f"js{next(self._ids)}", action.avoid, self.queued)
+                )
+            elif action.kind == "JobSet":
+                del self.slices[action.name]
+        return self.status
+
+    def schedule(self):
+        for s in self.slices.values():
+            if s.suspended or (s.pod and s.pod.node):
+                continue
+            uid = s.pod.uid if s.pod else f"pod{next(self._ids)}"
+            s.pod = Pod(uid, uid, created=self.now, unschedulable=True, blocked="0/3 nodes are available")
+            if sum(bool(other.pod and other.pod.node) for other in self.slices.values()) < self.room:
+                taken = {other.pod.node_name for other in self.slices.values() if other.pod}
+                node = next(f"node{i}" for i in itertools.count() if f"node{i}" not in taken)
+                report = Report(job="uid", ready=True, address=Address(host=uid, port=1))
+                s.pod = Pod(
+                    uid,
+                    uid,
+                    0,
+                    self.now,
+                    node,
+                    self.now,
+                    True,
+                    node=Node(node, node),
+                    heard=Heard(report, self.now),
+                )
+
+    def agents_obey(self, train=True):
+        live = [s for s in self.slices.values() if s.pod and s.pod.running and not s.frozen]
+        orders = self.last.orders if self.last else None
+        whole = orders and orders.ranks and set(orders.ranks) <= {s.pod.uid for s in live}
+        whole = whole and not any(
+            s.pod.heard and s.pod.heard.report.fault and s.pod.heard.report.epoch == orders.epoch
+            for s in live
+        )
+        before = self.step
+        self.step += bool(whole and train and orders.common and not orders.common.save)
+        for s in live:
+            report = s.pod.heard.report if s.pod.heard else s.history[-1]
+            directive = orders.for_pod(s.pod.uid) if orders and s.pod.uid in orders.admitted else None
+            changes = {}
+            if directive and directive.epoch > report.epoch:
+                changes = {
+                    "epoch": directive.epoch,
+                    "phase": "idle",
+                    "resumed": None,
+                    "fault": None,
+                    "step": None,
+                }
+            if directive and whole and directive.rank is not None:
+                if directive.save and self.saves_fail:
+                    changes |= {"phase": "paused", "step": self.step, "save_error": "disk full"}
+                elif directive.save:
+                    save = Transfer(kind="save", step=self.step, gigabytes=1, seconds=1)
+                    changes |= {"phase": "paused", "step": self.step, "save": save}
+                elif train:
+                    resumed = changes.get("resumed", report.resumed) or Resumed(
+                        step=before, source="snapshot"
+                    )
+                    changes |= {"phase": "step", "step": self.step, "resumed": resumed}
+            s.history = [report.model_copy(update=changes)]
+            fault_at = s.pod.heard.fault_at if s.pod.heard and s.history[0].fault else None
+            s.pod = dataclasses.replace(s.pod, heard=Heard(s.history[0], self.now, fault_at))
+
+    def run(self, seconds=1.0, train=True):
+        for _ in range(round(seconds * 4)):
+            self.now += 0.25
+            self.schedule()
+            self.agents_obey(train)
+            self.plan()
+        return self.status
+
+    def start(self):
+        self.run(self.spec.slices.settle_seconds * 7 + 2)  # Long enough for no loss to count as a flap.
+        return self
+
+    def at(self, index):
+        return self.slices[next(s.name for s in self.status.slices if s.index == index and not s.ended)]
+
+    def change_pod(self, index, **changes):
+        self.at(index).pod = dataclasses.replace(self.at(index).pod, **changes)
+
+    def change_node(self, index, **changes):
+        self.change_pod(index, node=dataclasses.replace(self.at(index).pod.node, **changes))
+
+    def say(self, index, **changes):
+        report = self.at(index).pod.heard.report.model_copy(update=changes)
+        self.change_pod(index, heard=Heard(report, self.now, self.now if report.fault else None))
+
+    def kill(self, index, code=137, **why):
+        self.change_pod(index, exit=Exit(code, **why), running=False)
+
+    def restart_operator(self):
+        self.listening_since, self.last = self.now, None
+        for s in self.slices.values():
+            if s.pod and s.pod.heard:
+                s.history, s.pod = [s.pod.heard.report], dataclasses.replace(s.pod, heard=None)
+
+    def edit(self, **changes):
+        slices = self.spec.slices.but(**changes.pop("slices", {}))
+        self.spec = self.spec.but(slices=slices, **changes)
+
+    def states(self):
+        return [record.state for record in self.status.slices if not record.ended]
+
+    def sizes(self):
+        return [(resize.from_, resize.to) for resize in self.status.resizes]
+
+    def condition(self, kind):
+        return next(condition for condition in self.status.conditions if condition.type == kind)

@@ -1,0 +1,168 @@
+"""The training script of the end-to-end tests: tiny, but with every kind of state, and a record of each step.
+
+It takes a directory and its options as JSON. Files in the directory steer it:
+`finish` ends the loop; `hold-<point>` blocks at that point; `raise`, `nan` and `nan-once` inject faults.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import reslice
+
+ROWS, WIDTH = 101, 12
+
+
+@dataclass(frozen=True)
+class Options:
+    batch: int = 24
+    steps: int = 10**6
+    pad: bool = False
+    exact: bool = False
+    sharding: str | None = None
+    pace: float = 0.03
+    ballast: int = 8
+    stream: bool = False
+
+
+def dataset():
+    features = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)
+    return {"id": np.arange(ROWS, dtype=np.int32), "x": features, "y": np.sin(features.sum(1))}
+
+
+class Stream:
+    """The same rows as `run.batches` gives, from an iterator."""
+
+    def __init__(self, batch):
+        self.batch, self.position, self.data = batch, 0, dataset()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        rows = np.arange(self.position, self.position + self.batch) % ROWS
+        self.position += self.batch
+        return {name: column[rows] for name, column in self.data.items()}
+
+    def get_state(self):
+        return {"position": self.position}
+
+    def set_state(self, state):
+        self.position = state["position"]
+
+
+def loss_fn(params, rows, key):
+    hidden = jnp.tanh(rows["x"] @ params["w"]) * (1 + 0.1 * jnp.sign(jax.random.uniform(key, (WIDTH,)) - 0.5))
+    return (hidden @ params["v"] - rows["y"]) ** 2
+
+
+def digest(params):
+    return hashlib.sha256(np.asarray(params).tobytes()).hexdigest()[:16]
+
+
+def train(run, directory, options):
+    def hold(point):
+        if (directory / f"hold-{point}").exists():
+            (directory / f"held-{point}-{os.getpid()}").touch()
+            while (directory / f"hold-{point}").exists():
+                time.sleep(0.02)
+
+    def init():
+        hold("restore")
+        weights = np.random.default_rng(1).normal(size=(WIDTH + 1, WIDTH)).astype(np.float32) / 4
+        return {
+            "params": {"w": jnp.asarray(weights[1:]), "v": jnp.asarray(weights[0])},
+            "uses": jnp.zeros(ROWS, jnp.int32),
+            "key": jax.random.wrap_key_data(jnp.array([1, 2], jnp.uint32)),
+            "half": jnp.zeros(options.ballast, jnp.bfloat16),
+            "count": 0,
+        }
+
+    def step(state, batch, weights, key, flags):
+        hold("compile")
+        gradient = reslice.accumulate(loss_fn, microbatch=2, exact=options.exact)
+        loss, grads = gradient(state["params"], batch, key, weights)
+        rate = 0.05 / (1 + state["count"] / 64)
+        params = jax.tree.map(lambda p, g: p - rate * g, state["params"], grads)
+        real = jnp.ones_like(batch["id"]) if weights is None else weights.astype(jnp.int32)
+        state = {
+            "params": params,
+            "uses": state["uses"].at[batch["id"]].add(real),
+            "key": jax.random.wrap_key_data(jax.random.key_data(state["key"]) + jax.random.key_data(key)),
+            "half": (state["half"] + 1) % 7,
+            "count": state["count"] + 1,
+        }
+        seen = {
+            "loss": jnp.where(flags[:, 1].any(), jnp.nan, loss),
+            "finish": flags[:, 0].any(),
+            "rows": batch["id"],
+            "rate": rate,
+            "key": jax.random.key_data(key),
+            "stateKey": jax.random.key_data(state["key"]),
+            "half": state["half"][0].astype(jnp.float32),
+            "uses": state["uses"],
+            "params": jnp.concatenate([params["w"].ravel(), params["v"]]),
+        }
+        return state, jax.lax.with_sharding_constraint(seen, P())
+
+    def flags():
+        """Every host has a say, and the step combines them, so that all ranks act alike."""
+        poison = [directory / "nan", directory / "nan-once"]
+        nan = any(path.exists() and path.read_text() == str(run.step + 1) for path in poison)
+        if nan and poison[1].exists() and run.is_leader:
+            poison[1].unlink()
+        mine = np.tile([(directory / "finish").exists(), nan], (12, 1))
+        return jax.make_array_from_callback(mine.shape, NamedSharding(run.mesh, P("slice")), mine.__getitem__)
+
+    params = {"fsdp": P("fsdp"), "across": P("slice"), None: P()}[options.sharding]
+    state = run.restore(init, {"params": params, "uses": P(), "key": P(), "half": P(), "count": P()})
+    train_step = run.jit(step, donate_argnums=0)
+    if options.stream:
+        batches = map(run.shard, run.track("data", Stream(options.batch)))
+    else:
+        batches = run.batches(dataset(), global_batch=options.batch, steps=options.steps, pad=options.pad)
+    for item in batches:
+        time.sleep(options.pace)
+        hold(f"step-{jax.process_index()}")
+        if (directory / "raise").exists():
+            raise jax.errors.JaxRuntimeError((directory / "raise").read_text())
+        if (directory / "hold-eval").exists():
+            with run.phase("eval", timeout=60):
+                hold("eval")
+        state, seen = train_step(state, *(item if options.pad else (item, None)), run.key(), flags())
+        seen = jax.tree.map(np.asarray, seen)
+        if run.is_leader:
+            entry = {name: value.tolist() for name, value in seen.items()} | {
+                "params": digest(seen["params"])
+            }
+            meshes = {array.sharding.mesh for array in jax.live_arrays() if hasattr(array.sharding, "mesh")}
+            stale = sum(not set(mesh.devices.flat) <= set(run.mesh.devices.flat) for mesh in meshes)
+            entry["rows"] = entry["rows"][: options.batch]
+            entry |= {
+                "step": run.step + 1,
+                "slices": run.slice_count,
+                "pid": os.getpid(),
+                "staleMeshes": stale,
+            }
+            with (directory / "steps.jsonl").open("a") as log:
+                log.write(json.dumps(entry) + "\n")
+        run.commit(state, loss=seen["loss"])
+        if seen["finish"]:
+            break
+
+
+main = reslice.elastic(mesh={"fsdp": -1}, seed=7)(train)
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Options(**json.loads(sys.argv[2])))
+    print("after main")

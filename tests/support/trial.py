@@ -1,0 +1,238 @@
+"""One run of the probe on the sandbox, on nodes of its own."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from reslice_operator.api.accelerators import shape_of
+from reslice_operator.api.model import parse_time
+from reslice_operator.kube.client import EVENTS, NODES, PODS, TRAINING_JOBS
+from reslice_sandbox import SandboxError
+from reslice_sandbox.faults import JobHandle, process_id
+from reslice_sandbox.sandbox import wait_for
+from tests.support import probe
+from tests.support.manifests import manifest
+
+_NOISE = re.compile(r"snapshot of|Gloo] Rank|^ +(@|[~^]+$)")
+_NUMBERS = itertools.count()
+
+
+def read_steps(directory):
+    path = directory / "steps.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def uninterrupted(options, steps):
+    """The same script in this process, with no operator."""
+    with tempfile.TemporaryDirectory() as name:
+        plain = dataclasses.replace(
+            options, steps=steps, pace=0, sharding=None, stream=False, ballast=8, pad=True
+        )
+        probe.main(Path(name), plain)
+        return read_steps(Path(name))
+
+
+class Trial(JobHandle):
+    def __init__(
+        self, sandbox, directory, *, slices=(2, 3), room=None, options=None, checkpoint=None, **spec
+    ):
+        """`slices` is min, max and spares. `room` is how many slices there are nodes for."""
+        super().__init__(sandbox, f"trial-{next(_NUMBERS)}")
+        bounds = dict(zip(("min", "max", "spares"), slices, strict=False)) | {"settleSeconds": 60}
+        self.directory, self.options = directory, probe.Options(**(options or {}))
+        self.checkpoints = directory / "checkpoints"
+        command = spec.pop("command", ["python", probe.__file__, str(directory), json.dumps(options or {})])
+        container = spec.get("container", {})
+        flags = {
+            "name": "XLA_FLAGS",
+            "value": os.environ.get("XLA_FLAGS", ""),
+        }  # As for the uninterrupted run.
+        spec["container"] = container | {"env": [flags, *container.get("env", ())]}
+        selector = {"trial": self.name}
+        if spec.get("runtime") == "Pathways":
+            spec["pathways"] = {"workerNodeSelector": selector}
+        else:
+            spec["pod"] = {"nodeSelector": selector} | spec.get("pod", {})
+        if checkpoint is not None:
+            spec["checkpoint"] = {"directory": str(self.checkpoints)} | checkpoint
+        labels = spec.pop("labels", {})
+        self.manifest = manifest(
+            self.name, command, **{"slices": bounds, "snapshot": {"everySteps": 5}} | spec
+        )
+        self.manifest["metadata"]["labels"] = labels
+        written = self.manifest["spec"]
+        shape = shape_of(written["accelerator"], written.get("hostsPerSlice"), written.get("devicesPerHost"))
+        self._shape, self._pools = dataclasses.replace(shape, selectors={**shape.selectors, **selector}), 0
+        self.add_room(sum(slices[1:]) if room is None else room)
+        self.create()
+
+    def create(self):
+        self.sandbox.request("POST", TRAINING_JOBS.path(self.namespace), self.manifest)
+        self._starting = True
+
+    def delete(self):
+        self.sandbox.kubectl("delete", "etj", self.name, "--ignore-not-found")
+
+    def close(self):
+        self.delete()
+        self.sandbox.request("DELETE", f"{NODES.path()}?labelSelector=trial={self.name}")
+        self.sandbox.request(
+            "DELETE",
+            f"{PODS.path(self.namespace)}?labelSelector=reslice.dev/job={self.name}&gracePeriodSeconds=0",
+        )
+
+    def created(self):
+        return parse_time(self.resource()["metadata"]["creationTimestamp"])
+
+    def add_room(self, slices):
+        for _ in range(slices):
+            self.sandbox.add_slice(f"{self.name}-pool{self._pools}", self._shape)
+            self._pools += 1
+
+    def nodes(self):
+        return [
+            n["metadata"]["name"]
+            for n in self.sandbox.request("GET", f"{NODES.path()}?labelSelector=trial={self.name}")["items"]
+        ]
+
+    def cordon(self, cordoned=True):
+        for node in self.nodes():
+            self.sandbox.request("PATCH", NODES.path(name=node), {"spec": {"unschedulable": cordoned}})
+
+    def until(self, condition, what="the job", timeout=90):
+        """Waits for a status that satisfies the condition, and returns it."""
+
+        def check():
+            status = self.status()
+            if self._starting and status.epoch:  # It started whole. From now on, slices join at once.
+                self._starting = False
+                self.edit({"slices": {"settleSeconds": 0}})
+            if condition(status):
+                return status
+            if status.finished:
+                raise SandboxError(f"the job ended while waiting for {what}")
+            return None
+
+        try:
+            return wait_for(check, what, timeout)
+        except SandboxError as error:
+            pytest.fail(f"{error}\n{self.post_mortem()}", pytrace=False)
+
+    def post_mortem(self):
+        status = self.status()
+        slices = [(record.index, record.state, record.reason) for record in status.slices]
+        summary = [
+            status.phase,
+            status.message[-1500:],
+            status.epoch,
+            status.step,
+            slices,
+            status.control.but(strikes=()),
+        ]
+        logs = sorted(
+            (self.sandbox.config.directory / "pods").glob(f"{self.name}-*/trainer.log"),
+            key=lambda p: p.stat().st_mtime,
+        )
+        tails = [
+            [line for line in log.read_text().splitlines() if not _NOISE.search(line)][-10:]
+            for log in logs[-4:]
+        ]
+        return "\n".join([*map(str, summary), *("\n".join(["== log", *tail]) for tail in tails)])
+
+    def training(self, size, *, spares=0):
+        """Waits until this many slices train steadily, past a step that is new."""
+        last = len(self.steps())
+
+        def steady(status):
+            states = [record.state for record in status.slices]
+            settled = (
+                status.phase == "Running"
+                and states.count("Active") == size
+                and states.count("Spare") >= spares
+            )
+            return settled and len(self.steps()) > last + 2
+
+        return self.until(steady, f"{size} slices to train")
+
+    def resize(self, action):
+        """Does something, and returns the resize that follows."""
+        before = self.status().resize_count
+        action()
+        status = self.until(lambda status: status.resize_count > before, "a resize")
+        return status.resizes[before - status.resize_count]
+
+    def finish(self):
+        (self.directory / "finish").touch()
+        status = self.until(lambda status: status.finished, "the end")
+        assert status.phase == "Succeeded", self.post_mortem()
+        return status
+
+    def failure(self):
+        status = self.until(lambda status: status.finished, "the job to fail")
+        assert status.phase == "Failed"
+        return status
+
+    def hold(self, point):
+        for stale in self.directory.glob(f"held-{point}-*"):
+            stale.unlink()
+        (self.directory / f"hold-{point}").touch()
+
+    def await_held(self, point):
+        self.until(lambda _: any(self.directory.glob(f"held-{point}-*")), f"the script to reach {point}")
+
+    def let_go(self, point):
+        (self.directory / f"hold-{point}").unlink()
+
+    def steps(self):
+        return read_steps(self.directory)
+
+    def events(self, reason):
+        path = f"{EVENTS.path(self.namespace)}?fieldSelector=involvedObject.name={self.name},reason={reason}"
+        return [event["message"] for event in self.sandbox.request("GET", path)["items"]]
+
+    def log(self, pod):
+        return self.sandbox.read(
+            f"{PODS.path(self.namespace, pod['metadata']['name'])}/log?container=trainer"
+        )
+
+    def saved_steps(self):
+        return sorted(int(path.parent.name) for path in self.checkpoints.glob("[0-9]*/reslice.json"))
+
+    def trainer(self, index):
+        """The agent's older child; the younger is the standby."""
+        return min(
+            psutil.Process(process_id(self.hosts(index)[0])).children(),
+            key=lambda child: (child.create_time(), child.pid),
+        )
+
+    def assert_same_experiment(self):
+        """Every step that was ever taken, replays included, is the step of a run that nothing interrupted."""
+        taken = [entry for entry in self.steps() if not np.isnan(entry["loss"])]
+        plain = uninterrupted(self.options, max(entry["step"] for entry in taken))
+        assert {entry["step"] for entry in taken} == {entry["step"] for entry in plain}
+        for entry in taken:
+            expected, step = plain[entry["step"] - 1], entry["step"]
+            for name in ("rows", "rate", "key", "stateKey", "half", "uses"):
+                assert entry[name] == expected[name], f"{name} differs at step {step}"
+            assert entry["rows"] == [
+                row % probe.ROWS for row in range((step - 1) * self.options.batch, step * self.options.batch)
+            ]
+            assert (
+                entry["uses"]
+                == np.bincount(
+                    np.arange(step * self.options.batch) % probe.ROWS, minlength=probe.ROWS
+                ).tolist()
+            )
+            assert entry["loss"] == pytest.approx(expected["loss"], abs=1e-4), (
+                f"the loss differs at step {step}"
+            )
+            if self.options.exact:
+                assert entry["params"] == expected["params"], f"the parameters differ at step {step}"

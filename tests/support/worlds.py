@@ -1,0 +1,44 @@
+"""Epochs in this process, on groups of its eight CPU devices, with the real Pathways snapshots."""
+
+import jax
+
+from reslice._local import LocalWorld
+from reslice._run import enter
+from reslice._script import Script
+from reslice._settings import Settings
+from reslice.protocol import Directive
+
+
+class Paused(Exception):
+    pass
+
+
+class Epoch(LocalWorld):
+    def __init__(self, slices, *, per_slice=2, snapshots=None, stop_at=None, save=False, **directive):
+        """`slices` is a count, or the indexes of the slices."""
+        indexes = range(slices) if isinstance(slices, int) else slices
+        self.slices = [jax.devices()[index * per_slice :][:per_slice] for index in indexes]
+        self.directive = Directive(**{"epoch": 1} | directive)
+        self.snapshots, self.events, self._stop_at, self._save = snapshots, [], stop_at, save
+
+    def tell(self, event):
+        self.events.append(event)
+
+    def should_stop(self, step):
+        return step == self._stop_at
+
+    def should_save(self):
+        return self._save
+
+    def pause(self):
+        raise Paused
+
+    def told(self, kind):
+        return [event for event in self.events if event.type == kind]
+
+    def run(self, main, mesh=None, **settings):
+        """Returns what `main` does, or None if it was paused."""
+        try:
+            return enter(Script(main, mesh or {"fsdp": -1}, 0, Settings(job_created=1, **settings)), self)
+        except Paused:
+            return None
