@@ -29,9 +29,7 @@ class Cluster:
         except ApiError as error:
             if error.status == 404 and "page not found" in str(error):
                 raise CliError("Reslice is not installed in this cluster") from None
-            raise CliError(
-                str(error).strip() + (f" in namespace {self.namespace}" * (error.status == 404))
-            ) from None
+            raise CliError(str(error).strip() + (f" in namespace {self.namespace}" * (error.status == 404))) from None
 
     def job(self, name: str) -> Job:
         return Job.of(self.request("GET", TRAINING_JOBS.path(self.namespace, quote(name, safe=""))))
@@ -50,15 +48,11 @@ def connect(kubeconfig: str | None, context: str | None, namespace: str | None) 
             contexts, current = config.list_kube_config_contexts(paths)
             chosen = next((c for c in contexts if c["name"] == context), None) if context else current
             if chosen is None:
-                raise ValueError(
-                    f"it has no context {context!r}, only {', '.join(c['name'] for c in contexts)}"
-                )
+                raise ValueError(f"it has no context {context!r}, only {', '.join(c['name'] for c in contexts)}")
             kube = runner.run(Kube.connect(paths, context))
         except Exception as error:  # The client has no one type for a bad kubeconfig.
             raise CliError(f"cannot use the kubeconfig {paths}: {error}") from None
         try:
-            yield Cluster(
-                quote(namespace or chosen["context"].get("namespace") or "default", safe=""), kube, runner
-            )
+            yield Cluster(quote(namespace or chosen["context"].get("namespace") or "default", safe=""), kube, runner)
         finally:
             runner.run(kube.close())

@@ -53,12 +53,8 @@ def drill(
     context: typer.Context,
     job: JobName,
     index: Annotated[int | None, typer.Option("--slice", help="Which slice; the last by default.")] = None,
-    warned: Annotated[
-        bool, typer.Option("--warn", help="Give it a grace period, as a preemption does.")
-    ] = False,
-    below_min: Annotated[
-        bool, typer.Option("--below-min", help="Even if too few slices would be left.")
-    ] = False,
+    warned: Annotated[bool, typer.Option("--warn", help="Give it a grace period, as a preemption does.")] = False,
+    below_min: Annotated[bool, typer.Option("--below-min", help="Even if too few slices would be left.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the recovery.")] = 600,
     namespace: Namespace = None,
@@ -71,7 +67,8 @@ def drill(
 
     with _connect(context, kubeconfig, kube_context, namespace) as cluster:
         victim = pick_victim(cluster.job(job), index, below_min=below_min)
-        how = f"slice {victim.index} ({victim.name}) of {cluster.namespace}/{job}, {'with' if warned else 'without'} warning"
+        manner = "with a warning" if warned else "abruptly"
+        how = f"slice {victim.index} ({victim.name}) of {cluster.namespace}/{job}, {manner}"
         if not yes:
             err.print(f"Remove {how}? [y/N] ", end="", soft_wrap=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
@@ -100,9 +97,7 @@ def drill(
 def report(
     context: typer.Context,
     job: JobName,
-    file: Annotated[
-        Path | None, typer.Option("--file", "-f", help="Where to write it; JOB.html by default.")
-    ] = None,
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="Where to write it; JOB.html by default.")] = None,
     namespace: Namespace = None,
     kube_context: KubeContext = None,
     kubeconfig: Kubeconfig = None,

@@ -43,9 +43,7 @@ def run(runtime: str) -> Outcome:
             job = _tell_story(sandbox, runtime, directory)
         finally:
             sandbox.down()
-        err.print(
-            f"Training the same {job.status.step} steps again, with no operator and no interruption ..."
-        )
+        err.print(f"Training the same {job.status.step} steps again, with no operator and no interruption ...")
         return Outcome(job, _difference(directory, job.status.step))
 
 
@@ -84,9 +82,7 @@ def _tell_story(sandbox: Sandbox, runtime: str, directory: Path) -> Job:
         )
         err.print("Killing slice 0 with SIGKILL ...")
         handle.kill(0)
-        grown = until(
-            lambda s: s.resizes and s.resizes[-1].cause == "Growth" and s.resizes[-1].to == 3, "growth"
-        )
+        grown = until(lambda s: s.resizes and s.resizes[-1].cause == "Growth" and s.resizes[-1].to == 3, "growth")
         # The script reads the last step from a file. It lies far enough ahead for every rank to see it in time.
         (directory / "next").write_text(
             str(max(_losses(directory / "elastic"), default=grown.status.step) + _STEPS_BETWEEN)
@@ -107,9 +103,7 @@ def _losses(path: Path) -> dict[int, list[float]]:
 def _difference(directory: Path, steps: int) -> float:
     env = {name: value for name, value in os.environ.items() if not name.startswith(("RESLICE_", "JAX_"))}
     command = [sys.executable, str(bundled(_SCRIPT)), f"--steps={steps}", f"--losses={directory / 'plain'}"]
-    result = subprocess.run(
-        tethered(command), env=env | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True
-    )
+    result = subprocess.run(tethered(command), env=env | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
     if result.returncode:
         raise CliError(f"the uninterrupted run failed: {result.stderr}")
     elastic, plain = _losses(directory / "elastic"), _losses(directory / "plain")

@@ -114,12 +114,8 @@ class _Builder:
 
 
 def parse(name: str, text: str) -> list[Any]:
-    if text.lstrip().startswith(
-        "{"
-    ):  # Where JSON is not quite YAML: tabs, surrogate pairs, several documents.
-        text = _SURROGATES.sub(
-            lambda pair: pair[0] if len(pair[0]) == 2 else json.loads(f'"{pair[0]}"'), text
-        )
+    if text.lstrip().startswith("{"):  # Where JSON is not quite YAML: tabs, surrogate pairs, several documents.
+        text = _SURROGATES.sub(lambda pair: pair[0] if len(pair[0]) == 2 else json.loads(f'"{pair[0]}"'), text)
         text = re.sub(r"(?m)(?<=\})(\s*)^\{", r"\1--- {", text.replace("\t", " "))
     try:
         return list(_Builder(name, yaml.parse(text, _PARSER)).documents())

@@ -55,22 +55,14 @@ def await_verdict(cluster: Cluster, before: Job, *, warned: bool, timeout: float
         if resize := next((r for r in new if r.cause in ("SliceLost", "SliceWarned")), None):
             return _judge(job, resize, warned)
         if job.status.finished:
-            return Verdict(
-                False, f"the job ended ({job.status.phase}) before it had recovered: {job.message}"
-            )
+            return Verdict(False, f"the job ended ({job.status.phase}) before it had recovered: {job.message}")
         if time.monotonic() > deadline:
-            return Verdict(
-                False, f"no recovery within {timeout:g} s; the job is {job.status.phase}: {job.message}"
-            )
+            return Verdict(False, f"no recovery within {timeout:g} s; the job is {job.status.phase}: {job.message}")
         time.sleep(0.2)
 
 
 def _judge(job: Job, resize: Resize, warned: bool) -> Verdict:
     if resize.steps_lost is None:
-        return Verdict(
-            True, "the operator dropped the slice; a selfManaged script does not report the cost", resize
-        )
+        return Verdict(True, "the operator dropped the slice; a selfManaged script does not report the cost", resize)
     allowed = 0 if warned else 2 * job.spec.snapshot.every_steps  # One interval, and the copy in flight.
-    return Verdict(
-        resize.steps_lost <= allowed, f"{resize.steps_lost} steps lost, of {allowed} allowed", resize
-    )
+    return Verdict(resize.steps_lost <= allowed, f"{resize.steps_lost} steps lost, of {allowed} allowed", resize)

@@ -15,9 +15,7 @@ File = Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON; - for s
 
 
 def _print_problems(file: str, jobs: list[manifest.Checked]) -> None:
-    for problem in sorted(
-        (problem for job in jobs for problem in job.problems), key=lambda problem: problem.line
-    ):
+    for problem in sorted((problem for job in jobs for problem in job.problems), key=lambda problem: problem.line):
         place = f"{files.display_name(file)}:{problem.line}: {'warning: ' * problem.warning}{problem.field}"
         err.print(plain(f"{place}: {problem.message}"), soft_wrap=True)
 
@@ -27,18 +25,14 @@ def validate(context: typer.Context, file: File, namespace: Namespace = None, ou
     jobs = manifest.check_file(file)
     valid = all(job.spec for job in jobs)
     if wants_json(context, output):
-        print_json(
-            {"valid": valid, "problems": [asdict(problem) for job in jobs for problem in job.problems]}
-        )
+        print_json({"valid": valid, "problems": [asdict(problem) for job in jobs for problem in job.problems]})
     else:
         _print_problems(file, jobs)
         for job in jobs:
             if spec := job.spec:
-                size = f"{spec.slices.min} to {spec.slices.max} slices of {spec.accelerator}, {spec.slices.spares} spares"
-                out.print(
-                    f"{job.name} is valid: {spec.runtime}, {size}, {spec.slices.total * spec.shape.hosts} hosts in all",
-                    soft_wrap=True,
-                )
+                slices, hosts = spec.slices, spec.slices.total * spec.shape.hosts
+                size = f"{slices.min} to {slices.max} slices of {spec.accelerator}, {slices.spares} spares"
+                out.print(f"{job.name} is valid: {spec.runtime}, {size}, {hosts} hosts in all", soft_wrap=True)
     raise typer.Exit(0 if valid else 1)
 
 
@@ -53,6 +47,4 @@ def render(context: typer.Context, file: File, namespace: Namespace = None, outp
     if wants_json(context, output):
         print_json({"apiVersion": "v1", "kind": "List", "items": rendered})
     else:
-        print(
-            yaml.safe_dump_all(json.loads(json.dumps(rendered)), sort_keys=False), end=""
-        )  # Copied, to drop aliases.
+        print(yaml.safe_dump_all(json.loads(json.dumps(rendered)), sort_keys=False), end="")  # Copied, to drop aliases.

@@ -39,6 +39,5 @@ class Job:
     @property
     def message(self) -> str:
         return (
-            self.status.message
-            or "no operator has picked this job up; check that it runs, and watches this namespace"
+            self.status.message or "no operator has picked this job up; check that it runs, and watches this namespace"
         )

@@ -12,9 +12,7 @@ from reslice_cli.output import plain
 from reslice_cli.simulation.command import command as simulate
 from reslice_sandbox import SandboxError
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 sandbox = typer.Typer(no_args_is_help=True, help="Run a local cluster.", rich_markup_mode=None)
 
 

@@ -21,25 +21,68 @@ from reslice_operator.plan.fleet import jobset_name
 _TEXT, _OPEN = {"type": "string"}, {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 _LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _LABEL_KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL}")
+_PLAIN_METADATA = (
+    "name",
+    "generateName",
+    "uid",
+    "resourceVersion",
+    "selfLink",
+    "creationTimestamp",
+    "deletionTimestamp",
+)
 _METADATA = {
-    **dict.fromkeys(
-        "name generateName uid resourceVersion selfLink creationTimestamp deletionTimestamp".split(), _TEXT
-    ),
-    **dict.fromkeys(("generation", "deletionGracePeriodSeconds"), {"type": "integer"}),
-    **dict.fromkeys(("ownerReferences", "managedFields"), {"type": "array", "items": _OPEN}),
+    **dict.fromkeys(_PLAIN_METADATA, _TEXT),
+    **{name: {"type": "integer"} for name in ("generation", "deletionGracePeriodSeconds")},
+    **{name: {"type": "array", "items": _OPEN} for name in ("ownerReferences", "managedFields")},
     "namespace": _TEXT | {"pattern": "^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?$"},
     "finalizers": {"type": "array", "items": _TEXT},
     "labels": {"type": "object", "additionalProperties": _TEXT | {"pattern": f"^({_LABEL})?$"}},
     "annotations": {"type": "object", "additionalProperties": _TEXT},
 }
-_COMMON_POD_FIELDS = (
-    "affinity containers initContainers imagePullSecrets nodeSelector priorityClassName securityContext"
-    " serviceAccount serviceAccountName terminationGracePeriodSeconds tolerations volumes hostNetwork hostname"
-    " args command env envFrom image imagePullPolicy name nodeName ports resources resourceClaims volumeMounts"
-    " volumeDevices workingDir ephemeralContainers hostUsers hostPID hostIPC hostAliases priority"
-    " runtimeClassName schedulerName terminationMessagePath terminationMessagePolicy automountServiceAccountToken"
-    " hostnameOverride preemptionPolicy activeDeadlineSeconds"
-).split()
+_COMMON_POD_FIELDS = [
+    "affinity",
+    "containers",
+    "initContainers",
+    "imagePullSecrets",
+    "nodeSelector",
+    "priorityClassName",
+    "securityContext",
+    "serviceAccount",
+    "serviceAccountName",
+    "terminationGracePeriodSeconds",
+    "tolerations",
+    "volumes",
+    "hostNetwork",
+    "hostname",
+    "args",
+    "command",
+    "env",
+    "envFrom",
+    "image",
+    "imagePullPolicy",
+    "name",
+    "nodeName",
+    "ports",
+    "resources",
+    "resourceClaims",
+    "volumeMounts",
+    "volumeDevices",
+    "workingDir",
+    "ephemeralContainers",
+    "hostUsers",
+    "hostPID",
+    "hostIPC",
+    "hostAliases",
+    "priority",
+    "runtimeClassName",
+    "schedulerName",
+    "terminationMessagePath",
+    "terminationMessagePolicy",
+    "automountServiceAccountToken",
+    "hostnameOverride",
+    "preemptionPolicy",
+    "activeDeadlineSeconds",
+]
 
 
 @dataclass(frozen=True)
@@ -108,9 +151,7 @@ def _metadata_problems(metadata: Mapping) -> Iterator[Problem]:
     for section in ("labels", "annotations"):
         for key in metadata.get(section) or ():
             if not _LABEL_KEY.fullmatch(key if section == "labels" else key.lower()):
-                yield Problem(
-                    metadata[section].lines[key], f"metadata.{section}", f"{key!r} is not a valid key"
-                )
+                yield Problem(metadata[section].lines[key], f"metadata.{section}", f"{key!r} is not a valid key")
 
 
 def _rule_problems(written: Mapping, spec: Spec) -> Iterator[Problem]:
@@ -131,9 +172,7 @@ def _likely_typos(pod: Mapping) -> Iterator[Problem]:
     for place in (pod, *pod["containers"]):
         for key in place:
             if key not in _COMMON_POD_FIELDS and (hint := suggestion(key, _COMMON_POD_FIELDS, cutoff=0.8)):
-                yield Problem(
-                    place.lines[key], "spec.template", f"{key!r} may be misspelt{hint}", warning=True
-                )
+                yield Problem(place.lines[key], "spec.template", f"{key!r} may be misspelt{hint}", warning=True)
 
 
 def jobsets(checked: Checked, spec: Spec, namespace: str | None) -> list[Json]:

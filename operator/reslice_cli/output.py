@@ -33,9 +33,7 @@ def table(*headers: str, title: str | None = None) -> Table:
         show_edge=False,
     )
     for header in headers:
-        made.add_column(
-            header.lstrip(">"), justify="right" if header.startswith(">") else "left", overflow="fold"
-        )
+        made.add_column(header.lstrip(">"), justify="right" if header.startswith(">") else "left", overflow="fold")
     return made
 
 

@@ -64,9 +64,7 @@ def demo(
         Runtime, typer.Option(help="With pathways, the slices are simulated.")
     ] = Runtime.MultiController,
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
-    report: Annotated[Path, typer.Option(help="Where to write the HTML report.")] = Path(
-        "reslice-report.html"
-    ),
+    report: Annotated[Path, typer.Option(help="Where to write the HTML report.")] = Path("reslice-report.html"),
 ) -> None:
     """Train on three local slices, kill one, grow back, and compare with an uninterrupted run."""
     tools.require_supported_platform()

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from rich.console import Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -30,25 +31,20 @@ def _loss(job: Job) -> str:
 
 
 def resize_table(resizes: Sequence[Resize]) -> Table:
-    rows = table(
-        ">Step", "Slices", "Cause", "From", ">Lost", ">Detect", ">Swap", ">Resume", ">Total", title="Resizes"
-    )
+    rows = table(">Step", "Slices", "Cause", "From", ">Lost", ">Detect", ">Swap", ">Resume", ">Total", title="Resizes")
     for r in resizes:
         parts = (r.seconds.detect, r.seconds.swap, r.seconds.resume, r.seconds.total) if r.seconds else ()
         lost = "-" if r.steps_lost is None else str(r.steps_lost)
-        rows.add_row(
-            str(r.step), f"{r.from_} → {r.to}", r.cause, r.restored_from or "-", lost, *map(duration, parts)
-        )
+        rows.add_row(str(r.step), f"{r.from_} → {r.to}", r.cause, r.restored_from or "-", lost, *map(duration, parts))
     return rows
 
 
 def detail(job: Job) -> RenderableType:
     status, goodput = job.status, job.status.goodput
+    restarts = f"{status.restarts} of {job.spec.max_restarts}"
     lines = [
         Text.assemble((job.name, "bold"), "  ", _state(status.phase), "  ", plain(job.message)),
-        Text(
-            f"step {status.step}, loss {_loss(job)}, epoch {status.epoch}, restarts {status.restarts} of {job.spec.max_restarts}"
-        ),
+        Text(f"step {status.step}, loss {_loss(job)}, epoch {status.epoch}, restarts {restarts}"),
     ]
     if goodput.seconds:
         parts = sorted(goodput.seconds.items(), key=lambda part: -part[1])
@@ -57,21 +53,18 @@ def detail(job: Job) -> RenderableType:
     for kind, copy in (("snapshot", status.snapshot), ("checkpoint", status.checkpoint)):
         if copy:
             lines.append(
-                Text(
-                    f"{kind} of step {copy.step}: {copy.gigabytes:.3g} GB at {copy.gigabytes_per_second:.3g} GB/s"
-                )
+                Text(f"{kind} of step {copy.step}: {copy.gigabytes:.3g} GB at {copy.gigabytes_per_second:.3g} GB/s")
             )
     lines += [
         Text(f"{c.reason}: {plain(c.message)}", "yellow")
         for c in status.conditions
-        if (c.type, c.status) in (("Degraded", "True"), ("Checkpointed", "False"))
-        and c.message not in job.message
+        if (c.type, c.status) in (("Degraded", "True"), ("Checkpointed", "False")) and c.message not in job.message
     ]
     slices = table(">Slice", "Name", "State", "Why")
     for record in status.slices:
         slices.add_row(str(record.index), record.name, _state(record.state), plain(record.reason))
-    resizes = ["", resize_table(status.resizes[-_RECENT:])] if status.resizes else []
-    return Group(*lines, *(["", slices] if status.slices else []), *resizes)
+    tables = [slices] * bool(status.slices) + [resize_table(status.resizes[-_RECENT:])] * bool(status.resizes)
+    return Group(*lines, *(Padding(rows, (1, 0, 0, 0)) for rows in tables))
 
 
 def overview(jobs: Sequence[Job]) -> RenderableType:

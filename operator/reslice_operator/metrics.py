@@ -40,9 +40,7 @@ def _samples(status: Status, now: float) -> Iterator[Sample]:
     states = Counter(record.state for record in status.slices)
     yield from (("phase", {"phase": phase}, phase == status.phase) for phase in get_args(Phase))
     yield from (("slices", {"state": state}, states[state]) for state in get_args(SliceState))
-    yield from (
-        ("seconds_total", {"activity": a}, status.goodput.seconds.get(a, 0)) for a in get_args(Activity)
-    )
+    yield from (("seconds_total", {"activity": a}, status.goodput.seconds.get(a, 0)) for a in get_args(Activity))
     yield "epoch", {}, status.epoch
     yield "steps_total", {}, status.reached_step
     yield "steps_lost_total", {}, status.steps_lost

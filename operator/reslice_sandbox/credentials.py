@@ -29,9 +29,7 @@ def _certificate(name: str, key: ec.EllipticCurvePrivateKey, ca_key: ec.Elliptic
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectAlternativeName(loopback), critical=False)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-        .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()), critical=False
-        )
+        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()), critical=False)
         .sign(ca_key, hashes.SHA256())
         .public_bytes(serialization.Encoding.PEM)
     )
@@ -67,9 +65,7 @@ def _write_webhook_credentials(config: Config) -> None:
         "kubeConfigFile": str(config.pki("webhooks.json")),
     }
     plugins = [{"name": "ValidatingAdmissionWebhook", "configuration": webhooks}]
-    config.pki("admission.json").write_text(
-        json.dumps(group | {"kind": "AdmissionConfiguration", "plugins": plugins})
-    )
+    config.pki("admission.json").write_text(json.dumps(group | {"kind": "AdmissionConfiguration", "plugins": plugins}))
 
 
 def ca_bundle(config: Config) -> str:

@@ -25,9 +25,7 @@ def signal_pod(pod: Json, number: int = signal.SIGKILL) -> None:
 
 
 def set_power(sandbox: Sandbox, node: str, *, on: bool) -> None:
-    sandbox.request(
-        "PATCH", NODES.path(name=node), {"metadata": {"annotations": {POWER: None if on else "off"}}}
-    )
+    sandbox.request("PATCH", NODES.path(name=node), {"metadata": {"annotations": {POWER: None if on else "off"}}})
 
 
 class JobHandle:

@@ -36,9 +36,7 @@ def _node(name: str, pool: str, labels: Json, taints: dict[str, str], capacity: 
 def system_nodes() -> list[Json]:
     """For the operator and Pathways heads. The taint keeps `cpu` slices off them."""
     capacity = {"cpu": "128", "memory": "1Ti", "pods": "32", "ephemeral-storage": "1Ti"}
-    return [
-        _node(f"system-{i}", SYSTEM_POOL, {}, {HEAD_TAINT: "true"}, capacity) for i in range(_SYSTEM_NODES)
-    ]
+    return [_node(f"system-{i}", SYSTEM_POOL, {}, {HEAD_TAINT: "true"}, capacity) for i in range(_SYSTEM_NODES)]
 
 
 def slice_nodes(pool: str, shape: Shape) -> list[Json]:
@@ -46,7 +44,4 @@ def slice_nodes(pool: str, shape: Shape) -> list[Json]:
     capacity = {"cpu": "16", "memory": "256Gi", "pods": "1", "ephemeral-storage": "1Ti"}
     if shape.resource:
         capacity[shape.resource] = str(shape.chips_per_host)
-    return [
-        _node(f"{pool}-{host}", pool, dict(shape.selectors), shape.taints, capacity)
-        for host in range(shape.hosts)
-    ]
+    return [_node(f"{pool}-{host}", pool, dict(shape.selectors), shape.taints, capacity) for host in range(shape.hosts)]

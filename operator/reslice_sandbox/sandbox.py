@@ -105,9 +105,7 @@ class Sandbox:
         for index in range(slices):
             self.add_slice(f"slice-{index}", shape)
         restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
-        self.request(
-            "POST", "/api/v1/namespaces", {"metadata": {"name": OPERATOR_NAMESPACE, "labels": restricted}}
-        )
+        self.request("POST", "/api/v1/namespaces", {"metadata": {"name": OPERATOR_NAMESPACE, "labels": restricted}})
         self.install_chart()
         self.kubectl("wait", "--for=condition=Established", "crd/elastictrainingjobs.reslice.dev")
         (self.config.directory / "installed").touch()
@@ -121,8 +119,8 @@ class Sandbox:
             "tolerations": [{"key": HEAD_TAINT, "operator": "Exists"}],
             "progressSeconds": 1,
         }
-        chart, values = str(bundled("charts/reslice")), json.dumps(ours | dict(values or {}))
-        self.helm("upgrade", "--install", "reslice", chart, "-n", OPERATOR_NAMESPACE, "-f", "-", stdin=values)
+        chart, text = str(bundled("charts/reslice")), json.dumps(ours | dict(values or {}))
+        self.helm("upgrade", "--install", "reslice", chart, "-n", OPERATOR_NAMESPACE, "-f", "-", stdin=text)
 
     def add_slice(self, pool: str, shape: Shape) -> None:
         for node in nodes.slice_nodes(pool, shape):
@@ -144,9 +142,7 @@ class Sandbox:
 
     @cached_property
     def _opener(self) -> urllib.request.OpenerDirector:
-        tls = urllib.request.HTTPSHandler(
-            context=ssl.create_default_context(cafile=self.config.pki("ca.crt"))
-        )
+        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.config.pki("ca.crt")))
         return urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
 
     def read(self, path: str, method: str = "GET", body: Json | None = None) -> str:
@@ -166,9 +162,7 @@ class Sandbox:
         return dict(json.loads(self.read(path, method, body)))
 
     def apply(self, *objects: Json) -> None:
-        self.kubectl(
-            "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        )
+        self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
         return self._tool("kubectl", *arguments, stdin=stdin)

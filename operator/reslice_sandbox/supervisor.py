@@ -34,9 +34,7 @@ def supervise(config: Config) -> None:
             for name, command in commands.items():
                 if name not in running or running[name].poll() is not None:
                     with config.log(name).open("ab") as log:
-                        running[name] = subprocess.Popen(
-                            command, stdout=log, stderr=log, stdin=subprocess.DEVNULL
-                        )
+                        running[name] = subprocess.Popen(command, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
             time.sleep(0.2)
     finally:
         end_all(config.id)

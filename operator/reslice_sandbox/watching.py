@@ -18,9 +18,7 @@ _log = logging.getLogger(__name__)
 class Mirror:
     """Every object of a resource, by UID. `changed` is called after each change, deletions included."""
 
-    def __init__(
-        self, config: Config, resource: Resource, changed: Callable[[Json], None], **query: str
-    ) -> None:
+    def __init__(self, config: Config, resource: Resource, changed: Callable[[Json], None], **query: str) -> None:
         self.objects: dict[str, Json] = {}
         self._config, self._resource, self._changed, self._query = config, resource, changed, query
 

@@ -21,9 +21,7 @@ def test_with_free_recovery_goodput_is_the_binomial_closed_form(minimum, spares)
     up = mtbf / (mtbf + replace)
     chance = lambda k: math.comb(held, k) * up**k * (1 - up) ** (held - k)  # noqa: E731
     result = simulate(Policy("", minimum, 8, spares), independent(held, 2e6, mtbf, replace, seed=0), FREE)
-    assert result.goodput == pytest.approx(
-        sum(chance(k) * min(k, 8) / 8 for k in range(minimum, held + 1)), abs=0.01
-    )
+    assert result.goodput == pytest.approx(sum(chance(k) * min(k, 8) / 8 for k in range(minimum, held + 1)), abs=0.01)
     assert result.slice_hours == pytest.approx(held * up * 2e6 / 3600, rel=0.01)
 
 
@@ -50,9 +48,7 @@ SAVED_AS = {
     "plain": CSV.encode(),
     "BOM and CRLF": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "Unicode text": CSV.replace(",", "\t").encode("utf-16"),
-    "semicolons, grouped digits": (
-        "sep=;\n" + CSV.replace(",", ";").replace("1200000", "1.200.000,00")
-    ).encode(),
+    "semicolons, grouped digits": ("sep=;\n" + CSV.replace(",", ";").replace("1200000", "1.200.000,00")).encode(),
     "quoted, grouped digits": CSV.replace("1200000", '"1,200,000"').replace("add", '"Add"').encode(),
     "scientific": CSV.replace("1800000", "1.8E+06").encode(),
     "a title, a header and empty cells": (
@@ -73,13 +69,9 @@ def test_faults_that_overlap_or_have_no_length_are_read(tmp_path):
     events = [(1, "start"), (2, "start"), (3, "end"), (4, "end"), (5, "end"), (5, "start"), (6, "start")]
     path = tmp_path / "trace.json"
     path.write_text(
-        json.dumps(
-            [{"node_id": "n", "event_time": day, "event_type": f"fault_{kind}"} for day, kind in events]
-        )
+        json.dumps([{"node_id": "n", "event_time": day, "event_type": f"fault_{kind}"} for day, kind in events])
     )
-    days = [
-        [(start / 86400, end / 86400) for start, end in node] for node in traces.read(str(path), 2, 0).outages
-    ]
+    days = [[(start / 86400, end / 86400) for start, end in node] for node in traces.read(str(path), 2, 0).outages]
     assert sorted(days) == [[], [(1, 4), (5, 5), (6, 6)]]
 
 
@@ -99,9 +91,7 @@ def test_a_bad_trace_is_refused_with_its_cause(text, message):
     assert (result.code, message in result.err) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("name", "nodes", "hours"), [("bamboo-p3.csv", 32, 11.4), ("infinitehbd.json", 231, 349 * 24)]
-)
+@pytest.mark.parametrize(("name", "nodes", "hours"), [("bamboo-p3.csv", 32, 11.4), ("infinitehbd.json", 231, 349 * 24)])
 def test_the_public_traces_are_read_and_the_output_says_what_it_is(name, nodes, hours):
     if not (SHARED / name).exists():
         pytest.skip(f"{name} is public data that is not part of the repository")

@@ -81,18 +81,16 @@ def test_kubectl_and_validate_read_a_yaml_scalar_alike(sandbox, tmp_path, value)
     path = tmp_path / "job.yaml"
     path.write_text(yaml.safe_dump(manifest(maxRestarts="VALUE")).replace("VALUE", value))
     try:
-        theirs = json.loads(sandbox.kubectl("create", "--dry-run=server", "-o", "json", "-f", str(path)))[
-            "spec"
-        ]["maxRestarts"]
+        theirs = json.loads(sandbox.kubectl("create", "--dry-run=server", "-o", "json", "-f", str(path)))["spec"][
+            "maxRestarts"
+        ]
     except SandboxError:
         theirs = None
     (checked,) = check_file(str(path))
     assert (checked.spec and checked.spec.max_restarts) == theirs
 
 
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("workload/examples/*/job.yaml")), ids=lambda path: path.parent.name
-)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("workload/examples/*/job.yaml")), ids=lambda path: path.parent.name)
 def test_the_examples_manifests_are_valid(sandbox, path):
     assert "created" in sandbox.kubectl("create", "--dry-run=server", "-f", str(path))
     assert [checked.problems for checked in check_file(str(path))] == [[]]

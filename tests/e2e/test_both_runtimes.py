@@ -49,9 +49,7 @@ def test_a_batch_that_does_not_divide_parks_a_slice_which_then_serves_as_a_spare
 
 
 def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(launch, sandbox, runtime):
-    job = launch(
-        runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 20, "keep": 2}, options={"exact": True}
-    )
+    job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 20, "keep": 2}, options={"exact": True})
     job.until(lambda status: status.checkpoint and status.checkpoint.step >= 40)
     wiped = job.resize(lambda: kill_everything(job))
     assert (wiped.restored_from, wiped.step % 20) == ("checkpoint", 0)
@@ -59,9 +57,7 @@ def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(launch
     job.training(2)
     job.cordon()
     sandbox.kubectl("delete", "pod", job.hosts(0)[0]["metadata"]["name"], "--wait=false")
-    waiting = job.until(
-        lambda s: s.phase == "Waiting" and not s.control.members, "a checkpoint before waiting"
-    )
+    waiting = job.until(lambda s: s.phase == "Waiting" and not s.control.members, "a checkpoint before waiting")
     assert job.saved_steps()[-1] == waiting.step == job.steps()[-1]["step"]
     kill_everything(job)
     warned = job.resize(lambda: job.cordon(False))
@@ -100,9 +96,7 @@ def test_with_no_checkpoint_losing_everything_fails_loudly(launch, runtime):
 
 
 def test_state_that_is_sharded_across_slices_warns_and_comes_back_from_the_checkpoint(launch, runtime):
-    job = launch(
-        runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 10}, options={"sharding": "across"}
-    )
+    job = launch(runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 10}, options={"sharding": "across"})
     job.until(lambda status: status.checkpoint)
     assert "['params']['v'] is sharded across slices" in job.events("ShardedAcrossSlices")[0]
     assert job.resize(lambda: job.kill(1)).restored_from == "checkpoint"
@@ -136,9 +130,7 @@ def test_a_users_error_fails_the_job_with_its_traceback_and_is_not_retried(launc
     assert error in status.message
     assert 'probe.py", line' in status.message
     assert (status.epoch, status.restarts) == (epoch, 0)
-    wait_for(
-        lambda: not any(pod["status"]["phase"] == "Running" for pod in job.pods()), "the slices to be freed"
-    )
+    wait_for(lambda: not any(pod["status"]["phase"] == "Running" for pod in job.pods()), "the slices to be freed")
 
 
 def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(launch, runtime):
@@ -153,3 +145,19 @@ def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(launch
     (job.directory / "finish").touch()
     assert "its result is not saved" in job.failure().message
     assert job.saved_steps() == saved
+
+
+def test_with_one_copy_a_loss_during_that_copy_falls_back_to_the_checkpoint(launch, runtime):
+    job = launch(runtime=runtime, slices=(1, 2), snapshot={"everySteps": 7, "copies": 1}, checkpoint={"everySteps": 20})
+    job.until(lambda status: status.checkpoint)
+
+    def kill_during_the_copy():
+        job.hold("snapshot")
+        holders = 1 if runtime == "Pathways" else 2
+        job.until(lambda _: len(list(job.directory.glob("held-snapshot-*"))) == holders)
+        job.kill(1)
+        job.until(lambda status: status.phase == "Resizing")
+        job.let_go("snapshot")
+
+    assert job.resize(kill_during_the_copy).restored_from == "checkpoint"
+    job.assert_same_experiment()

@@ -20,9 +20,7 @@ class Caller:
         self.job, self.pod = job, pod or job.running_pods(job.status().slices[0].name)[0]
         secret = job.sandbox.request("GET", f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/secrets/reslice")
         tls = ssl.create_default_context(cadata=base64.b64decode(secret["data"]["ca.crt"]).decode())
-        self._connection = http.client.HTTPSConnection(
-            "127.0.0.1", job.sandbox.config.channel_port, context=tls
-        )
+        self._connection = http.client.HTTPSConnection("127.0.0.1", job.sandbox.config.channel_port, context=tls)
         self.token, self.uid, self._sequence = self.new_token(), job.resource()["metadata"]["uid"], 0
         wait_for(lambda: self.send()[0] == 200, "the pod to be admitted")
 
@@ -37,9 +35,7 @@ class Caller:
         self._sequence += 1
         body = body or json.dumps({"report": {"job": self.uid, "sequence": self._sequence} | report})
         token = self.token if token is None else token
-        self._connection.request(
-            "POST", SYNC_PATH, body, {"Authorization": f"Bearer {token}"} if token else {}
-        )
+        self._connection.request("POST", SYNC_PATH, body, {"Authorization": f"Bearer {token}"} if token else {})
         response = self._connection.getresponse()
         return response.status, response.read().decode()
 
@@ -59,12 +55,13 @@ class TestRefusals:
     def test_another_jobs_pod(self, callers):
         assert callers[0].send(callers[1].token) == (403, "this pod is not a host of that job")
 
+    def test_a_job_that_this_replica_has_not_seen_is_no_reason_to_dismiss_a_pod(self, callers):
+        assert callers[0].send(job="unknown")[0] == 503
+
     def test_an_oversized_request(self, callers):
         assert callers[0].send(body=" " * (MAX_REPORT_BYTES + 1))[0] == 413
 
-    @pytest.mark.parametrize(
-        "report", [{"version": 2}, {"step": -1}, {"loss": float("nan")}, {"fault": "text"}]
-    )
+    @pytest.mark.parametrize("report", [{"version": 2}, {"step": -1}, {"loss": float("nan")}, {"fault": "text"}])
     def test_a_malformed_report(self, callers, report):
         status, text = callers[0].send(**report)
         assert (status, text.startswith(f"report.{next(iter(report))}")) == (400, True)

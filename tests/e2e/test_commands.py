@@ -74,22 +74,16 @@ class TestOnARunningJob:
     def test_resizes_are_in_events_logs_and_metrics(self, job, sandbox):
         status, (operator,) = job.status(), sandbox.ready_operators()
         wait_for(lambda: len(job.events("Resized")) == status.resize_count, "an Event for each resize")
-        lines = sandbox.read(
-            f"{PODS.path(OPERATOR_NAMESPACE, operator['metadata']['name'])}/log"
-        ).splitlines()
+        lines = sandbox.read(f"{PODS.path(OPERATOR_NAMESPACE, operator['metadata']['name'])}/log").splitlines()
         logged = [
-            entry["resize"]
-            for entry in map(json.loads, lines)
-            if entry.get("job") == job.name and "resize" in entry
+            entry["resize"] for entry in map(json.loads, lines) if entry.get("job") == job.name and "resize" in entry
         ]
         assert logged == [resize.to_json() for resize in status.resizes]
 
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://{operator['status']['podIP']}:8080/metrics") as response:
             families = list(text_string_to_metric_families(response.read().decode()))
-        ours = {
-            s.name: s.value for family in families for s in family.samples if s.labels.get("etj") == job.name
-        }
+        ours = {s.name: s.value for family in families for s in family.samples if s.labels.get("etj") == job.name}
         assert (ours["reslice_resizes_total"], ours["reslice_steps_lost_total"]) == (
             status.resize_count,
             status.steps_lost,
@@ -109,8 +103,7 @@ class TestOnARunningJob:
 
     def test_what_kubectl_get_prints_is_valid(self, job, reslice, sandbox):
         assert (
-            f"{job.name} is valid"
-            in reslice("validate", "-", stdin=sandbox.kubectl("get", "etj", "-o", "yaml")).stdout
+            f"{job.name} is valid" in reslice("validate", "-", stdin=sandbox.kubectl("get", "etj", "-o", "yaml")).stdout
         )
 
     @pytest.mark.parametrize(

@@ -22,9 +22,7 @@ class TestThreeSlices:
     @classmethod
     def shared(cls, launch_shared):
         timeouts = {"heartbeatSeconds": 4, "stepSeconds": 600}
-        return launch_shared(
-            slices=(1, 3), room=4, options={"exact": True}, timeouts=timeouts, container=DEBUG_LOGS
-        )
+        return launch_shared(slices=(1, 3), room=4, options={"exact": True}, timeouts=timeouts, container=DEBUG_LOGS)
 
     @pytest.fixture
     def job(self, shared):
@@ -132,9 +130,7 @@ class TestThreeSlices:
         status = job.finish()
         job.assert_same_experiment()
         assert job.log(leader).count("after main") == 1
-        assert sum(status.goodput.seconds.values()) == pytest.approx(
-            status.finished_at - job.created(), abs=0.05
-        )
+        assert sum(status.goodput.seconds.values()) == pytest.approx(status.finished_at - job.created(), abs=0.05)
 
 
 @pytest.mark.upstream
@@ -173,7 +169,5 @@ def test_signals_output_and_the_exit_code_pass_through_the_agent(launch, tmp_pat
     job.until(lambda status: status.epoch and "listening" in job.log(job.hosts(0)[0]))
     psutil.Process(process_id(job.hosts(0)[0])).send_signal(signal.SIGUSR1)
     job.failure()
-    end = wait_for(
-        lambda: job.pods()[0]["status"]["containerStatuses"][0]["state"].get("terminated"), "the exit"
-    )
+    end = wait_for(lambda: job.pods()[0]["status"]["containerStatuses"][0]["state"].get("terminated"), "the exit")
     assert end["exitCode"] == 7

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from reslice_operator.kube.client import JOBSETS, LEASES, TRAINING_JOBS
+from reslice_operator.kube.client import JOBSETS, LEASES, PODS, TRAINING_JOBS
 from reslice_sandbox import processes
 from reslice_sandbox.faults import signal_pod
 from reslice_sandbox.sandbox import OPERATOR_NAMESPACE, wait_for
@@ -13,9 +13,7 @@ pytestmark = pytest.mark.upstream
 
 
 def jobsets(job):
-    items = job.sandbox.request("GET", f"{JOBSETS.path('default')}?labelSelector=reslice.dev/job={job.name}")[
-        "items"
-    ]
+    items = job.sandbox.request("GET", f"{JOBSETS.path('default')}?labelSelector=reslice.dev/job={job.name}")["items"]
     return {item["metadata"]["name"] for item in items}
 
 
@@ -83,9 +81,7 @@ class TestOneJobThroughItAll:
 
     def test_the_api_server_restarts_and_a_later_loss_is_still_seen(self, job, sandbox):
         epoch = job.status().epoch
-        (server,) = [
-            process for process in processes.members(sandbox.config.id) if process.name() == "kube-apiserver"
-        ]
+        (server,) = [process for process in processes.members(sandbox.config.id) if process.name() == "kube-apiserver"]
         server.kill()
         trains_on(job)
         wait_for(sandbox.is_serving, "the API server")
@@ -107,11 +103,9 @@ class TestOneJobThroughItAll:
     def test_uninstalling_spares_the_job_and_one_namespace_is_enough_to_pick_it_up(self, job, sandbox):
         epoch, before = job.status().epoch, sandbox.ready_operators()
         sandbox.helm("uninstall", "reslice", "-n", OPERATOR_NAMESPACE)
-        await_operators(sandbox, 0)
+        wait_for(lambda: not sandbox.request("GET", PODS.path(OPERATOR_NAMESPACE))["items"], "the operator to go")
         trains_on(job)
-        sandbox.install_chart(
-            {"watchNamespace": "default", "networkPolicy": {"enabled": True}, "replicas": 2}
-        )
+        sandbox.install_chart({"watchNamespace": "default", "networkPolicy": {"enabled": True}, "replicas": 2})
         await_operators(sandbox, 2, other_than=before)
         assert is_heard(job).epoch == epoch
 

@@ -67,9 +67,7 @@ def test_the_head_resumes_from_a_checkpoint_and_loses_no_step_when_it_is_warned(
     lost = job.resize(lambda: signal_pod(job.head()))
     assert (lost.restored_from, lost.step % 20) == ("checkpoint", 0)
     job.training(2)
-    moved = job.resize(
-        lambda: sandbox.kubectl("delete", "pod", job.head()["metadata"]["name"], "--wait=false")
-    )
+    moved = job.resize(lambda: sandbox.kubectl("delete", "pod", job.head()["metadata"]["name"], "--wait=false"))
     assert (moved.restored_from, moved.steps_lost) == ("checkpoint", 0)
     assert job.finish().restarts == 0
     job.assert_same_experiment()

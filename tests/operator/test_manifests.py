@@ -14,9 +14,7 @@ OWNER = Owner("gpt", "team", "uid", 1000, {"kueue.x-k8s.io/queue-name": "queue"}
 
 
 def rendered(order=None, **changes):
-    return render(
-        spec(**changes), OWNER, order or Create("gpt-abcdef", 4), Endpoint("https://operator", "CA")
-    )
+    return render(spec(**changes), OWNER, order or Create("gpt-abcdef", 4), Endpoint("https://operator", "CA"))
 
 
 def pod(jobset, position=0):
@@ -46,18 +44,14 @@ def test_the_pathways_jobset_is_what_pathwaysutils_builds(accelerator, hosts, tp
     for field in ("containers", "nodeSelector", "volumes", "restartPolicy"):
         assert pod(ours, 1)[field] == pod(theirs, 1)[field]
     (trainer,), (their_trainer,) = pod(ours)["containers"], pod(theirs)["containers"]
-    assert [
-        variable for variable in trainer["env"] if not variable["name"].startswith("RESLICE_")
-    ] == their_trainer["env"]
+    assert [variable for variable in trainer["env"] if not variable["name"].startswith("RESLICE_")] == their_trainer[
+        "env"
+    ]
     for field in ("coordinator", "network", "startupPolicy", "successPolicy"):
         assert ours["spec"][field] == theirs["spec"][field]
-    for our_job, their_job in zip(
-        ours["spec"]["replicatedJobs"], theirs["spec"]["replicatedJobs"], strict=True
-    ):
+    for our_job, their_job in zip(ours["spec"]["replicatedJobs"], theirs["spec"]["replicatedJobs"], strict=True):
         assert (our_job["name"], our_job["replicas"]) == (their_job["name"], their_job["replicas"])
-        assert our_job["template"]["spec"] | {"template": None} == their_job["template"]["spec"] | {
-            "template": None
-        }
+        assert our_job["template"]["spec"] | {"template": None} == their_job["template"]["spec"] | {"template": None}
 
 
 @pytest.mark.parametrize("runtime", ["Pathways", "MultiController"])
@@ -76,10 +70,7 @@ def test_the_users_text_stays_text(runtime):
     assert (trainer["args"], env["NOTE"], env["RESLICE_CHECKPOINT_DIRECTORY"]) == ([nasty], nasty, escaped)
     if runtime == "Pathways":
         assert pod(jobset, 1)["nodeSelector"]["key"] == nasty
-        assert (
-            pod(jobset, 1)["containers"][0]["args"][-1]
-            == f"--gcs_scratch_location={escaped}/pathways-scratch"
-        )
+        assert pod(jobset, 1)["containers"][0]["args"][-1] == f"--gcs_scratch_location={escaped}/pathways-scratch"
 
 
 def test_the_template_passes_through_and_the_container_named_trainer_gets_the_devices():
@@ -103,9 +94,7 @@ def test_the_template_passes_through_and_the_container_named_trainer_gets_the_de
 
 
 def test_gpus_by_selector_need_nothing_of_gke():
-    jobset = rendered(
-        accelerator="gpu", devicesPerHost=4, hostsPerSlice=2, pod={"nodeSelector": {"rack": "a"}}
-    )
+    jobset = rendered(accelerator="gpu", devicesPerHost=4, hostsPerSlice=2, pod={"nodeSelector": {"rack": "a"}})
     assert "cloud.google.com" not in str(jobset)
     assert pod(jobset)["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "4"}
 

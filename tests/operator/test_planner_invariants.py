@@ -15,9 +15,7 @@ PICK = st.integers(0, 99)
 
 
 class Chaos(RuleBasedStateMachine):
-    @initialize(
-        minimum=st.integers(1, 3), extra=st.integers(0, 2), spares=st.integers(0, 2), saves=st.booleans()
-    )
+    @initialize(minimum=st.integers(1, 3), extra=st.integers(0, 2), spares=st.integers(0, 2), saves=st.booleans())
     def apply_job(self, minimum, extra, spares, saves):
         slices = {"min": minimum, "max": minimum + extra, "spares": spares, "settleSeconds": 1}
         self.toy = Toy(
@@ -41,9 +39,7 @@ class Chaos(RuleBasedStateMachine):
         elif how == "delete" and any(record.uid == victim.uid for record in self.toy.status.slices):
             self.toy.slices = {name: s for name, s in self.toy.slices.items() if s is not victim}
         else:
-            changes = (
-                {"deadline": self.toy.now + 30} if how == "warn" else {"exit": Exit(137), "running": False}
-            )
+            changes = {"deadline": self.toy.now + 30} if how == "warn" else {"exit": Exit(137), "running": False}
             victim.pod = dataclasses.replace(victim.pod, **changes)
 
     @rule(room=st.integers(0, 8))
@@ -85,9 +81,7 @@ class Chaos(RuleBasedStateMachine):
         assert all(records[name].alive for name in members)
         for name, s in toy.slices.items():
             assert self.names.setdefault(name, s.uid) == s.uid, "no name is used twice"
-        assert sum(not r.ended and r.state != "Draining" for r in status.slices) <= self.most, (
-            "no slice is doubled"
-        )
+        assert sum(not r.ended and r.state != "Draining" for r in status.slices) <= self.most, "no slice is doubled"
 
     @invariant()
     def preemption_never_spends_the_budget_and_time_adds_up(self):
@@ -109,9 +103,7 @@ class Chaos(RuleBasedStateMachine):
             for s in toy.slices.values():
                 s.frozen = False
             toy.run(3)
-            while any(
-                record.state == "Settling" and record.joins_at > toy.now for record in toy.status.slices
-            ):
+            while any(record.state == "Settling" and record.joins_at > toy.now for record in toy.status.slices):
                 toy.run(1)
             status = toy.run(3)
             assert (status.phase, status.active_slices) == ("Running", toy.spec.slices.max)

@@ -55,9 +55,7 @@ HARMLESS = {
     "maintenance window": lambda toy: show_node(toy, taint=f"{GKE}maintenance-window-started"),
     "maintenance next week": lambda toy: maintenance_in(toy, 7 * 86400),
     "maintenance last week": lambda toy: maintenance_in(toy, -7 * 86400),
-    "garbled maintenance time": lambda toy: show_node(
-        toy, labels={f"{GKE}scheduled-maintenance-time": "soon"}
-    ),
+    "garbled maintenance time": lambda toy: show_node(toy, labels={f"{GKE}scheduled-maintenance-time": "soon"}),
     "autoscaler hint": lambda toy: show_node(toy, taint="DeletionCandidateOfClusterAutoscaler"),
     "memory pressure": lambda toy: show_node(toy, conditions=[{"type": "MemoryPressure", "status": "True"}]),
 }

@@ -36,9 +36,7 @@ def follow(dockerfile, directory):
             target = directory / words[-1]
             target.mkdir(parents=True, exist_ok=True)
             for source in (ROOT / word for word in words[:-1]):
-                shutil.copytree(source, target, dirs_exist_ok=True) if source.is_dir() else shutil.copy(
-                    source, target
-                )
+                shutil.copytree(source, target, dirs_exist_ok=True) if source.is_dir() else shutil.copy(source, target)
         elif verb == "RUN":
             assert words[:3] == ["pip", "install", "--no-cache-dir"]
             run(
@@ -56,8 +54,7 @@ def follow(dockerfile, directory):
 
 def has(programs, module):
     return (
-        run(programs / "python", "-c", f"import importlib.util as u; print(bool(u.find_spec({module!r})))")
-        == "True\n"
+        run(programs / "python", "-c", f"import importlib.util as u; print(bool(u.find_spec({module!r})))") == "True\n"
     )
 
 

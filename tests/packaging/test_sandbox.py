@@ -26,9 +26,7 @@ def test_up_leaves_a_kubeconfig_and_a_crash_leaves_no_process(tmp_path):
     sandbox = Sandbox.open(tmp_path)
     try:
         assert (
-            sandbox.kubectl(
-                "get", "nodes", "-l", "cloud.google.com/gke-tpu-topology=4x4", "-o", "name"
-            ).count("\n")
+            sandbox.kubectl("get", "nodes", "-l", "cloud.google.com/gke-tpu-topology=4x4", "-o", "name").count("\n")
             == 8
         )
         assert "a sandbox is running" in reslice("sandbox", "up", "--dir", tmp_path).err
@@ -45,9 +43,7 @@ def test_up_leaves_a_kubeconfig_and_a_crash_leaves_no_process(tmp_path):
             "setsid sleep 777 & sleep 778",
         )
         wait_for(lambda: any(p.name() == "sleep" for p in processes.members(sandbox.config.id)), "the pod")
-        (supervisor,) = [
-            p for p in processes.members(sandbox.config.id) if "reslice_sandbox.supervisor" in p.cmdline()
-        ]
+        (supervisor,) = [p for p in processes.members(sandbox.config.id) if "reslice_sandbox.supervisor" in p.cmdline()]
         supervisor.kill()
         wait_for(lambda: not processes.members(sandbox.config.id), "every process to end")
     finally:
@@ -90,8 +86,6 @@ def test_a_failed_download_says_what_to_do(monkeypatch, tmp_path):
     (tmp_path / "empty-channel").mkdir()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("RESLICE_CONDA_CHANNEL", (tmp_path / "empty-channel").as_uri())
-    with pytest.raises(
-        SandboxError, match=r"(?s)cannot download the Kubernetes control plane.*Check the network"
-    ):
+    with pytest.raises(SandboxError, match=r"(?s)cannot download the Kubernetes control plane.*Check the network"):
         tools.install()
     assert not tools.are_installed()

@@ -30,15 +30,9 @@ def test_it_is_the_gradient_of_the_mean_over_real_tokens(slices, exact):
         batch, weights = next(run.batches(DATA, global_batch=70, steps=1, pad=True))
         return jax.jit(gradient)(PARAMS, batch, weights=weights)
 
-    found = (
-        Epoch(slices).run(main) if slices else jax.jit(gradient)(PARAMS, DATA)
-    )  # With no mesh at all, too.
-    expected = jax.value_and_grad(
-        lambda params: jnp.average(by_token(params, DATA)[0], weights=DATA["mask"])
-    )(PARAMS)
-    jax.tree.map(
-        lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=2e-4, atol=1e-5), found, expected
-    )
+    found = Epoch(slices).run(main) if slices else jax.jit(gradient)(PARAMS, DATA)  # With no mesh at all, too.
+    expected = jax.value_and_grad(lambda params: jnp.average(by_token(params, DATA)[0], weights=DATA["mask"]))(PARAMS)
+    jax.tree.map(lambda ours, theirs: np.testing.assert_allclose(ours, theirs, rtol=2e-4, atol=1e-5), found, expected)
 
 
 def train(sizes, *, exact, specs):
@@ -48,9 +42,7 @@ def train(sizes, *, exact, specs):
         return by_token(params, rows | {"x": rows["x"] * jax.random.bernoulli(key, 0.9, rows["x"].shape)})
 
     def step(state, batch, weights, key):
-        loss, grads = reslice.accumulate(with_dropout, microbatch=4, exact=exact)(
-            state[0], batch, key, weights
-        )
+        loss, grads = reslice.accumulate(with_dropout, microbatch=4, exact=exact)(state[0], batch, key, weights)
         updates, opt_state = optimizer.update(grads, state[1])
         return (optax.apply_updates(state[0], updates), opt_state), loss
 
@@ -64,18 +56,13 @@ def train(sizes, *, exact, specs):
 
     snapshots = PinnedSnapshots(2)
     for number, size in enumerate(sizes, 1):
-        result = Epoch(size, snapshots=snapshots, stop_at=3 * number if number < len(sizes) else None).run(
-            main
-        )
+        result = Epoch(size, snapshots=snapshots, stop_at=3 * number if number < len(sizes) else None).run(main)
     return result
 
 
 @pytest.mark.parametrize("specs", [None, jax.P("fsdp")])
 def test_exact_gives_the_same_bits_after_any_resizes(specs):
-    assert (
-        train([4, 3, 1, 2], exact=True, specs=specs).tobytes()
-        == train([4], exact=True, specs=specs).tobytes()
-    )
+    assert train([4, 3, 1, 2], exact=True, specs=specs).tobytes() == train([4], exact=True, specs=specs).tobytes()
 
 
 def test_without_exact_only_rounding_differs_even_with_dropout():
@@ -91,9 +78,7 @@ def test_memory_on_a_device_does_not_grow_as_the_job_shrinks(exact):
         batch = jax.ShapeDtypeStruct((256, 4), "f", sharding=jax.NamedSharding(mesh, jax.P(mesh.axis_names)))
         wide = lambda w, rows: jnp.tanh(jnp.tanh(rows @ w)[:, :, None] * w[0, :256]).sum((1, 2))  # noqa: E731
         with jax.set_mesh(mesh):
-            lowered = jax.jit(reslice.accumulate(wide, microbatch=8, exact=exact)).lower(
-                np.ones((4, 1024), "f"), batch
-            )
+            lowered = jax.jit(reslice.accumulate(wide, microbatch=8, exact=exact)).lower(np.ones((4, 1024), "f"), batch)
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(1) <= 1.05 * temporary_bytes(4)

@@ -34,9 +34,7 @@ def train(directory, steps, *, epoch=None, init=init, nan_at=None, **settings):
     def main(run):
         state = run.restore(init)
         start = run.step, float(state["w"][0])
-        step = run.jit(
-            lambda state: state | {"w": state["w"] + 1, "count": state["count"] + 1}, donate_argnums=0
-        )
+        step = run.jit(lambda state: state | {"w": state["w"] + 1, "count": state["count"] + 1}, donate_argnums=0)
         while run.step < steps:
             state = step(state)
             run.commit(state, loss=jnp.nan if run.step + 1 == nan_at else 1.0)
@@ -66,9 +64,7 @@ def test_plain_orbax_restores_into_the_users_own_classes(tmp_path):
         return TrainState.create(apply_fn=None, params=params, tx=optax.adamw(1e-3))
 
     Epoch(2).run(lambda run: run.commit(run.restore(init)), checkpoint_directory=str(tmp_path))
-    state = ocp.StandardCheckpointer().restore(
-        tmp_path / "1" / "state", jax.tree.map(lambda x: x * 0, init())
-    )
+    state = ocp.StandardCheckpointer().restore(tmp_path / "1" / "state", jax.tree.map(lambda x: x * 0, init()))
     assert state.params["w"].tolist() == [0, 1, 2, 3]
 
 
@@ -168,11 +164,11 @@ def test_a_state_that_may_have_caused_a_non_finite_loss_is_never_committed(tmp_p
 
 def test_a_process_that_is_killed_in_the_middle_of_a_save_leaves_the_checkpoint_before(tmp_path):
     script = f"""
-import os, signal
+import os
 from reslice._checkpoints import arrays
 from tests.sdk.test_checkpoints import train
 finish = arrays.finish_writing
-arrays.finish_writing = lambda path, layout: os.kill(os.getpid(), signal.SIGKILL) if path.name == "20" else finish(path, layout)
+arrays.finish_writing = lambda path, layout: os.kill(os.getpid(), 9) if path.name == "20" else finish(path, layout)
 train({str(tmp_path)!r}, 30)
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode == -9

@@ -61,9 +61,7 @@ def test_the_key_of_a_step_never_changes_between_releases():
 
 def test_a_packed_grain_stream_goes_on_where_it_was():
     def packed():
-        source = (
-            grain.MapDataset.range(1, 200).shuffle(seed=0).map(lambda n: {"tokens": np.full(n % 5 + 1, n)})
-        )
+        source = grain.MapDataset.range(1, 200).shuffle(seed=0).map(lambda n: {"tokens": np.full(n % 5 + 1, n)})
         bins = grain.experimental.FirstFitPackIterDataset(
             source.to_iter_dataset(), length_struct={"tokens": 8}, num_packing_bins=3, shuffle_bins=False
         )
@@ -123,9 +121,7 @@ def test_an_iterator_that_is_sharded_by_host_is_refused_although_its_state_is_th
 
     def on_host(host):
         shard = grain.MapDataset.range(100)[host::2]
-        TwoHosts(2).run(
-            lambda run: (run.restore(lambda: 0), run.track("data", iter(shard.to_iter_dataset())))
-        )
+        TwoHosts(2).run(lambda run: (run.restore(lambda: 0), run.track("data", iter(shard.to_iter_dataset()))))
 
     on_host(0)
     with pytest.raises(reslice.ResliceError, match="differs from host to host"):
@@ -196,9 +192,7 @@ def test_a_mistake_with_the_data_is_named(dataset, options, message):
 
 def test_a_loop_that_forgets_to_commit_is_told():
     with pytest.raises(reslice.ResliceError, match="once for each batch, not 0 times"):
-        Epoch(1).run(
-            lambda run: (run.restore(lambda: 0), list(run.batches(np.zeros(4), global_batch=2, steps=3)))
-        )
+        Epoch(1).run(lambda run: (run.restore(lambda: 0), list(run.batches(np.zeros(4), global_batch=2, steps=3))))
 
 
 def test_replayed_steps_are_marked():

@@ -23,9 +23,7 @@ STATE_BYTES = 1 << 20
 def usage():
     gc.collect()
     process = psutil.Process()
-    return np.array(
-        [process.memory_info().rss, process.num_threads(), process.num_fds(), len(jax.live_arrays())]
-    )
+    return np.array([process.memory_info().rss, process.num_threads(), process.num_fds(), len(jax.live_arrays())])
 
 
 def assert_levels_off(snapshots_for):

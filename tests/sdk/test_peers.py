@@ -92,9 +92,7 @@ def test_a_slot_whose_write_was_cut_short_holds_nothing():
 
 def test_members_resume_from_the_newest_step_that_they_all_can_get():
     def holds(host, layout, *steps):
-        return Address(host=host, port=1), [
-            Header(step=s, layout=layout, size=1, extras_size=0) for s in steps
-        ]
+        return Address(host=host, port=1), [Header(step=s, layout=layout, size=1, extras_size=0) for s in steps]
 
     holdings = [
         holds("a0", "first", 10, 20),
@@ -112,9 +110,7 @@ def test_members_resume_from_the_newest_step_that_they_all_can_get():
 
 
 def directive(server, rank, ranks, epoch=1):
-    return Directive(
-        epoch=epoch, secret="secret", leader=server.address, rank=rank, slices=tuple(range(ranks))
-    )
+    return Directive(epoch=epoch, secret="secret", leader=server.address, rank=rank, slices=tuple(range(ranks)))
 
 
 def test_all_ranks_stop_at_one_step_however_far_apart_they_are(serve):
@@ -144,9 +140,7 @@ def test_the_board_refuses_an_old_epoch_and_releases_whoever_waits_on_it(serve):
 
 def test_slices_are_renumbered_for_libtpu_without_gaps():
     leader = Address(host="192.0.2.7", port=1)
-    assert megascale_environment(
-        Directive(epoch=4, slices=(1, 3), hosts_per_slice=4, rank=5, leader=leader)
-    ) == {
+    assert megascale_environment(Directive(epoch=4, slices=(1, 3), hosts_per_slice=4, rank=5, leader=leader)) == {
         "MEGASCALE_NUM_SLICES": "2",
         "MEGASCALE_SLICE_ID": "1",
         "MEGASCALE_COORDINATOR_ADDRESS": "192.0.2.7",
@@ -162,13 +156,14 @@ def lower(function, slices=8):
 
 def test_any_change_to_the_program_is_another_executable():
     table = jnp.arange(4000.0)
+    other = table.at[2000].set(0)
     variants = [
         lower(lambda a, b: a * 2),
         lower(lambda a, b: a * 3),
         lower(lambda a, b: b * 2),
         lower(lambda a, b: a * 2, slices=7),
         lower(lambda a, b: a[0] * table),
-        lower(lambda a, b, other=table.at[2000].set(0): a[0] * other),
+        lower(lambda a, b: a[0] * other),
     ]
     assert len({key for key, _ in variants}) == len(variants)
     assert lower(lambda a, b: a * 2)[0] == variants[0][0]

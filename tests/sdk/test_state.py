@@ -34,9 +34,7 @@ def linen():
 
 def nnx_model():
     rngs = nnx.Rngs(0)
-    model = nnx.Sequential(
-        nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
-    )
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
     return model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
 
 
@@ -210,9 +208,7 @@ def test_a_mesh_that_does_not_fit_is_refused(mesh):
 
 
 def test_too_little_memory_is_found_before_step_0(tmp_path):
-    with pytest.raises(
-        reslice.ResliceError, match=r"need 0.004 GB in this container, but its limit is 0.001 GB"
-    ):
+    with pytest.raises(reslice.ResliceError, match=r"need 0.004 GB in this container, but its limit is 0.001 GB"):
         Epoch(2, snapshots=PinnedSnapshots(2)).run(
             lambda run: run.restore(lambda: jnp.zeros(10**6)),
             memory_limit=10**6,

@@ -19,9 +19,7 @@ class Result:
 def reslice(*arguments, stdin=b""):
     out, err = io.StringIO(), io.StringIO()
     with (
-        mock.patch.multiple(
-            sys, argv=["reslice", *map(str, arguments)], stdin=io.TextIOWrapper(io.BytesIO(stdin))
-        ),
+        mock.patch.multiple(sys, argv=["reslice", *map(str, arguments)], stdin=io.TextIOWrapper(io.BytesIO(stdin))),
         redirect_stdout(out),
         redirect_stderr(err),
     ):

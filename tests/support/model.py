@@ -36,9 +36,7 @@ class Toy:
 
     def observe(self):
         jobsets = {
-            name: JobSet(
-                name, s.uid, s.suspended, jobs={name: Job(name, s.uid, pods=(s.pod,) if s.pod else ())}
-            )
+            name: JobSet(name, s.uid, s.suspended, jobs={name: Job(name, s.uid, pods=(s.pod,) if s.pod else ())})
             for name, s in self.slices.items()
         }
         pods = tuple(s.pod for s in self.slices.values() if s.pod)
@@ -52,22 +50,21 @@ class Toy:
         self.events += self.last.events
         for action in self.last.actions if act else ():
             if isinstance(action, Create):
-                self.slices.setdefault(
-                    action.name, ToySlice(f"js{next(self._ids)}", action.avoid, self.queued)
-                )
+                self.slices.setdefault(action.name, ToySlice(f"js{next(self._ids)}", action.avoid, self.queued))
             elif action.kind == "JobSet":
                 del self.slices[action.name]
         return self.status
 
     def schedule(self):
+        taken = {s.pod.node_name for s in self.slices.values() if s.pod and s.pod.node}
+        free = (f"node{i}" for i in itertools.count() if f"node{i}" not in taken)
         for s in self.slices.values():
             if s.suspended or (s.pod and s.pod.node):
                 continue
             uid = s.pod.uid if s.pod else f"pod{next(self._ids)}"
             s.pod = Pod(uid, uid, created=self.now, unschedulable=True, blocked="0/3 nodes are available")
-            if sum(bool(other.pod and other.pod.node) for other in self.slices.values()) < self.room:
-                taken = {other.pod.node_name for other in self.slices.values() if other.pod}
-                node = next(f"node{i}" for i in itertools.count() if f"node{i}" not in taken)
+            if len(taken) < self.room:
+                taken.add(node := next(free))
                 report = Report(job="uid", ready=True, address=Address(host=uid, port=1))
                 s.pod = Pod(
                     uid,
@@ -86,8 +83,7 @@ class Toy:
         orders = self.last.orders if self.last else None
         whole = orders and orders.ranks and set(orders.ranks) <= {s.pod.uid for s in live}
         whole = whole and not any(
-            s.pod.heard and s.pod.heard.report.fault and s.pod.heard.report.epoch == orders.epoch
-            for s in live
+            s.pod.heard and s.pod.heard.report.fault and s.pod.heard.report.epoch == orders.epoch for s in live
         )
         before = self.step
         self.step += bool(whole and train and orders.common and not orders.common.save)
@@ -110,9 +106,7 @@ class Toy:
                     save = Transfer(kind="save", step=self.step, gigabytes=1, seconds=1)
                     changes |= {"phase": "paused", "step": self.step, "save": save}
                 elif train:
-                    resumed = changes.get("resumed", report.resumed) or Resumed(
-                        step=before, source="snapshot"
-                    )
+                    resumed = changes.get("resumed", report.resumed) or Resumed(step=before, source="snapshot")
                     changes |= {"phase": "step", "step": self.step, "resumed": resumed}
             s.history = [report.model_copy(update=changes)]
             fault_at = s.pod.heard.fault_at if s.pod.heard and s.history[0].fault else None

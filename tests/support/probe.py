@@ -4,6 +4,7 @@ It takes a directory and its options as JSON. Files in the directory steer it:
 `finish` ends the loop; `hold-<point>` blocks at that point; `raise`, `nan` and `nan-once` inject faults.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -31,7 +32,6 @@ class Options:
     exact: bool = False
     sharding: str | None = None
     pace: float = 0.03
-    ballast: int = 8
     stream: bool = False
 
 
@@ -70,12 +70,34 @@ def digest(params):
     return hashlib.sha256(np.asarray(params).tobytes()).hexdigest()[:16]
 
 
+def wait_if_held(directory, point):
+    if (directory / f"hold-{point}").exists():
+        (directory / f"held-{point}-{os.getpid()}").touch()
+        while (directory / f"hold-{point}").exists():
+            time.sleep(0.02)
+
+
+def add_holds_inside_copies(directory):
+    """With the old snapshot freed and the new one not yet whole; with a checkpoint written but not committed."""
+    from orbax.checkpoint.experimental.v1.training.pathways import Snapshotter
+
+    from reslice._checkpoints import arrays
+    from reslice.multicontroller.shards import Shards
+
+    def held(function, point):
+        def call(*arguments):
+            if arguments[1] != -1:  # That is a Snapshotter being emptied.
+                wait_if_held(directory, point)
+            return function(*arguments)
+
+        return call
+
+    Shards.store, Snapshotter.save = held(Shards.store, "snapshot"), held(Snapshotter.save, "snapshot")
+    arrays.finish_writing = held(arrays.finish_writing, "save")
+
+
 def train(run, directory, options):
-    def hold(point):
-        if (directory / f"hold-{point}").exists():
-            (directory / f"held-{point}-{os.getpid()}").touch()
-            while (directory / f"hold-{point}").exists():
-                time.sleep(0.02)
+    hold = functools.partial(wait_if_held, directory)
 
     def init():
         hold("restore")
@@ -84,7 +106,7 @@ def train(run, directory, options):
             "params": {"w": jnp.asarray(weights[1:]), "v": jnp.asarray(weights[0])},
             "uses": jnp.zeros(ROWS, jnp.int32),
             "key": jax.random.wrap_key_data(jnp.array([1, 2], jnp.uint32)),
-            "half": jnp.zeros(options.ballast, jnp.bfloat16),
+            "half": jnp.zeros(8, jnp.bfloat16),
             "count": 0,
         }
 
@@ -136,15 +158,10 @@ def train(run, directory, options):
         hold(f"step-{jax.process_index()}")
         if (directory / "raise").exists():
             raise jax.errors.JaxRuntimeError((directory / "raise").read_text())
-        if (directory / "hold-eval").exists():
-            with run.phase("eval", timeout=60):
-                hold("eval")
         state, seen = train_step(state, *(item if options.pad else (item, None)), run.key(), flags())
         seen = jax.tree.map(np.asarray, seen)
         if run.is_leader:
-            entry = {name: value.tolist() for name, value in seen.items()} | {
-                "params": digest(seen["params"])
-            }
+            entry = {name: value.tolist() for name, value in seen.items()} | {"params": digest(seen["params"])}
             meshes = {array.sharding.mesh for array in jax.live_arrays() if hasattr(array.sharding, "mesh")}
             stale = sum(not set(mesh.devices.flat) <= set(run.mesh.devices.flat) for mesh in meshes)
             entry["rows"] = entry["rows"][: options.batch]
@@ -164,5 +181,7 @@ def train(run, directory, options):
 main = reslice.elastic(mesh={"fsdp": -1}, seed=7)(train)
 
 if __name__ == "__main__":
+    if "RESLICE_CHECKPOINT_DIRECTORY" in os.environ:
+        add_holds_inside_copies(Path(sys.argv[1]))
     main(Path(sys.argv[1]), Options(**json.loads(sys.argv[2])))
     print("after main")

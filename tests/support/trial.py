@@ -33,17 +33,13 @@ def read_steps(directory):
 def uninterrupted(options, steps):
     """The same script in this process, with no operator."""
     with tempfile.TemporaryDirectory() as name:
-        plain = dataclasses.replace(
-            options, steps=steps, pace=0, sharding=None, stream=False, ballast=8, pad=True
-        )
+        plain = dataclasses.replace(options, steps=steps, pace=0, sharding=None, stream=False, pad=True)
         probe.main(Path(name), plain)
         return read_steps(Path(name))
 
 
 class Trial(JobHandle):
-    def __init__(
-        self, sandbox, directory, *, slices=(2, 3), room=None, options=None, checkpoint=None, **spec
-    ):
+    def __init__(self, sandbox, directory, *, slices=(2, 3), room=None, options=None, checkpoint=None, **spec):
         """`slices` is min, max and spares. `room` is how many slices there are nodes for."""
         super().__init__(sandbox, f"trial-{next(_NUMBERS)}")
         bounds = dict(zip(("min", "max", "spares"), slices, strict=False)) | {"settleSeconds": 60}
@@ -64,9 +60,7 @@ class Trial(JobHandle):
         if checkpoint is not None:
             spec["checkpoint"] = {"directory": str(self.checkpoints)} | checkpoint
         labels = spec.pop("labels", {})
-        self.manifest = manifest(
-            self.name, command, **{"slices": bounds, "snapshot": {"everySteps": 5}} | spec
-        )
+        self.manifest = manifest(self.name, command, **{"slices": bounds, "snapshot": {"everySteps": 5}} | spec)
         self.manifest["metadata"]["labels"] = labels
         written = self.manifest["spec"]
         shape = shape_of(written["accelerator"], written.get("hostsPerSlice"), written.get("devicesPerHost"))
@@ -141,10 +135,7 @@ class Trial(JobHandle):
             (self.sandbox.config.directory / "pods").glob(f"{self.name}-*/trainer.log"),
             key=lambda p: p.stat().st_mtime,
         )
-        tails = [
-            [line for line in log.read_text().splitlines() if not _NOISE.search(line)][-10:]
-            for log in logs[-4:]
-        ]
+        tails = [[line for line in log.read_text().splitlines() if not _NOISE.search(line)][-10:] for log in logs[-4:]]
         return "\n".join([*map(str, summary), *("\n".join(["== log", *tail]) for tail in tails)])
 
     def training(self, size, *, spares=0):
@@ -153,11 +144,7 @@ class Trial(JobHandle):
 
         def steady(status):
             states = [record.state for record in status.slices]
-            settled = (
-                status.phase == "Running"
-                and states.count("Active") == size
-                and states.count("Spare") >= spares
-            )
+            settled = status.phase == "Running" and states.count("Active") == size and states.count("Spare") >= spares
             return settled and len(self.steps()) > last + 2
 
         return self.until(steady, f"{size} slices to train")
@@ -199,9 +186,7 @@ class Trial(JobHandle):
         return [event["message"] for event in self.sandbox.request("GET", path)["items"]]
 
     def log(self, pod):
-        return self.sandbox.read(
-            f"{PODS.path(self.namespace, pod['metadata']['name'])}/log?container=trainer"
-        )
+        return self.sandbox.read(f"{PODS.path(self.namespace, pod['metadata']['name'])}/log?container=trainer")
 
     def saved_steps(self):
         return sorted(int(path.parent.name) for path in self.checkpoints.glob("[0-9]*/reslice.json"))
@@ -227,12 +212,8 @@ class Trial(JobHandle):
             ]
             assert (
                 entry["uses"]
-                == np.bincount(
-                    np.arange(step * self.options.batch) % probe.ROWS, minlength=probe.ROWS
-                ).tolist()
+                == np.bincount(np.arange(step * self.options.batch) % probe.ROWS, minlength=probe.ROWS).tolist()
             )
-            assert entry["loss"] == pytest.approx(expected["loss"], abs=1e-4), (
-                f"the loss differs at step {step}"
-            )
+            assert entry["loss"] == pytest.approx(expected["loss"], abs=1e-4), f"the loss differs at step {step}"
             if self.options.exact:
                 assert entry["params"] == expected["params"], f"the parameters differ at step {step}"

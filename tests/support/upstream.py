@@ -24,9 +24,7 @@ def _source(program):
     if not (PROGRAMS / program).exists():
         raise SandboxError(f"{PROGRAMS / program} is missing; run `make test-upstream`")
     module = next(
-        line.split()
-        for line in _go("version", "-m", PROGRAMS / program).splitlines()
-        if line.startswith("\tmod")
+        line.split() for line in _go("version", "-m", PROGRAMS / program).splitlines() if line.startswith("\tmod")
     )
     return Path(json.loads(_go("mod", "download", "-json", f"{module[1]}@{module[2]}"))["Dir"])
 
@@ -49,9 +47,7 @@ def _start(sandbox, program, group, configuration, wanted_hook=lambda _: True):
     with config.log(program).open("ab") as log:
         env = {MARKER: config.id, "KUBECONFIG": str(config.kubeconfig), "PATH": os.environ["PATH"]}
         _running.append(
-            subprocess.Popen(
-                tethered([PROGRAMS / program, f"--config={path}"]), env=env, stdout=log, stderr=log
-            )
+            subprocess.Popen(tethered([PROGRAMS / program, f"--config={path}"]), env=env, stdout=log, stderr=log)
         )
     hooks = list(yaml.safe_load_all((source / "config/components/webhook/manifests.yaml").read_text()))
     for kind in hooks:

@@ -46,9 +46,7 @@ def accumulate(
         work = _deal(batch, weights, microbatch, names, in_order=exact)
         loss, weight, grads = (_sum_in_order if exact else _sum_freely)(weighted, params, work, names)
         weight = jnp.where(weight > 0, weight, 1)
-        return loss / weight, jax.tree.map(
-            lambda grad, like: (grad / weight).astype(like.dtype), grads, params
-        )
+        return loss / weight, jax.tree.map(lambda grad, like: (grad / weight).astype(like.dtype), grads, params)
 
     return value_and_grad
 
@@ -83,9 +81,7 @@ def _deal(batch: Any, weights: jax.Array | None, size: int, names: tuple[str, ..
         # In order, one turn holds consecutive microbatches. Otherwise each device keeps the rows that it has.
         rest = array.shape[1:]
         dealt = (
-            array.reshape(turns, devices, *rest)
-            if in_order
-            else array.reshape(devices, turns, *rest).swapaxes(0, 1)
+            array.reshape(turns, devices, *rest) if in_order else array.reshape(devices, turns, *rest).swapaxes(0, 1)
         )
         return jax.lax.with_sharding_constraint(dealt, P(None, names)) if names else dealt
 
@@ -96,9 +92,7 @@ def _deal(batch: Any, weights: jax.Array | None, size: int, names: tuple[str, ..
 
 def _sums(weighted: Callable[..., Any], params: Any, work: Any) -> Sums:
     (loss, weight), grads = jax.value_and_grad(weighted, has_aux=True)(params, work)
-    sums: Sums = jax.tree.map(
-        lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), (loss, weight, grads)
-    )
+    sums: Sums = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), (loss, weight, grads))
     return sums
 
 

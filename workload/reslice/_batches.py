@@ -78,9 +78,7 @@ class Rows:
                 " or a Grain MapDataset, or iterate by yourself with run.track and run.shard"
             )
         if len(lengths) != 1 or 0 in lengths:
-            raise ResliceError(
-                f"run.batches: the dataset is empty, or its columns differ in length: {sorted(lengths)}"
-            )
+            raise ResliceError(f"run.batches: the dataset is empty, or its columns differ in length: {sorted(lengths)}")
         self._length = lengths.pop()
 
     def read(self, positions: np.ndarray) -> Any:
@@ -90,15 +88,11 @@ class Rows:
         rows = [self._dataset[index] for index in indexes.tolist()]
         for index, row in zip(indexes, rows, strict=True):
             if row is None:
-                raise ResliceError(
-                    f"row {index} of the dataset is None, as after a filter; filter the data beforehand"
-                )
+                raise ResliceError(f"row {index} of the dataset is None, as after a filter; filter the data beforehand")
         try:
             return jax.tree.map(lambda *leaves: np.stack(leaves), *rows, is_leaf=_is_numbers)
         except ValueError as error:
-            raise ResliceError(
-                f"rows {indexes[0]} to {indexes[-1]} differ in structure or shape: {error}"
-            ) from None
+            raise ResliceError(f"rows {indexes[0]} to {indexes[-1]} differ in structure or shape: {error}") from None
 
 
 def _is_numbers(node: Any) -> bool:
@@ -109,9 +103,8 @@ def _is_numbers(node: Any) -> bool:
 def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[Any]:
     """Each host reads only the rows of its own devices, a little ahead of the loop."""
     total, sharding = shape.rows(mesh.shape[SLICE_AXIS]), shape.sharding(mesh)
-    spans = sorted(
-        {index[0].indices(total) for index in sharding.addressable_devices_indices_map((total,)).values()}
-    )
+    indexes = sharding.addressable_devices_indices_map((total,)).values()
+    spans = sorted({index[0].indices(total) for index in indexes if index})
     # Padding repeats the last real row, so it is as harmless to the model as real data.
     offsets = np.minimum(np.concatenate([np.arange(*span) for span in spans]), shape.global_batch - 1)
     local = {span[0]: part * (span[1] - span[0]) for part, span in enumerate(spans)}
@@ -119,12 +112,12 @@ def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[
 
     def spread(column: np.ndarray) -> jax.Array:
         if column.dtype.kind in "OSU":
-            raise ResliceError(
-                f"the dataset's rows hold text or objects ({column.dtype}); map them to numbers first"
-            )
-        return jax.make_array_from_callback(
-            (total, *column.shape[1:]), sharding, lambda index: column[local[index[0].start or 0] :][:size]
-        )
+            raise ResliceError(f"the dataset's rows hold text or objects ({column.dtype}); map them to numbers first")
+
+        def rows_at(index: Any) -> np.ndarray:
+            return column[local[index[0].start or 0] :][:size]
+
+        return jax.make_array_from_callback((total, *column.shape[1:]), sharding, rows_at)
 
     def read(step: int) -> Any:
         return jax.tree.map(spread, rows.read(step * shape.global_batch + offsets))

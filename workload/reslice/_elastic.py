@@ -41,9 +41,7 @@ def elastic(main: Any = None, /, *, mesh: Mapping[str, int] | None = None, seed:
 
     @functools.wraps(main)
     def start(*args: Any, **kwargs: Any) -> Any:
-        script = Script(
-            lambda run: main(run, *args, **kwargs), dict(mesh or {"data": -1}), seed, read_settings()
-        )
+        script = Script(lambda run: main(run, *args, **kwargs), dict(mesh or {"data": -1}), seed, read_settings())
         ensure_visible(script.settings.log_level)
         # Each runtime is imported only where it runs: they are slow to import, and an agent needs no JAX.
         if script.settings.runtime == "Pathways":

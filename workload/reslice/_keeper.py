@@ -55,11 +55,11 @@ class Keeper:
         snapshots = self._snapshots
         while True:  # Each round that fails has lost a donor, so this ends.
             step = snapshots.newest(self.layout, ceiling) if snapshots else None
-            if self.checkpoints and (step is None or checkpoint_step > step):
-                if frozen := self.checkpoints.load(newer_than=step, ceiling=ceiling):
-                    if snapshots:
-                        snapshots.forget()
-                    return frozen, "checkpoint"
+            behind = step is None or checkpoint_step > step
+            if self.checkpoints and behind and (frozen := self.checkpoints.load(newer_than=step, ceiling=ceiling)):
+                if snapshots:
+                    snapshots.forget()
+                return frozen, "checkpoint"
             if snapshots is None or step is None:
                 return None
             if found := snapshots.load(self.layout, step):
@@ -78,11 +78,7 @@ class Keeper:
     def _check_fitness(self) -> None:
         settings, spanning = self._settings, self.layout.spanning
         if spanning and self._world.snapshots:
-            remedy = (
-                "a lost slice rewinds to the last checkpoint"
-                if self.checkpoints
-                else "any resize fails the job"
-            )
+            remedy = "a lost slice rewinds to the last checkpoint" if self.checkpoints else "any resize fails the job"
             self._world.warn(
                 "ShardedAcrossSlices", f"{spanning} is sharded across slices, so no copy survives: {remedy}"
             )
@@ -112,9 +108,7 @@ class Keeper:
         frozen = Frozen(step, jax.block_until_ready(arrays), complete(extras))
         if snapshots:
             started = time.perf_counter()
-            snapshots.take(
-                self.layout, frozen, lambda: self._world.measured(self._transfer("snapshot", step, started))
-            )
+            snapshots.take(self.layout, frozen, lambda: self._world.measured(self._transfer("snapshot", step, started)))
             self._snapshot_step = step
         if checkpoints:
             checkpoints.save(frozen)
@@ -126,6 +120,4 @@ class Keeper:
         return self.checkpoints.wait() if self.checkpoints else None
 
     def _transfer(self, kind: Any, step: int, started: float) -> Transfer:
-        return Transfer(
-            kind=kind, step=step, gigabytes=self.layout.nbytes / 1e9, seconds=time.perf_counter() - started
-        )
+        return Transfer(kind=kind, step=step, gigabytes=self.layout.nbytes / 1e9, seconds=time.perf_counter() - started)

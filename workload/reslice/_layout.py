@@ -50,7 +50,7 @@ class ArrayLeaf:
 
     @property
     def is_key(self) -> bool:
-        return bool(jax.dtypes.issubdtype(self.dtype, jax.dtypes.prng_key))
+        return jnp.issubdtype(self.dtype, jax.dtypes.prng_key)
 
     @property
     def description(self) -> str:
@@ -103,7 +103,7 @@ class Layout:
         return spread
 
     def _array_leaf(self, position: int, shaped: Any, spec: PartitionSpec, mesh: Mesh) -> ArrayLeaf:
-        is_key = jax.dtypes.issubdtype(shaped.dtype, jax.dtypes.prng_key)
+        is_key = jnp.issubdtype(shaped.dtype, jax.dtypes.prng_key)
         raw = jax.eval_shape(jax.random.key_data, shaped) if is_key else shaped
         try:
             # One spec often covers a whole optimizer state, its step counter included.
@@ -123,11 +123,7 @@ class Layout:
     def spanning(self) -> str | None:
         """A leaf that is sharded across slices, and so has no copy that survives the loss of one."""
         return next(
-            (
-                leaf.path
-                for leaf in self.arrays
-                if SLICE_AXIS in jax.tree.leaves(tuple(leaf.raw.sharding.spec))
-            ),
+            (leaf.path for leaf in self.arrays if SLICE_AXIS in jax.tree.leaves(tuple(leaf.raw.sharding.spec))),
             None,
         )
 
@@ -149,9 +145,7 @@ class Layout:
             paths = [jax.tree_util.keystr(path) or "state" for path, _ in jax.tree.leaves_with_path(state)]
             if paths != self._paths:
                 odd = sorted(set(paths) ^ set(self._paths)) or ["the order of its leaves"]
-                raise ResliceError(
-                    f"run.commit: the state differs from what run.restore returned, in {odd[0]}"
-                )
+                raise ResliceError(f"run.commit: the state differs from what run.restore returned, in {odd[0]}")
         for leaf in self.arrays:
             value = jax.typeof(leaves[leaf.position])
             if (value.shape, value.dtype) != (leaf.shape, leaf.dtype):
@@ -171,9 +165,7 @@ class Layout:
             elif value.weak_type:
                 weak.append(index)
             # The compiler may have chosen another sharding for a step's output.
-            same = isinstance(value.sharding, NamedSharding) and value.sharding.is_equivalent_to(
-                sharding, value.ndim
-            )
+            same = isinstance(value.sharding, NamedSharding) and value.sharding.is_equivalent_to(sharding, value.ndim)
             arrays.append(value if same else jax.device_put(value, sharding))
         return arrays, Extras(values=self._values(leaves), weak=weak)
 
@@ -187,16 +179,13 @@ class Layout:
                 if not callable(value):  # A function is part of the model's definition: init brings it.
                     values[path] = encode(value)
             except TypeError as error:
-                raise ResliceError(
-                    f"{path} in the state: {error}; use arrays and plain values, or run.track"
-                ) from None
+                raise ResliceError(f"{path} in the state: {error}; use arrays and plain values, or run.track") from None
         return values
 
     def others(self, extras: Extras) -> dict[int, Any]:
         saved = extras.values
         return {
-            i: decode(saved[self._paths[i]]) if self._paths[i] in saved else leaf
-            for i, leaf in self._others.items()
+            i: decode(saved[self._paths[i]]) if self._paths[i] in saved else leaf for i, leaf in self._others.items()
         }
 
     def thaw(self, frozen: Frozen) -> Any:

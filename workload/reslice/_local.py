@@ -34,7 +34,5 @@ class LocalWorld(World):
 
 def train(script: Script) -> Any:
     if script.settings.checkpoint_directory and jax.process_count() > 1:
-        raise ResliceError(
-            "checkpoints from several processes need the operator; unset RESLICE_CHECKPOINT_DIRECTORY"
-        )
+        raise ResliceError("checkpoints from several processes need the operator; unset RESLICE_CHECKPOINT_DIRECTORY")
     return enter(script, LocalWorld())

@@ -20,9 +20,7 @@ _ACTIVITIES: dict[Phase, Activity] = {
 
 
 class Progress:
-    def __init__(
-        self, job: str, news: Callable[[], None], clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, job: str, news: Callable[[], None], clock: Callable[[], float] = time.monotonic) -> None:
         """`news` is called when the operator should hear at once."""
         self._news, self._clock = news, clock
         self._lock = threading.RLock()
@@ -43,9 +41,7 @@ class Progress:
 
     def report(self) -> Report:
         with self._lock:
-            spent = {
-                epoch: {a: round(s, 3) for a, s in parts.items()} for epoch, parts in self._spent.items()
-            }
+            spent = {epoch: {a: round(s, 3) for a, s in parts.items()} for epoch, parts in self._spent.items()}
             changes = {"sequence": self.current.sequence + 1}
             self.current = self.current.model_copy(update=changes)
             age = self._clock() - self._snapshot_at
@@ -70,9 +66,7 @@ class Progress:
             if self._detect is None and self._last_commit:
                 self._detect = self._clock() - self._last_commit[1] if abrupt else 0.0
             self._restored = None
-            self.announce(
-                epoch=epoch, step=None, resumed=None, fault=None, save_error=None, losses=(), snapshot=None
-            )
+            self.announce(epoch=epoch, step=None, resumed=None, fault=None, save_error=None, losses=(), snapshot=None)
 
     def begin(self, *, first_start: bool) -> None:
         """This host is a member of the current epoch."""
@@ -161,9 +155,7 @@ class Progress:
 
     def _commit(self, event: events.Committed) -> None:
         # A commit inside `run.phase` leaves the loop in that phase.
-        self._enter(
-            self._entered if self._entered.phase in ("user", "step") else events.Entered(phase="step")
-        )
+        self._enter(self._entered if self._entered.phase in ("user", "step") else events.Entered(phase="step"))
         self._book("replayed" if event.replayed else "productive", self._unbooked_step)
         self._unbooked_step, now = 0.0, self._entered_at
         self._set(step=event.step, loss=event.loss)

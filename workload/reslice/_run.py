@@ -131,7 +131,8 @@ class Run:
         # Derived on the host: JAX's own fold_in would cost a compilation in every epoch.
         digest = hashlib.shake_256(f"reslice key 1/{self._script.seed}/{self._step}".encode())
         data = np.frombuffer(digest.digest(4 * self._key_words), "<u4")
-        return jax.random.wrap_key_data(place(data, NamedSharding(self._mesh, PartitionSpec())))
+        key: jax.Array = jax.random.wrap_key_data(place(data, NamedSharding(self._mesh, PartitionSpec())))
+        return key
 
     def track(self, name: str, obj: T) -> T:
         """Saves `obj.get_state()` with each step, and calls `obj.set_state` to restore it. Returns `obj`."""
@@ -194,9 +195,7 @@ class Run:
         for step, batch in zip(todo, stream(rows, shape, self._mesh, todo), strict=True):
             yield (batch, shape.weights(self._mesh)) if shape.pad else batch
             if self._step != step + 1:
-                raise ResliceError(
-                    f"run.commit must be called once for each batch, not {self._step - step} times"
-                )
+                raise ResliceError(f"run.commit must be called once for each batch, not {self._step - step} times")
         self._losses.check()
         with self._in(_SAVING):  # So that a loss during whatever follows the loop replays none of it.
             self._keep(checkpoint=False)
@@ -220,9 +219,7 @@ class Run:
 
     def _keep(self, *, checkpoint: bool) -> None:
         def complete(extras: Extras) -> Extras:
-            return extras.model_copy(
-                update={"tracked": self._tracker.states(), "losses": self._losses.points}
-            )
+            return extras.model_copy(update={"tracked": self._tracker.states(), "losses": self._losses.points})
 
         self._restored("run.commit").keep(self._step, self._state, complete, checkpoint=checkpoint)
 
@@ -230,9 +227,7 @@ class Run:
         keeper, world = self._restored("run.commit"), self._world
         world.tell(_SAVING)
         self._keep(checkpoint=False)
-        if world.agree(
-            "save", checkpoint or bool(keeper.layout.spanning), lambda due: any(due) or world.should_save()
-        ):
+        if world.agree("save", checkpoint or bool(keeper.layout.spanning), lambda due: any(due) or world.should_save()):
             self._keep(checkpoint=True)
         keeper.settle()
         world.pause()

@@ -35,6 +35,4 @@ def read_settings() -> Settings:
         return Settings()
     except ValidationError as error:
         first = error.errors()[0]
-        raise ResliceError(
-            f"RESLICE_{str(first['loc'][0]).upper()}={first['input']}: {first['msg']}"
-        ) from None
+        raise ResliceError(f"RESLICE_{str(first['loc'][0]).upper()}={first['input']}: {first['msg']}") from None

@@ -49,9 +49,7 @@ class Tracker:
             self._objects[name].set_state(decode(self._saved[name]))
             return
         if self._step:
-            self._world.warn(
-                "TrackedAfresh", f"step {self._step} holds no state for {name!r}, which starts afresh"
-            )
+            self._world.warn("TrackedAfresh", f"step {self._step} holds no state for {name!r}, which starts afresh")
         self._vet(name)
 
     def _vet(self, name: str) -> None:
@@ -65,9 +63,7 @@ class Tracker:
             raise _refusal(name, "it yields something else after set_state(get_state())")
         mine = hashlib.sha256(json.dumps([state, upcoming]).encode()).hexdigest()
         if not self._world.agree("track", mine, lambda digests: len(set(digests)) == 1):
-            raise _refusal(
-                name, "it differs from host to host. Read the global batch on every host, then run.shard it"
-            )
+            raise _refusal(name, "it differs from host to host. Read the global batch on every host, then run.shard it")
 
 
 def _digest(element: Any) -> str:

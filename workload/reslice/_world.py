@@ -92,7 +92,5 @@ class World(ABC):
     def measured(self, transfer: Transfer) -> None:
         if self.is_leader:
             what = {"snapshot": "snapshot of", "save": "saved", "load": "loaded"}[transfer.kind]
-            log.info(
-                "%s step %d: %.4g GB at %.3g GB/s", what, transfer.step, transfer.gigabytes, transfer.rate
-            )
+            log.info("%s step %d: %.4g GB at %.3g GB/s", what, transfer.step, transfer.gigabytes, transfer.rate)
             self.tell(events.Copied(transfer=transfer))

@@ -17,9 +17,7 @@ MAX_TEXT = 4000
 MAX_LOSS_POINTS = 128
 
 Source = Literal["snapshot", "peer", "checkpoint"]
-Activity = Literal[
-    "productive", "replayed", "starting", "detecting", "restoring", "compiling", "saving", "waiting"
-]
+Activity = Literal["productive", "replayed", "starting", "detecting", "restoring", "compiling", "saving", "waiting"]
 Phase = Literal["idle", "join", "start", "restore", "compile", "step", "save", "user", "paused", "returned"]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Count = Annotated[int, Field(ge=0, lt=2**62)]

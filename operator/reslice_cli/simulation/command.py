@@ -37,18 +37,12 @@ def command(
     chips_per_slice: Annotated[int, typer.Option(min=1, help="For chip-hours.")] = 1,
     mtbf: Annotated[float | None, _time("Mean time between failures of one slice.")] = None,
     length: Annotated[float, _time("With --mtbf: how long to simulate.")] = "1y",  # type: ignore[assignment]
-    trace: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A failure trace, in place of --mtbf.")
-    ] = None,
-    nodes_per_slice: Annotated[
-        int, typer.Option(min=1, help="With --trace: how many nodes make a slice.")
-    ] = 1,
+    trace: Annotated[str | None, typer.Option(metavar="FILE", help="A failure trace, in place of --mtbf.")] = None,
+    nodes_per_slice: Annotated[int, typer.Option(min=1, help="With --trace: how many nodes make a slice.")] = 1,
     fleet: Annotated[
         int | None, typer.Option(min=1, max=10**6, help="With a JSON trace: all nodes, healthy ones too.")
     ] = None,
-    replace: Annotated[
-        float | None, _time("Time to get a replacement: 15m with --mtbf, else the trace's own.")
-    ] = None,
+    replace: Annotated[float | None, _time("Time to get a replacement: 15m with --mtbf, else the trace's own.")] = None,
     resize: Annotated[float, _time("What a resize costs.")] = "30s",  # type: ignore[assignment]
     restart: Annotated[float, _time("What a restart from a checkpoint costs.")] = "10m",  # type: ignore[assignment]
     snapshot_every: Annotated[float, _time("Time between snapshots.")] = "30s",  # type: ignore[assignment]
@@ -89,13 +83,9 @@ def command(
 
     costs = Costs(resize, restart, snapshot_every, checkpoint_every, settle)
     results = [simulate(policy, outages, costs) for policy in policies(slices, minimum, spares)]
-    heading = (
-        f"A simulation, not a measurement: {duration(outages.seconds)} of {slices} slices, from {basis}."
-    )
+    heading = f"A simulation, not a measurement: {duration(outages.seconds)} of {slices} slices, from {basis}."
     if wants_json(context, output):
-        print_json(
-            {"simulation": heading, "results": [_as_json(result, chips_per_slice) for result in results]}
-        )
+        print_json({"simulation": heading, "results": [_as_json(result, chips_per_slice) for result in results]})
     else:
         _print(heading, costs, results, chips_per_slice)
 

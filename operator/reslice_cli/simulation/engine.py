@@ -94,9 +94,7 @@ class _Job:
             self._since_snapshot = 0.0
         self._has_snapshot |= self._policy.snapshots and bool(members)
         self._size = len(members)
-        self.wake_at = min(
-            choice.wake_at or math.inf, self._busy_until if self.now < self._busy_until else math.inf
-        )
+        self.wake_at = min(choice.wake_at or math.inf, self._busy_until if self.now < self._busy_until else math.inf)
 
     def _rewind(self) -> None:
         self._has_snapshot &= bool(self._members)
@@ -114,9 +112,7 @@ def simulate(policy: Policy, failures: Failures, costs: Costs) -> Result:
         if time < failures.seconds
     )
     job, position = _Job(policy, costs), 0
-    while (
-        time := min(job.wake_at, changes[position][0] if position < len(changes) else math.inf)
-    ) < failures.seconds:
+    while (time := min(job.wake_at, changes[position][0] if position < len(changes) else math.inf)) < failures.seconds:
         job.run_until(time)
         # What happens at one instant is one event, but the planner sees even an outage of no length.
         kind = changes[position][1] if position < len(changes) else None

@@ -15,9 +15,7 @@ from reslice_cli.simulation.failures import Failures, Outage, merged
 MOST_BYTES = 64 << 20
 _DAY = 86400.0
 _ACTIONS = ("add", "remove")
-_GROUPED = re.compile(
-    r"[1-9]\d{0,2}(?P<mark>[,. '’\u00a0\u202f])\d{3}((?P=mark)\d{3})*([.,]0*)?|\d{1,2}(,\d\d)+,\d{3}"
-)
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,. '’\u00a0\u202f])\d{3}((?P=mark)\d{3})*([.,]0*)?|\d{1,2}(,\d\d)+,\d{3}")
 
 
 def read(path: str, fleet: int | None, seed: int) -> Failures:
@@ -53,9 +51,7 @@ def _rows(name: str, text: str) -> Iterator[tuple[float, str, str, str]]:
     """Time, action, node and place. Titles and headers before the first event are passed over."""
     sample = "\n".join(text[:65536].split("\n")[:200])
     try:
-        delimiter = max(
-            ",;\t| ", key=lambda d: sum(c.lower() in _ACTIONS for _, row in _cells(sample, d) for c in row)
-        )
+        delimiter = max(",;\t| ", key=lambda d: sum(c.lower() in _ACTIONS for _, row in _cells(sample, d) for c in row))
         rows = list(_cells(text, delimiter))
     except csv.Error as error:
         raise CliError(f"{name} is not a CSV file: {error}") from None
@@ -85,9 +81,7 @@ def _read_changes(name: str, text: str) -> Failures:
     outages: list[list[Outage]] = []
     for time, action, node, where in rows:
         if (node in seats) == (action == "add"):
-            raise CliError(
-                f"{where}: cannot {action} {node}, which is {'already' if node in seats else 'not'} there"
-            )
+            raise CliError(f"{where}: cannot {action} {node}, which is {'already' if node in seats else 'not'} there")
         if action == "remove":
             heapq.heappush(free, (seats.pop(node), time - origin))
             continue
@@ -141,8 +135,6 @@ def _read_faults(name: str, text: str, fleet: int | None, seed: int) -> Failures
         outages[node].append((since[node], seconds))
     if fleet is not None and fleet < len(outages):
         raise CliError(f"--fleet is {fleet}, but {name} names {len(outages)} nodes")
-    nodes = [merged(outages[node]) for node in sorted(outages)] + [
-        [] for _ in range((fleet or 0) - len(outages))
-    ]
+    nodes = [merged(outages[node]) for node in sorted(outages)] + [[] for _ in range((fleet or 0) - len(outages))]
     random.Random(seed).shuffle(nodes)
     return Failures(seconds, nodes)

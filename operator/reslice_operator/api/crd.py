@@ -64,8 +64,7 @@ def status_schema() -> Json:
 
 def crd() -> Json:
     rules = [
-        {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"}
-        for rule in (*RULES, *EDIT_RULES)
+        {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"} for rule in (*RULES, *EDIT_RULES)
     ]
     schema = {
         "description": "A JAX training job that keeps running while its slices come and go.",

@@ -11,9 +11,7 @@ from reslice_operator.api.accelerators import EIGHT_CHIP_TPUS, SHAPES
 from reslice_operator.api.spec import MAX_HOSTS, MAX_SLICES, Spec
 
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$"
-NAME_MESSAGE = (
-    "metadata.name must be at most 63 lower-case letters, digits and dashes, and start with a letter"
-)
+NAME_MESSAGE = "metadata.name must be at most 63 lower-case letters, digits and dashes, and start with a letter"
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,7 @@ RULES = (
         "slices.sizes must list a size between slices.min and slices.max",
         "!has(self.slices.sizes) || self.slices.sizes.exists(n, n >= self.slices.min && n <= self.slices.max)",
         lambda spec: (
-            any(spec.slices.min <= n <= spec.slices.max for n in spec.slices.sizes or [])
-            or spec.slices.sizes is None
+            any(spec.slices.min <= n <= spec.slices.max for n in spec.slices.sizes or []) or spec.slices.sizes is None
         ),
     ),
     Rule(

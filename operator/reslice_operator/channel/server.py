@@ -1,8 +1,7 @@
 """The one route of the channel, and everything that it refuses."""
 
 import time
-from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, Protocol
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
@@ -22,16 +21,17 @@ def _retry_elsewhere(text: str) -> NoReturn:
     raise refusal
 
 
+class Jobs(Protocol):
+    serving: bool
+
+    def mailbox_of(self, uid: str) -> Mailbox | None: ...
+
+    def was_deleted(self, uid: str) -> bool: ...
+
+
 class Channel:
-    def __init__(
-        self,
-        authenticator: Authenticator,
-        mailbox_of: Callable[[str], Mailbox | None],
-        is_serving: Callable[[], bool],
-    ) -> None:
-        self._authenticator = authenticator
-        self._mailbox_of = mailbox_of
-        self._is_serving = is_serving
+    def __init__(self, authenticator: Authenticator, jobs: Jobs) -> None:
+        self._authenticator, self._jobs = authenticator, jobs
         self._throttles: WeakKeyDictionary[Mailbox, dict[str, Throttle]] = WeakKeyDictionary()
 
     def application(self) -> web.Application:
@@ -40,7 +40,7 @@ class Channel:
         return application
 
     async def _sync(self, request: web.Request) -> web.Response:
-        if not self._is_serving():
+        if not self._jobs.serving:
             _retry_elsewhere("this replica is not leading, or has not listed the cluster yet")
         pod = await self._authenticate(request)
         try:
@@ -48,9 +48,12 @@ class Channel:
         except ValidationError as error:
             first = error.errors()[0]
             raise web.HTTPBadRequest(text=f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-        mailbox = self._mailbox_of(poll.report.job)
+        # 410 makes a pod exit, so it takes having seen the deletion. A replica may merely be behind.
+        if self._jobs.was_deleted(poll.report.job):
+            raise web.HTTPGone(text="the job has been deleted")
+        mailbox = self._jobs.mailbox_of(poll.report.job)
         if mailbox is None:
-            raise web.HTTPGone(text="there is no such job")
+            _retry_elsewhere("this replica knows no such job")
         self._authorize(mailbox, pod, poll.report)
         self._throttle(mailbox, pod)
         mailbox.receive(pod, poll.report, time.time())
@@ -65,9 +68,7 @@ class Channel:
         except Unavailable:
             _retry_elsewhere("the token cannot be checked right now")
         if pod is None:
-            raise web.HTTPUnauthorized(
-                text="a pod's ServiceAccount token for the audience reslice.dev is needed"
-            )
+            raise web.HTTPUnauthorized(text="a pod's ServiceAccount token for the audience reslice.dev is needed")
         return pod
 
     def _authorize(self, mailbox: Mailbox, pod: str, report: Report) -> None:
@@ -82,9 +83,7 @@ class Channel:
             raise web.HTTPConflict(text=f"epoch {report.epoch} does not exist; the job is at {orders.epoch}")
         earlier = mailbox.heard.get(pod)
         if earlier and report.sequence > earlier.report.sequence and report.epoch < earlier.report.epoch:
-            raise web.HTTPConflict(
-                text=f"epoch {report.epoch} is old; this pod was at {earlier.report.epoch}"
-            )
+            raise web.HTTPConflict(text=f"epoch {report.epoch} is old; this pod was at {earlier.report.epoch}")
 
     def _throttle(self, mailbox: Mailbox, pod: str) -> None:
         throttles = self._throttles.setdefault(mailbox, {})

@@ -44,17 +44,13 @@ class Cache:
         if uid in self._tombstones or (old and old.version >= version):
             return
         if resource == NODES:
-            entry = Entry(version, views.node(body, old and old.view, time.time()))
+            entry = Entry(version, views.node(body, old.view if old else None, time.time()))
         elif resource == TRAINING_JOBS:
             entry = Entry(version, body | {"metadata": metadata | {"managedFields": None}}, job=uid)
         else:
-            owners = [
-                owner["uid"] for owner in metadata.get("ownerReferences", ()) if owner.get("controller")
-            ]
+            owners = [owner["uid"] for owner in metadata.get("ownerReferences", ()) if owner.get("controller")]
             job = metadata.get("labels", {}).get(JOB_UID_LABEL)
-            entry = Entry(
-                version, _VIEWS[resource](body), metadata["namespace"], job, next(iter(owners), None)
-            )
+            entry = Entry(version, _VIEWS[resource](body), metadata["namespace"], job, next(iter(owners), None))
         self.entries[resource][uid] = entry
         if old is None or replace(old, version=version) != entry:
             self._index(resource, uid, old, entry)
@@ -92,6 +88,9 @@ class Cache:
         for job in list(self._jobs_on.get(name, ())):
             self._wake(job)
 
+    def was_deleted(self, uid: str) -> bool:
+        return uid in self._tombstones
+
     def training_job(self, uid: str) -> Json | None:
         entry = self.entries[TRAINING_JOBS].get(uid)
         return entry.view if entry else None
@@ -107,14 +106,10 @@ class Cache:
         pods: defaultdict[str | None, list[Pod]] = defaultdict(list)
         for entry in owned(PODS):
             pod = entry.view
-            pods[entry.parent].append(
-                replace(pod, node=self._nodes.get(pod.node_name), heard=heard.get(pod.uid))
-            )
+            pods[entry.parent].append(replace(pod, node=self._nodes.get(pod.node_name), heard=heard.get(pod.uid)))
         jobs: defaultdict[str | None, dict[str, Job]] = defaultdict(dict)
         for entry in sorted(owned(JOBS), key=lambda entry: entry.version):
-            jobs[entry.parent][entry.view.name] = replace(
-                entry.view, pods=tuple(pods.get(entry.view.uid, ()))
-            )
+            jobs[entry.parent][entry.view.name] = replace(entry.view, pods=tuple(pods.get(entry.view.uid, ())))
         jobsets = {
             entry.view.name: replace(entry.view, jobs=jobs[entry.view.uid])
             for entry in owned(JOBSETS)

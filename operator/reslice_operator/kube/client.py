@@ -93,9 +93,7 @@ class Kube:
         except (aiohttp.ClientError, OSError) as error:
             raise ApiError(0, f"cannot reach {self.configuration.host}: {error or 'timed out'}") from error
         if response.status >= 300:
-            message = (
-                json.loads(data).get("message") if data.startswith(b"{") else data.decode(errors="replace")
-            )
+            message = json.loads(data).get("message") if data.startswith(b"{") else data.decode(errors="replace")
             raise ApiError(response.status, message)
         result: Json = json.loads(data)
         return result

@@ -44,9 +44,7 @@ async def announce(kube: Kube, owner: Owner, event: Event, status: Status) -> No
         fields["goodput"] = status.goodput.to_json()
     if event.reason == "Resized":
         fields["resize"] = status.resizes[-1].to_json()
-    _log.log(
-        logging.WARNING if event.warning else logging.INFO, "%s", event.message, extra={"fields": fields}
-    )
+    _log.log(logging.WARNING if event.warning else logging.INFO, "%s", event.message, extra={"fields": fields})
 
     now = format_time(int(time.time()))
     subject = {"apiVersion": api.API_VERSION, "kind": api.KIND, "name": owner.name, "uid": owner.uid}

@@ -32,6 +32,9 @@ class Manager:
     def mailbox_of(self, uid: str) -> Mailbox | None:
         return self._running[uid][0].mailbox if uid in self._running else None
 
+    def was_deleted(self, uid: str) -> bool:
+        return self.cache.was_deleted(uid)
+
     def statuses(self) -> Iterator[tuple[str, str, Status]]:
         return (reconciler.latest for reconciler, _ in self._running.values() if reconciler.latest)
 
@@ -59,9 +62,7 @@ class Manager:
         if settings.lease is None:
             self._serve(True)
             return
-        election = Election(
-            self._kube, settings.namespace, settings.lease, settings.pod_name, settings.lease_seconds
-        )
+        election = Election(self._kube, settings.namespace, settings.lease, settings.pod_name, settings.lease_seconds)
         try:
             while True:
                 await election.campaign()
@@ -93,7 +94,5 @@ class Manager:
                 del self._running[uid]
         elif self.serving and exists:
             # Derived, not stored: every replica and every restart gives a job the same secret.
-            reconciler = Reconciler(
-                uid, hmac.new(self._key, uid.encode(), "sha256").hexdigest(), self._services
-            )
+            reconciler = Reconciler(uid, hmac.new(self._key, uid.encode(), "sha256").hexdigest(), self._services)
             self._running[uid] = reconciler, asyncio.create_task(reconciler.run())

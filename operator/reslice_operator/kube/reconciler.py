@@ -102,9 +102,7 @@ class Reconciler:
             refusal=self._refusal,
         )
         now = time.time()
-        decided = plan(
-            stored.spec, observed, stored.status, now, progress_seconds=self._services.progress_seconds
-        )
+        decided = plan(stored.spec, observed, stored.status, now, progress_seconds=self._services.progress_seconds)
         self._tried = {action: at for action, at in self._tried.items() if now - at < _REPEAT_AFTER}
         actions = [action for action in decided.actions if action not in self._tried]
         if not await self._commit(stored, decided, confirm=bool(actions)):
@@ -118,9 +116,7 @@ class Reconciler:
             chore = asyncio.create_task(self._act(stored, decided, actions))
             self._chores.add(chore)
             chore.add_done_callback(self._chores.discard)
-        return (
-            min(decided.wake_at or float("inf"), now + _REPEAT_AFTER) if decided.actions else decided.wake_at
-        )
+        return min(decided.wake_at or float("inf"), now + _REPEAT_AFTER) if decided.actions else decided.wake_at
 
     def _parse(self, body: Json) -> _Stored:
         if self._stored is None or self._stored.body is not body:
@@ -134,9 +130,7 @@ class Reconciler:
         path = TRAINING_JOBS.path(metadata["namespace"], metadata["name"])
         if decided.status is not stored.status:
             try:
-                body = await kube.request(
-                    "PUT", f"{path}/status", stored.body | {"status": decided.status.to_json()}
-                )
+                body = await kube.request("PUT", f"{path}/status", stored.body | {"status": decided.status.to_json()})
             except ApiError as error:
                 if error.status not in (404, 409):
                     raise
@@ -150,10 +144,7 @@ class Reconciler:
             cache.drop(TRAINING_JOBS, self._uid)
             return False
         cache.put(TRAINING_JOBS, fresh)
-        return (
-            decided.status is stored.status
-            and fresh["metadata"]["resourceVersion"] == metadata["resourceVersion"]
-        )
+        return decided.status is stored.status and fresh["metadata"]["resourceVersion"] == metadata["resourceVersion"]
 
     async def _act(self, stored: _Stored, decided: Plan, actions: list[Action]) -> None:
         kube = self._services.kube
@@ -175,9 +166,7 @@ class Reconciler:
             return
         self._complaint = problem
         message = f"the operator cannot read this job: {problem}"
-        await effects.announce(
-            self._services.kube, owner, Event("Unreadable", message, warning=True), Status()
-        )
+        await effects.announce(self._services.kube, owner, Event("Unreadable", message, warning=True), Status())
         condition = {"type": "Degraded", "status": "True", "reason": "Unreadable", "message": message}
         since = {"lastTransitionTime": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}
         patch = {"status": {"message": message, "conditions": [condition | since]}}

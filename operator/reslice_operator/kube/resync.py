@@ -31,11 +31,7 @@ async def _resync(kube: Kube, cache: Cache, resource: Resource, namespace: str |
         cache.drop(resource, uid)
 
     def behind() -> list[str]:
-        return [
-            uid
-            for uid, (version, _) in listed.items()
-            if uid not in entries or entries[uid].version < version
-        ]
+        return [uid for uid, (version, _) in listed.items() if uid not in entries or entries[uid].version < version]
 
     # Let the watch deliver for as long as it is making headway, then fetch what it did not.
     missing, before = behind(), None

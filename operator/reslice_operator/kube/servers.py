@@ -20,9 +20,7 @@ from reslice_operator.settings import Settings
 
 async def _review(kube: Kube, token: str) -> Json | None:
     try:
-        review = await kube.request(
-            "POST", TOKEN_REVIEWS.path(), {"spec": {"token": token, "audiences": [AUDIENCE]}}
-        )
+        review = await kube.request("POST", TOKEN_REVIEWS.path(), {"spec": {"token": token, "audiences": [AUDIENCE]}})
     except ApiError:
         return None
     return dict(review["status"])
@@ -43,9 +41,7 @@ def _monitoring(manager: Manager) -> web.Application:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     application = web.Application()
-    application.add_routes(
-        [web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)]
-    )
+    application.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)])
     return application
 
 
@@ -53,7 +49,7 @@ def _monitoring(manager: Manager) -> web.Application:
 async def listening(kube: Kube, manager: Manager, settings: Settings) -> AsyncIterator[None]:
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(settings.tls_directory / "tls.crt", settings.tls_directory / "tls.key")
-    channel = Channel(Authenticator(partial(_review, kube)), manager.mailbox_of, lambda: manager.serving)
+    channel = Channel(Authenticator(partial(_review, kube)), manager)
     sites = [
         (channel.application(), settings.channel_port, tls),
         (_monitoring(manager), settings.metrics_port, None),
@@ -63,9 +59,7 @@ async def listening(kube: Kube, manager: Manager, settings: Settings) -> AsyncIt
         for application, port, context in sites:
             runners.append(web.AppRunner(application, access_log=None, shutdown_timeout=0.1))
             await runners[-1].setup()
-            await web.TCPSite(
-                runners[-1], settings.bind_address, port, ssl_context=context, backlog=4096
-            ).start()
+            await web.TCPSite(runners[-1], settings.bind_address, port, ssl_context=context, backlog=4096).start()
         yield
     finally:
         for runner in runners:

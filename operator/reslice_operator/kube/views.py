@@ -24,8 +24,7 @@ def node(body: Json, earlier: Node | None, now: float) -> Node:
     metadata, conditions = body["metadata"], _conditions(body)
     labels, ready = metadata.get("labels", {}), conditions.get("Ready", {})
     taints = {
-        taint["key"]: parse_time(taint.get("timeAdded"))
-        or (earlier and earlier.taints.get(taint["key"], now))
+        taint["key"]: parse_time(taint.get("timeAdded")) or (earlier.taints.get(taint["key"], now) if earlier else None)
         for taint in body.get("spec", {}).get("taints") or ()
     }
     maintenance = labels.get(_MAINTENANCE_TIME, "")

@@ -20,10 +20,15 @@ from reslice_operator.manifests.trainer import (
 from reslice_operator.plan.actions import Create
 
 EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
-_SHARED_WITH_WORKERS = (
-    "serviceAccountName priorityClassName imagePullSecrets terminationGracePeriodSeconds hostNetwork dnsPolicy"
-    " tolerations"
-).split()
+_SHARED_WITH_WORKERS = [
+    "serviceAccountName",
+    "priorityClassName",
+    "imagePullSecrets",
+    "terminationGracePeriodSeconds",
+    "hostNetwork",
+    "dnsPolicy",
+    "tolerations",
+]
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."), undefined=jinja2.StrictUndefined, autoescape=False
 )
@@ -94,18 +99,14 @@ def _users_pod(spec: Spec, owner: Owner, endpoint: Endpoint, limits: Json) -> Js
         pod = _merge(pod, {"spec": {"volumes": [TOKEN_VOLUME]}})
     trainer = containers[position] = _merge(ours, containers[position])
     fixed = {"restartPolicy": "Never"}
-    return _merge(
-        pod, {"metadata": {"annotations": {api.TRAINER_ANNOTATION: trainer["name"]}}, "spec": fixed}
-    )
+    return _merge(pod, {"metadata": {"annotations": {api.TRAINER_ANNOTATION: trainer["name"]}}, "spec": fixed})
 
 
 def _avoidance(label: str, places: tuple[str, ...]) -> Json:
     """A preference, not a requirement: a pool that keeps failing is still better than none."""
     expression = {"key": label, "operator": "NotIn", "values": list(places)}
     terms = [{"weight": 100, "preference": {"matchExpressions": [expression]}}]
-    return {
-        "spec": {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}}}
-    }
+    return {"spec": {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}}}}
 
 
 def _merge(base: Json, over: Json) -> Json:

@@ -35,9 +35,7 @@ Action = Create | Delete
 
 def needed(situation: Situation, status: Status) -> list[Action]:
     observed = situation.observed
-    actions: list[Action] = [
-        Delete("Pod", p.name, p.uid) for p in observed.pods if _is_stuck(p, situation.now)
-    ]
+    actions: list[Action] = [Delete("Pod", p.name, p.uid) for p in observed.pods if _is_stuck(p, situation.now)]
     if status.finished:
         return actions + _clean_up(situation, status)
 
@@ -66,9 +64,7 @@ def _is_stuck(pod: Pod, now: float) -> bool:
     """A dead node never confirms a deletion, and its pods would tie their replacements to the dead pool."""
     if pod.deadline is None or pod.node_name is None or pod.exit:
         return False
-    return now > pod.deadline + EXIT_GRACE or bool(
-        pod.node and pod.node.ready == "Unknown" and now > pod.deadline
-    )
+    return now > pod.deadline + EXIT_GRACE or bool(pod.node and pod.node.ready == "Unknown" and now > pod.deadline)
 
 
 def _clean_up(situation: Situation, status: Status) -> list[Action]:

@@ -56,9 +56,7 @@ def _follow_handover(situation: Situation, status: Status, records: dict[str, Sl
     return status.noting(handover=(), resize=resize and resize.but(cause="SliceLost", detail=detail))
 
 
-def _choose(
-    situation: Situation, status: Status, records: dict[str, Slice]
-) -> tuple[tuple[str, ...], float | None]:
+def _choose(situation: Situation, status: Status, records: dict[str, Slice]) -> tuple[tuple[str, ...], float | None]:
     control = status.control
     training = () if control.saving else control.members
     taken = set(training)
@@ -87,9 +85,7 @@ def _savers(situation: Situation, status: Status, records: dict[str, Slice]) -> 
     reports = situation.roll_call(status, control.members)
     if control.saving and reports and all(report.phase == "paused" for report in reports):
         return ()
-    return _alive(control.members, records) or tuple(
-        s.name for s in status.slices if s.alive and s.holds_state
-    )
+    return _alive(control.members, records) or tuple(s.name for s in status.slices if s.alive and s.holds_state)
 
 
 def _trigger(status: Status, records: dict[str, Slice], stop: Trigger | None, size: int) -> Trigger:
@@ -120,9 +116,7 @@ def _open_resize(situation: Situation, status: Status, trigger: Trigger) -> Stat
     return status.noting(resize=Resize.model_validate(opened | cause))
 
 
-def _begin(
-    situation: Situation, status: Status, members: tuple[str, ...], saving: bool, abrupt: bool
-) -> Status:
+def _begin(situation: Situation, status: Status, members: tuple[str, ...], saving: bool, abrupt: bool) -> Status:
     control, spec = status.control, situation.spec
     leaving = control.handover or control.members
     whole = _alive(leaving, {record.name: record for record in status.slices}) == leaving

@@ -44,9 +44,7 @@ def between(before: Status, after: Status) -> Iterator[Event]:
     for record in after.slices:
         if record.state != states.get((record.name, record.uid)):
             if record.state in _SLICE_EVENTS:
-                yield Event(
-                    _SLICE_EVENTS[record.state], f"slice {record.index}: {record.reason}", warning=True
-                )
+                yield Event(_SLICE_EVENTS[record.state], f"slice {record.index}: {record.reason}", warning=True)
             elif record.state == "Parked" and after.active_slices:
                 yield Event("SliceParked", f"slice {record.index}: {record.reason}")
     if after.restarts > before.restarts:
@@ -68,12 +66,7 @@ def between(before: Status, after: Status) -> Iterator[Event]:
         yield Event(after.phase, after.message, warning=after.phase in ("Waiting", "Failed"))
     known = {(c.type, c.reason) for c in before.conditions}
     for c in after.conditions:
-        if (
-            c.type == "Degraded"
-            and c.status == "True"
-            and c.reason != "BelowMax"
-            and (c.type, c.reason) not in known
-        ):
+        if c.type == "Degraded" and c.status == "True" and c.reason != "BelowMax" and (c.type, c.reason) not in known:
             yield Event(c.reason, c.message, warning=True)
 
 

@@ -23,9 +23,7 @@ def restock(situation: Situation, status: Status) -> Status:
     status = status.but(slices=tuple(_release_if_drained(situation, status, s) for s in status.slices))
     if situation.spec.suspend:
         return status
-    return (
-        _stock_workers(situation, status) if situation.spec.on_pathways else _stock_jobsets(situation, status)
-    )
+    return _stock_workers(situation, status) if situation.spec.on_pathways else _stock_jobsets(situation, status)
 
 
 def _is_needed(status: Status, record: Slice) -> bool:
@@ -65,18 +63,12 @@ def _next_name(situation: Situation, status: Status) -> tuple[str, Status]:
 def _stock_jobsets(situation: Situation, status: Status) -> Status:
     """A draining slice does not count, so that its replacement is on its way before it goes."""
     total = situation.spec.slices.total
-    stock = [
-        s
-        for s in status.slices
-        if not s.ended and (s.state != "Draining" or _awaits_queue(situation, status, s))
-    ]
+    stock = [s for s in status.slices if not s.ended and (s.state != "Draining" or _awaits_queue(situation, status, s))]
     idle = [s for s in stock if s.name not in status.control.members]
     surplus = sorted(idle, key=lambda s: (s.holds_state, s.healthy, -s.index))[: max(0, len(stock) - total)]
     dropped = {s.name for s in surplus if not _is_needed(status, s)}
     records = [
-        s.but(state="Released", reason="the job was scaled down", holds_state=False)
-        if s.name in dropped
-        else s
+        s.but(state="Released", reason="the job was scaled down", holds_state=False) if s.name in dropped else s
         for s in status.slices
     ]
     free = sorted(set(range(total)) - {s.index for s in stock})
@@ -98,6 +90,4 @@ def _stock_workers(situation: Situation, status: Status) -> Status:
         for index in range(current.workers)
         if (name := f"{current.job_set}-{WORKER_JOB}-{index}") not in listed
     ]
-    return status.but(slices=tuple(sorted([*status.slices, *new], key=lambda s: s.index))).noting(
-        head=current
-    )
+    return status.but(slices=tuple(sorted([*status.slices, *new], key=lambda s: s.index))).noting(head=current)

@@ -67,9 +67,7 @@ class Job:
     @property
     def hosts(self) -> tuple[Pod, ...]:
         """The oldest pod of each index. The Job controller's replacements never join a running slice."""
-        oldest = {
-            pod.index: pod for pod in sorted(self.pods, key=lambda p: (p.created, p.deadline is None))[::-1]
-        }
+        oldest = {pod.index: pod for pod in sorted(self.pods, key=lambda p: (p.created, p.deadline is None))[::-1]}
         return tuple(oldest[index] for index in sorted(oldest))
 
 

@@ -31,9 +31,7 @@ class Plan:
         return self.status.message
 
 
-def plan(
-    spec: Spec, observed: Observed, previous: Status, now: float, *, progress_seconds: float = 10
-) -> Plan:
+def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progress_seconds: float = 10) -> Plan:
     """Progress alone is stored at most every `progress_seconds`, so that heartbeats do not reach etcd."""
     situation = Situation(spec, observed, round(now, 3))
     live, noticed, wake_at = previous, list[Event](), None
@@ -48,9 +46,7 @@ def plan(
     wakes = [wake_at, actions.expires_at(situation, status)]
     if not status.finished or any(not jobset.finished for jobset in observed.jobsets.values()):
         pending_fault = not status.finished and outcome.faults(situation, status)
-        wakes.append(
-            now + (_FAULT_TICK if pending_fault else min(progress_seconds, situation.deadlines.beat))
-        )
+        wakes.append(now + (_FAULT_TICK if pending_fault else min(progress_seconds, situation.deadlines.beat)))
     return Plan(
         status=status,
         live=live,

@@ -90,7 +90,5 @@ def _cost(resize: Resize, reports: Sequence[Resumed], now: float) -> Resize:
         step=step,
         restored_from=reports[0].source,
         steps_lost=max(0, resize.step - step, *(report.reached - step for report in reports)),
-        seconds=ResizeSeconds(
-            total=round(detect + swap + resume, 3), detect=detect, swap=swap, resume=resume
-        ),
+        seconds=ResizeSeconds(total=round(detect + swap + resume, 3), detect=detect, swap=swap, resume=resume),
     )

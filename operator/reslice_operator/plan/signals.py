@@ -41,9 +41,7 @@ def _exited(pod: Pod, end: Exit, situation: Situation) -> Trouble:
         return Trouble(f"pod {pod.name} was killed ({how})", lost=True)
     if end.code == 0:
         return Trouble(f"pod {pod.name} exited without running a @reslice.elastic function", True, crash=True)
-    return Trouble(
-        f"pod {pod.name} exited with code {end.code}\n{end.message}".strip(), lost=True, crash=True
-    )
+    return Trouble(f"pod {pod.name} exited with code {end.code}\n{end.message}".strip(), lost=True, crash=True)
 
 
 def _node_loss(pod: Pod, situation: Situation) -> str | None:

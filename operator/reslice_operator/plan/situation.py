@@ -50,9 +50,7 @@ class Situation:
         jobset = self.jobset(status, record)
         if jobset is None:
             return None
-        return (
-            jobset.jobs.get(record.name) if self.spec.on_pathways else next(iter(jobset.jobs.values()), None)
-        )
+        return jobset.jobs.get(record.name) if self.spec.on_pathways else next(iter(jobset.jobs.values()), None)
 
     def backing(self, status: Status, record: Slice) -> Job | JobSet | None:
         """The object whose deletion ends the slice. One with the same name and another UID is not it."""

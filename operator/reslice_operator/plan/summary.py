@@ -52,9 +52,7 @@ def _shortfall(situation: Situation, status: Status) -> str:
     """Why there are not more slices, in the words of whoever is holding them up."""
     if situation.observed.refusal:
         return f"the JobSet was refused: {situation.observed.refusal}"
-    late = [
-        s for s in status.slices if s.state in ("Pending", "Queued", "Unresponsive", "Settling", "Parked")
-    ]
+    late = [s for s in status.slices if s.state in ("Pending", "Queued", "Unresponsive", "Settling", "Parked")]
     late.sort(key=lambda s: (s.healthy, not any(pod.unschedulable for pod in situation.hosts(status, s))))
     if not late:
         return "replacements are being created"

@@ -58,9 +58,7 @@ def _creation_problems(jobset: Json) -> Iterator[str]:
             yield f"pod names such as {last_pod} must be DNS labels that do not exceed 63 characters"
     named = list(spec.get("successPolicy", {}).get("targetReplicatedJobs", ()))
     named += [spec["coordinator"]["replicatedJob"]] if "coordinator" in spec else []
-    yield from (
-        f"replicatedJob {name} does not appear in spec.replicatedJobs" for name in named if name not in jobs
-    )
+    yield from (f"replicatedJob {name} does not appear in spec.replicatedJobs" for name in named if name not in jobs)
     policy = spec.get("failurePolicy", {})
     if policy.get("maxRestarts") or policy.get("rules") or any("dependsOn" in job for job in jobs.values()):
         yield "the sandbox's stand-in implements neither restarts, nor failure rules, nor dependsOn"
@@ -82,9 +80,7 @@ async def _malformed_templates(kube: Kube, jobset: Json, namespace: str) -> list
     for job in jobset["spec"]["replicatedJobs"]:
         body = {"metadata": {"generateName": "check-"}, "spec": job["template"]["spec"]}
         try:
-            await kube.request(
-                "POST", JOBS.path(namespace), body, query={"dryRun": "All", "fieldValidation": "Strict"}
-            )
+            await kube.request("POST", JOBS.path(namespace), body, query={"dryRun": "All", "fieldValidation": "Strict"})
         except ApiError as error:
             if error.status == 400:
                 return [str(error)]

@@ -20,9 +20,7 @@ def _has(body: Json, *kinds: str) -> bool:
 
 def _is_up(job: Json | None) -> bool:
     status = job["status"] if job else {}
-    return (
-        job is not None and status.get("ready", 0) + status.get("succeeded", 0) >= job["spec"]["parallelism"]
-    )
+    return job is not None and status.get("ready", 0) + status.get("succeeded", 0) >= job["spec"]["parallelism"]
 
 
 class JobSetController:
@@ -92,13 +90,9 @@ class JobSetController:
             names = [job_name(jobset, replicated, index) for index in range(replicated.get("replicas", 1))]
             for index, name in enumerate(names):
                 if name not in jobs:
-                    await self._kube.request(
-                        "POST", JOBS.path(namespace), child_job(jobset, replicated, index)
-                    )
+                    await self._kube.request("POST", JOBS.path(namespace), child_job(jobset, replicated, index))
                 elif jobs[name]["spec"]["suspend"] != suspend:
-                    await self._kube.request(
-                        "PATCH", JOBS.path(namespace, name), {"spec": {"suspend": suspend}}
-                    )
+                    await self._kube.request("PATCH", JOBS.path(namespace, name), {"spec": {"suspend": suspend}})
             if in_order and not all(_is_up(jobs.get(name)) for name in names):
                 return
 

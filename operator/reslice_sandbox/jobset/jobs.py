@@ -62,6 +62,4 @@ def _place_exclusively(affinity: Json, topology: str, key: str) -> None:
             "namespaceSelector": {},
             "labelSelector": {"matchExpressions": match},
         }
-        affinity.setdefault(kind, {}).setdefault("requiredDuringSchedulingIgnoredDuringExecution", []).append(
-            term
-        )
+        affinity.setdefault(kind, {}).setdefault("requiredDuringSchedulingIgnoredDuringExecution", []).append(term)

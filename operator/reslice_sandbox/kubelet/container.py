@@ -67,9 +67,7 @@ class Container:
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
             while not self.ready and self._process and self._process.returncode is None:
                 with suppress(aiohttp.ClientError, TimeoutError):
-                    async with session.get(
-                        f"http://{ip}:{self.port(probe['port'])}{probe['path']}"
-                    ) as response:
+                    async with session.get(f"http://{ip}:{self.port(probe['port'])}{probe['path']}") as response:
                         self.ready = response.ok
                 await asyncio.sleep(0.1)
 
@@ -83,11 +81,7 @@ class Container:
 
     def end(self, code: int) -> None:
         end: Json = {"exitCode": code, "reason": "Error" if code else "Completed", "finishedAt": timestamp()}
-        if (
-            code
-            and self.log.exists()
-            and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError"
-        ):
+        if code and self.log.exists() and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError":
             end["message"] = self.log.read_bytes()[-_LOG_TAIL:].decode(errors="replace")
         self.state, self.ready = {"terminated": end}, False
 

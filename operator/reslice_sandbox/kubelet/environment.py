@@ -47,9 +47,7 @@ class Host:
         env: dict[str, str] = {}
         for variable in container.get("env", ()):
             source = variable.get("valueFrom")
-            value = (
-                await self._resolve(source, container) if source else _expand(variable.get("value", ""), env)
-            )
+            value = await self._resolve(source, container) if source else _expand(variable.get("value", ""), env)
             env[variable["name"]] = value
         command = [_expand(word, env) for word in (*container.get("command", ()), *container.get("args", ()))]
         command = [_remount(word, mounts) for word in command] if "command" in container else []
@@ -85,9 +83,7 @@ class Host:
             section, name = field["resource"].split(".")
             amount = container.get("resources", {}).get(section, {}).get(name)
             return str(int(parse_quantity(amount or self.node["status"]["allocatable"][name])))
-        plural, key = (
-            ("secrets", "secretKeyRef") if "secretKeyRef" in source else ("configmaps", "configMapKeyRef")
-        )
+        plural, key = ("secrets", "secretKeyRef") if "secretKeyRef" in source else ("configmaps", "configMapKeyRef")
         data = await read_data(self.kube, metadata["namespace"], plural, source[key]["name"])
         return data[source[key]["key"]].decode()
 
@@ -96,10 +92,7 @@ class Host:
 
     def _lifeline(self) -> Path:
         marks = self.pod["metadata"]["annotations"]
-        return (
-            self._lifelines()
-            / f"{marks[f'{PREFIX}job-index']}-{marks['batch.kubernetes.io/job-completion-index']}"
-        )
+        return self._lifelines() / f"{marks[f'{PREFIX}job-index']}-{marks['batch.kubernetes.io/job-completion-index']}"
 
     async def _devices(self, container: Json, env: dict[str, str]) -> dict[str, str]:
         """CPU devices stand in for every accelerator."""
@@ -113,9 +106,7 @@ class Host:
         }
         if labels[f"{PREFIX}replicatedjob-name"] != HEAD_JOB:
             return devices | {"JAX_NUM_CPU_DEVICES": env.get("JAX_NUM_CPU_DEVICES", str(_chips(container)))}
-        jobset = await self.kube.request(
-            "GET", JOBSETS.path(metadata["namespace"], labels[f"{PREFIX}jobset-name"])
-        )
+        jobset = await self.kube.request("GET", JOBSETS.path(metadata["namespace"], labels[f"{PREFIX}jobset-name"]))
         workers = jobset["spec"]["replicatedJobs"][1]
         job = workers["template"]["spec"]
         hosts, worker = job["completions"], job["template"]["spec"]["containers"][0]
@@ -128,9 +119,7 @@ class Host:
 
 def _chips(container: Json, *also: str) -> int:
     limits = container.get("resources", {}).get("limits", {})
-    return next(
-        (int(limits[name]) for name in ("google.com/tpu", "nvidia.com/gpu", *also) if name in limits), 1
-    )
+    return next((int(limits[name]) for name in ("google.com/tpu", "nvidia.com/gpu", *also) if name in limits), 1)
 
 
 def _expand(text: str, env: dict[str, str]) -> str:

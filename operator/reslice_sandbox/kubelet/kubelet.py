@@ -46,13 +46,9 @@ class Kubelet:
         try:
             await self._kube.request("PATCH", LEASES.path("kube-node-lease", name), {"spec": spec})
         except ApiError:
-            await self._kube.request(
-                "POST", LEASES.path("kube-node-lease"), {"metadata": {"name": name}, "spec": spec}
-            )
+            await self._kube.request("POST", LEASES.path("kube-node-lease"), {"metadata": {"name": name}, "spec": spec})
         ready = [c["status"] for c in node["status"].get("conditions", ()) if c["type"] == "Ready"]
-        if (
-            ready == ["Unknown"] or "addresses" not in node["status"]
-        ):  # `False` is somebody's experiment: leave it.
+        if ready == ["Unknown"] or "addresses" not in node["status"]:  # `False` is somebody's experiment: leave it.
             now = format_time(int(time.time()))
             condition = {
                 "type": "Ready",

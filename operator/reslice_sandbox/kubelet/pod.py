@@ -72,9 +72,7 @@ class PodRunner:
         await self._deleted.wait()
         while True:
             with suppress(ApiError):
-                return await self._kube.delete(
-                    PODS.path(*self.names), self._pod["metadata"]["uid"], force=True
-                )
+                return await self._kube.delete(PODS.path(*self.names), self._pod["metadata"]["uid"], force=True)
             await asyncio.sleep(0.5)
 
     async def _run_until_over(self) -> None:
@@ -118,11 +116,7 @@ class PodRunner:
                     await container.become_ready(self._ip)
                     self._changed.set()
                 await container.wait()
-                if (
-                    self._deleted.is_set()
-                    or policy == "Never"
-                    or (policy == "OnFailure" and not container.exit_code)
-                ):
+                if self._deleted.is_set() or policy == "Never" or (policy == "OnFailure" and not container.exit_code):
                     return
                 container.restarts += 1
             self._changed.set()
@@ -151,9 +145,7 @@ class PodRunner:
         if self.over:
             phase = "Failed" if any(container.exit_code for container in self._main) else "Succeeded"
         else:
-            phase = (
-                "Pending" if any("waiting" in c.state and not c.restarts for c in self._main) else "Running"
-            )
+            phase = "Pending" if any("waiting" in c.state and not c.restarts for c in self._main) else "Running"
         ready = str(all(container.ready for container in self._main))
         return {
             "phase": phase,

@@ -10,9 +10,7 @@ from reslice_operator.kube.client import Kube
 async def read_data(kube: Kube, namespace: str, plural: str, name: str) -> dict[str, bytes]:
     """The keys of a Secret or ConfigMap."""
     data = (await kube.request("GET", f"/api/v1/namespaces/{namespace}/{plural}/{name}")).get("data", {})
-    return {
-        key: base64.b64decode(value) if plural == "secrets" else value.encode() for key, value in data.items()
-    }
+    return {key: base64.b64decode(value) if plural == "secrets" else value.encode() for key, value in data.items()}
 
 
 async def bound_token(kube: Kube, pod: Json, audience: str | None) -> str:

@@ -31,6 +31,4 @@ class Lifelines:
                     self._heard[pipe] = now
                 else:
                     self._heard.pop(pipe, None)
-        return {
-            index for pipe, index in self._slice_of.items() if now - self._heard.get(pipe, -1e9) > _SILENCE
-        }
+        return {index for pipe, index in self._slice_of.items() if now - self._heard.get(pipe, -1e9) > _SILENCE}

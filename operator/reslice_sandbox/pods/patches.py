@@ -36,9 +36,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 def _keep_gloo_on_loopback(jaxlib: Any) -> None:
     """By default it listens on whatever address the machine's name resolves to."""
-    jaxlib.make_gloo_tcp_collectives = functools.partial(
-        jaxlib.make_gloo_tcp_collectives, hostname="127.0.0.1"
-    )
+    jaxlib.make_gloo_tcp_collectives = functools.partial(jaxlib.make_gloo_tcp_collectives, hostname="127.0.0.1")
 
 
 def _simulate_slices(elastic: Any) -> None:

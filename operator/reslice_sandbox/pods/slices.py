@@ -45,9 +45,7 @@ class _Slices:
             before, dead = dead, {(index + self._shift) % self._count for index in lifelines.down()}
             self._unswept |= dead - before
             self.down = dead | self._unswept
-            if (
-                self._unswept
-            ):  # Deleting an array under a thread that uses it is unsafe: the main one does it.
+            if self._unswept:  # Deleting an array under a thread that uses it is unsafe: the main one does it.
                 signal.pthread_kill(threading.main_thread().ident or 0, _SWEEP)
 
     def sweep(self, *_: object) -> None:
@@ -97,4 +95,4 @@ def _fail_on_lost_arrays(slices: _Slices) -> None:
         return block(tree)
 
     array_class._check_if_deleted = check_if_deleted
-    jax.block_until_ready = block_until_ready  # type: ignore[assignment]
+    jax.block_until_ready = block_until_ready

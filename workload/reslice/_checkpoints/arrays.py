@@ -33,10 +33,7 @@ def _outline(layout: Layout) -> Any:
         if not children or type(shell) in (list, tuple):
             return children or (shell if type(shell) in (list, tuple, dict) else None)
         pairs, _ = jax.tree.flatten_with_path(shell, is_leaf=lambda child: child is not shell)
-        return {
-            jax.tree_util.keystr(key, simple=True): child
-            for (key, _), child in zip(pairs, children, strict=True)
-        }
+        return {jax.tree_util.keystr(key, simple=True): child for (key, _), child in zip(pairs, children, strict=True)}
 
     tree = outline(layout.treedef)
     return {"state": tree} if isinstance(tree, int) else tree
@@ -74,20 +71,17 @@ def finish_writing(directory: Any, layout: Layout) -> None:
 
 
 def read(directory: Any, layout: Layout, extras: Extras) -> list[jax.Array]:
-    found = {}
+    found: dict[int, Any] = {}
     if not _is_empty(layout):
         target = _tree(layout, [leaf.raw for leaf in layout.arrays], extras)
         args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
         tree = ocp.PyTreeCheckpointHandler().restore(directory / "state", args=args)
-        positions, structure = jax.tree.flatten(_outline(layout))
-        found = dict(zip(positions, structure.flatten_up_to(tree), strict=True))
+        jax.tree.map(found.__setitem__, _outline(layout), tree)
     return [found[leaf.position] if leaf.raw.size else _nothing(leaf.raw) for leaf in layout.arrays]
 
 
 def _nothing(raw: jax.ShapeDtypeStruct) -> jax.Array:
-    return jax.make_array_from_callback(
-        raw.shape, raw.sharding, lambda index: np.zeros(raw.shape, raw.dtype)[index]
-    )
+    return jax.make_array_from_callback(raw.shape, raw.sharding, lambda index: np.zeros(raw.shape, raw.dtype)[index])
 
 
 @jax.jit
@@ -98,9 +92,7 @@ def checksums(arrays: Sequence[jax.Array]) -> jax.Array:
         if jnp.iscomplexobj(array):
             return checksum(array.real) + checksum(array.imag)
         if jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize > 4:
-            array = jax.lax.bitcast_convert_type(
-                array, f"uint{min(32, jax.dtypes.itemsize_bits(array.dtype))}"
-            )
+            array = jax.lax.bitcast_convert_type(array, f"uint{min(32, jax.dtypes.itemsize_bits(array.dtype))}")
         return jnp.sum(array.astype(jnp.uint32), dtype=jnp.uint32)
 
     return jnp.array([checksum(array) for array in arrays], jnp.uint32)

@@ -73,11 +73,7 @@ class Checkpoints:
         def candidates(_: object) -> list[int]:
             self._claim.result()  # After this, no older epoch changes the directory.
             steps = self._store.steps()
-            return [
-                s
-                for s in steps
-                if (newer_than is None or s > newer_than) and (ceiling is None or s <= ceiling)
-            ]
+            return [s for s in steps if (newer_than is None or s > newer_than) and (ceiling is None or s <= ceiling)]
 
         problems = []
         for step in self._world.agree("checkpoints", None, candidates):
@@ -88,9 +84,7 @@ class Checkpoints:
             problems.append(f"checkpoint {self._store.path(step)} is damaged: {result}")
             self._world.warn("CheckpointDamaged", f"{problems[-1]}; falling back to the one before")
         if problems and newer_than is None:
-            raise ResliceError(
-                "\n".join([*problems, "No checkpoint can be read. Move them away to start afresh."])
-            )
+            raise ResliceError("\n".join([*problems, "No checkpoint can be read. Move them away to start afresh."]))
         return None
 
     def _read(self, step: int) -> Frozen | str:
@@ -99,9 +93,7 @@ class Checkpoints:
         found: dict[str, Any] = {}
         problem = _failure(lambda: found.update(json.loads((path / MANIFEST).read_text())))
         if isinstance(found.get("format"), int) and found["format"] > FORMAT:
-            raise ResliceError(
-                f"{path} has format {found['format']}, from a newer Reslice; upgrade to read it"
-            )
+            raise ResliceError(f"{path} has format {found['format']}, from a newer Reslice; upgrade to read it")
         problem = problem or _failure(lambda: Manifest.model_validate(found))
         if problem := agree("manifest", problem, _first):
             return f"its {MANIFEST} cannot be read ({problem})"
@@ -179,13 +171,9 @@ class Checkpoints:
         if problem or self._abandoned:
             self._store.abort(staging)
             return problem
-        self._world.measured(
-            Transfer(kind="save", step=step, gigabytes=self._layout.nbytes / 1e9, seconds=seconds)
-        )
+        self._world.measured(Transfer(kind="save", step=step, gigabytes=self._layout.nbytes / 1e9, seconds=seconds))
         if problem := _failure(lambda: self._store.prune(step, self._keep)):
-            self._world.warn(
-                "PruningFailed", f"cannot delete old checkpoints in {self._store.root}: {problem}"
-            )
+            self._world.warn("PruningFailed", f"cannot delete old checkpoints in {self._store.root}: {problem}")
         return None
 
     def _conclude(self, step: int, problem: str | None) -> str | None:

@@ -66,13 +66,9 @@ class Store:
     def steps(self) -> list[int]:
         """Newest first. Half-written ones are left out; damaged ones are not."""
         found = (
-            [int(child.name) for child in self.root.iterdir() if child.name.isdecimal()]
-            if self.root.exists()
-            else []
+            [int(child.name) for child in self.root.iterdir() if child.name.isdecimal()] if self.root.exists() else []
         )
-        return sorted(
-            (s for s in found if self.has(s) or not (self.path(s) / _PENDING).exists()), reverse=True
-        )
+        return sorted((s for s in found if self.has(s) or not (self.path(s) / _PENDING).exists()), reverse=True)
 
     def has(self, step: int) -> bool:
         return bool((self.path(step) / MANIFEST).exists())

@@ -60,7 +60,7 @@ class Agent:
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         for number in _FORWARDED:
-            signal.signal(number, lambda number, _: self._trainer and self._trainer.send_signal(number))
+            signal.signal(number, self._forward)
         self._progress.announce(address=self._server.address)
         self._channel.start()
         while True:
@@ -73,6 +73,10 @@ class Agent:
             with suppress(queue.Empty):
                 self._wakes.get(timeout=_TICK)
 
+    def _forward(self, number: int, _: object) -> None:
+        if self._trainer:
+            self._trainer.send_signal(number)
+
     def _on_sigterm(self, *_: object) -> None:
         self._terminated_at = self._terminated_at or time.monotonic()
         self._wake()
@@ -81,9 +85,7 @@ class Agent:
         self._progress.apply(event)
         if isinstance(event, events.Faulted):
             self._exit_code = event.exit_code
-        if isinstance(event, events.Faulted) or (
-            isinstance(event, events.Entered) and event.phase == "paused"
-        ):
+        if isinstance(event, events.Faulted) or (isinstance(event, events.Entered) and event.phase == "paused"):
             self._wake()
 
     @property
@@ -100,9 +102,7 @@ class Agent:
                 self._drain(save=directive.save)
             else:
                 self._enter(directive)
-        elif directive.save:
-            self._drain(save=True)
-        elif self._terminated_at and time.monotonic() - self._terminated_at > _OPERATOR_PATIENCE:
+        elif directive.save or (self._terminated_at and time.monotonic() - self._terminated_at > _OPERATOR_PATIENCE):
             self._drain(save=True)
 
         if self._running and not self._released_at and self._standby and self._standby.ready:
@@ -146,9 +146,7 @@ class Agent:
             self._progress.apply(events.Faulted(fault=Fault(kind="error", message=message)))
         elif not (code == -signal.SIGTERM and self._terminated_at):
             time.sleep(0.05)  # If the whole pod is being killed, this is no crash, and must not be reported.
-            fault = Fault(
-                kind="crash", message=f"the trainer was killed by signal {-code} ({signal.strsignal(-code)})"
-            )
+            fault = Fault(kind="crash", message=f"the trainer was killed by signal {-code} ({signal.strsignal(-code)})")
             self._progress.apply(events.Faulted(fault=fault))
 
     def _tend_standby(self) -> None:
@@ -159,9 +157,7 @@ class Agent:
             if self._standby_failures >= _MOST_STANDBY_FAILURES:
                 self._exit(code if code > 0 else 1)
             standby = self._standby = None
-        recovering = self._trainer is not None and not (
-            report.resumed or report.fault or report.phase == "paused"
-        )
+        recovering = self._trainer is not None and not (report.resumed or report.fault or report.phase == "paused")
         if standby is None and not (recovering and time.monotonic() - self._released_at < _STANDBY_DELAY):
             self._standby = Child([slot.descriptor for slot in self._slots], self._hear, self._wake)
         self._progress.announce(ready=standby is not None and standby.ready)
@@ -169,9 +165,7 @@ class Agent:
     def _exit_if_done(self, directive: Directive | None) -> None:
         if directive and directive.ended:
             self._exit(0 if directive.succeeded else self._exit_code or 1)
-        if self._finished_at and (
-            self._channel.dismissed or time.monotonic() - self._finished_at > _FAREWELL_PATIENCE
-        ):
+        if self._finished_at and (self._channel.dismissed or time.monotonic() - self._finished_at > _FAREWELL_PATIENCE):
             self._exit(0)
         if self._channel.dismissed or (self._terminated_at and directive is None):
             self._exit(_TERMINATED)

@@ -86,6 +86,4 @@ class BoardClient:
 
     def is_raised(self, flag: str, *, wait: bool = False) -> bool:
         with self._dial() as wire:
-            return bool(
-                wire.call("read", epoch=self._epoch, topic=flag, posts=int(wait), readers=None)["values"]
-            )
+            return bool(wire.call("read", epoch=self._epoch, topic=flag, posts=int(wait), readers=None)["values"])

@@ -46,9 +46,7 @@ def own_command() -> tuple[list[str], Path]:
 class Child:
     """Start it from the main thread: it is tied to the life of the thread that starts it."""
 
-    def __init__(
-        self, slots: Sequence[int], heard: Callable[[Event], None], changed: Callable[[], None]
-    ) -> None:
+    def __init__(self, slots: Sequence[int], heard: Callable[[Event], None], changed: Callable[[], None]) -> None:
         self.ready = False
         self.exit_code: int | None = None
         """Negative for a signal. Set once everything that the child said has been heard."""
@@ -107,7 +105,7 @@ class Child:
 
 
 def _descendants(pid: int) -> list[int]:
-    children = []
+    children: list[int] = []
     with suppress(OSError):
         for listing in Path(f"/proc/{pid}/task").glob("*/children"):
             with suppress(OSError):

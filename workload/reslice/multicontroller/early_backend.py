@@ -19,9 +19,7 @@ def refuse_early_backend() -> None:
     from jax._src import xla_bridge  # JAX has no public way to ask without starting one.
 
     if jax.distributed.is_initialized():
-        raise ResliceError(
-            "remove the call to jax.distributed.initialize: Reslice makes it, anew for each epoch"
-        )
+        raise ResliceError("remove the call to jax.distributed.initialize: Reslice makes it, anew for each epoch")
     if xla_bridge.backends_are_initialized():
         raise ResliceError(
             "the script started a JAX backend before main(), but each epoch needs a backend of its own."

@@ -30,8 +30,7 @@ def key_of(lowered: Lowered, mesh: Mesh, options: Any) -> str | None:
     if "_callback" in text or "is_host_transfer" in text:
         return None
     signature = [
-        (leaf.shape, leaf.dtype, getattr(leaf, "weak_type", None))
-        for leaf in jax.tree.leaves(lowered.out_info)
+        (leaf.shape, leaf.dtype, getattr(leaf, "weak_type", None)) for leaf in jax.tree.leaves(lowered.out_info)
     ]
     devices = [(device.id, device.process_index, device.device_kind) for device in mesh.devices.flat]
     compiler = (

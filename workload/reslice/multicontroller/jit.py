@@ -28,7 +28,8 @@ class ElasticJit:
     ) -> None:
         """Only the leader has a `background` to compile in."""
         # Unused arguments are kept, or two functions that use different ones could lower to the same program.
-        self._jitted = jax.jit(function, **(options | {"keep_unused": True}))
+        options = {**options, "keep_unused": True}
+        self._jitted = jax.jit(function, **options)
         self._compiler_options = options.get("compiler_options")
         self._hooks, self._executables, self._sizes, self._background = hooks, executables, sizes, background
         self._compiled: dict[Any, Compiled] = {}
@@ -96,19 +97,15 @@ class ElasticJit:
         smaller = [n for n in self._sizes if n < len(mesh.devices) and all(shape.fits(n) for shape in shapes)]
         try:
             if smaller:
-                self._compile_for(
-                    Mesh(mesh.devices[: max(smaller)], mesh.axis_names, mesh.axis_types), abstract
-                )
+                self._compile_for(Mesh(mesh.devices[: max(smaller)], mesh.axis_names, mesh.axis_types), abstract)
         except Exception as error:
-            log.info(
-                "cannot compile ahead for %d slices, so that resize will compile: %s", max(smaller), error
-            )
+            log.info("cannot compile ahead for %d slices, so that resize will compile: %s", max(smaller), error)
 
     def _compile_for(self, mesh: Mesh, abstract: Arguments) -> None:
         """Ranks are renumbered for each epoch, so the first slices stand for whichever ones survive."""
         size = len(self._hooks.mesh.devices)
 
-        def shrink(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def shrink(leaf: jax.ShapeDtypeStruct) -> Any:
             if leaf.sharding is None:
                 return leaf
             shape = leaf.shape
@@ -123,9 +120,7 @@ class ElasticJit:
             lowered = self._jitted.lower(*args, **kwargs)
             if key := key_of(lowered, mesh, self._compiler_options):
                 # Sharded autotuning would wait for the other ranks, which are not compiling.
-                alone = (
-                    {"xla_gpu_shard_autotuning": False} if mesh.devices.flat[0].platform == "gpu" else None
-                )
+                alone: Any = {"xla_gpu_shard_autotuning": False} if mesh.devices.flat[0].platform == "gpu" else None
                 held = self._executables.holds(key)
                 self._executables.keep(key, held or serialize_executable.serialize(lowered.compile(alone))[0])
                 log.debug("the executable for %d slices is ready", len(mesh.devices))

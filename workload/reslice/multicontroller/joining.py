@@ -42,11 +42,7 @@ def join(release: Release, board: BoardClient, *, tpu: bool) -> tuple[list[list[
 
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     per_slice = len(devices) // len(directive.slices)
-    slices = (
-        group_by_slice(devices)
-        if tpu
-        else [devices[i : i + per_slice] for i in range(0, len(devices), per_slice)]
-    )
+    slices = group_by_slice(devices) if tpu else [devices[i : i + per_slice] for i in range(0, len(devices), per_slice)]
     return slices, [Address(**keeper) for keeper in keepers]
 
 
@@ -54,7 +50,7 @@ def _initialize(host: str, port: int, ranks: int, rank: int) -> None:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     if (
-        jax.config.jax_platforms == "cpu"
+        jax.config.values["jax_platforms"] == "cpu"
     ):  # Only rank 0 writes the cache, and a mix of hit and miss deadlocks.
         jax.config.update("jax_enable_compilation_cache", False)
     while rank and not _is_listening(host, port):  # gRPC would back off for a second.
@@ -72,9 +68,7 @@ def _initialize(host: str, port: int, ranks: int, rank: int) -> None:
 
 
 def _free_port(host: str) -> int:
-    with socket.create_server(
-        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-    ) as listener:
+    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
         return int(listener.getsockname()[1])
 
 

@@ -103,9 +103,6 @@ class PeerServer:
         with self._lock:
             held = self._executables
             held[key] = digest, bytes(executable)
-            while (
-                len(held) > _MOST_EXECUTABLES
-                or sum(len(e) for _, e in held.values()) > _MOST_EXECUTABLE_BYTES
-            ):
+            while len(held) > _MOST_EXECUTABLES or sum(len(e) for _, e in held.values()) > _MOST_EXECUTABLE_BYTES:
                 held.popitem(last=False)
         wire.send()

@@ -55,12 +55,7 @@ class Shards:
         sources = [local[shard.leaf][shard.devices[0]] for shard in self._shards]
         for source in sources:
             source.copy_to_host_async()
-        _copy(
-            [
-                (shard.view(buffer), np.asarray(source))
-                for shard, source in zip(self._shards, sources, strict=True)
-            ]
-        )
+        _copy([(shard.view(buffer), np.asarray(source)) for shard, source in zip(self._shards, sources, strict=True)])
 
     def load(self, buffer: memoryview) -> list[jax.Array]:
         # On CPU, device_put would alias the slot, which the next snapshot overwrites.
@@ -89,7 +84,7 @@ def _aligned_like(source: np.ndarray) -> np.ndarray:
 
 def _copy(pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
     """One thread does not fill the memory bus."""
-    large = []
+    large: list[tuple[np.ndarray, np.ndarray]] = []
     for target, source in pairs:
         if target.nbytes < _PARALLEL_FROM // 8 or not source.flags.c_contiguous:
             np.copyto(target, source)

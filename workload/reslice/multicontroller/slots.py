@@ -42,9 +42,7 @@ class Slot:
         os.pwrite(self.descriptor, _LENGTH.pack(0), 0)
 
     def seal(self, step: int, layout: str, size: int, extras: bytes) -> None:
-        header = (
-            Header(step=step, layout=layout, size=size, extras_size=len(extras)).model_dump_json().encode()
-        )
+        header = Header(step=step, layout=layout, size=size, extras_size=len(extras)).model_dump_json().encode()
         os.pwrite(self.descriptor, extras, _DATA + size)
         os.pwrite(self.descriptor, header, _LENGTH.size)
         os.pwrite(self.descriptor, _LENGTH.pack(len(header)), 0)
@@ -58,9 +56,7 @@ class Slot:
             if self._map is None or len(self._map) < size:
                 if os.fstat(self.descriptor).st_size <= _DATA + size:
                     os.ftruncate(self.descriptor, _DATA + size + 1)
-                self._map = mmap.mmap(
-                    self.descriptor, size + 1, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=_DATA
-                )
+                self._map = mmap.mmap(self.descriptor, size + 1, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=_DATA)
             return memoryview(self._map)[:size]
 
     def send(self, socket_descriptor: int, start: int, end: int) -> None:

@@ -81,22 +81,16 @@ class SlotSnapshots(Snapshots):
             "agent": self._release.agent.model_dump(),
             "headers": [header.model_dump() for slot in self._slots if (header := slot.header)],
         }
-        offers = map(
-            Offer.model_validate, self._board.agree("inventory", mine, partial(self._decide, ceiling))
-        )
+        offers = map(Offer.model_validate, self._board.agree("inventory", mine, partial(self._decide, ceiling)))
         self._offer = next((offer for offer in offers if offer.header.layout == digest), None)
         return self._offer.header.step if self._offer else None
 
     def _decide(self, ceiling: int | None, members: list[dict[str, Any]]) -> list[dict[str, Any]]:
         directive = self._release.directive
-        ask = partial(
-            transfer.inventory, secret=directive.secret, epoch=directive.epoch, timeout=self._patience
-        )
+        ask = partial(transfer.inventory, secret=directive.secret, epoch=directive.epoch, timeout=self._patience)
         with ThreadPoolExecutor(32) as threads:
             holdings = list(zip(directive.donors, threads.map(ask, directive.donors), strict=True))
-        holdings[:0] = [
-            (Address(**m["agent"]), [Header(**header) for header in m["headers"]]) for m in members
-        ]
+        holdings[:0] = [(Address(**m["agent"]), [Header(**header) for header in m["headers"]]) for m in members]
         offers = newest_complete({member["layout"] for member in members}, holdings, ceiling)
         return [offer.model_dump() for offer in offers]
 
@@ -107,15 +101,11 @@ class SlotSnapshots(Snapshots):
     def load(self, layout: Layout, step: int) -> tuple[Frozen, Source] | None:
         assert self._offer is not None
         shards, directive, header = self._shards_of(layout), self._release.directive, self._offer.header
-        held = [
-            s for s in self._slots if (own := s.header) and (own.step, own.layout) == (step, shards.digest)
-        ]
+        held = [s for s in self._slots if (own := s.header) and (own.step, own.layout) == (step, shards.digest)]
         slot, source = (held[0], "snapshot") if held else (self._oldest(), "peer")
         if not held:
             first = (directive.rank or 0) // directive.hosts_per_slice % len(self._offer.donors)
-            donors = (
-                self._offer.donors[first:] + self._offer.donors[:first]
-            )  # Joiners spread over the donors.
+            donors = self._offer.donors[first:] + self._offer.donors[:first]  # Joiners spread over the donors.
             if not transfer.pull(slot, header, donors, directive.secret, self._patience):
                 source = "lost"
         # Also a barrier: no donor overwrites a slot until every pull is over.
@@ -129,9 +119,7 @@ class SlotSnapshots(Snapshots):
             if (own := other.header) and own.step > step:
                 other.clear()
         extras = Extras.model_validate_json(slot.extras(slot.header or header))
-        return Frozen(
-            step, shards.load(slot.data(shards.size)), extras
-        ), "peer" if "peer" in sources else "snapshot"
+        return Frozen(step, shards.load(slot.data(shards.size)), extras), "peer" if "peer" in sources else "snapshot"
 
     def forget(self) -> None:
         for slot in self._slots:

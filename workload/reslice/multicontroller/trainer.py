@@ -30,9 +30,7 @@ from reslice.multicontroller.wire import PeerError
 from reslice.protocol import Fault
 
 T = TypeVar("T")
-_BROKEN_COLLECTIVE = re.compile(
-    r"Gloo|gloo/|\bNCCL\b|\bnccl[A-Z]|MegaScale|CoordinationService|coordination service"
-)
+_BROKEN_COLLECTIVE = re.compile(r"Gloo|gloo/|\bNCCL\b|\bnccl[A-Z]|MegaScale|CoordinationService|coordination service")
 
 
 class AgentLink:
@@ -102,9 +100,7 @@ def _await_agent() -> NoReturn:
 def train(script: Script) -> Any:
     descriptors = os.environ[DESCRIPTORS]
     if not descriptors:
-        raise ResliceError(
-            "a MultiController script can call only one @reslice.elastic function, and only once"
-        )
+        raise ResliceError("a MultiController script can call only one @reslice.elastic function, and only once")
     os.environ[DESCRIPTORS] = ""
     first, *others = map(int, descriptors.split(","))
     link, slots = AgentLink(first), [Slot(descriptor) for descriptor in others]
@@ -127,11 +123,7 @@ def train(script: Script) -> Any:
             link.tell(events.Faulted(fault=fault_of(error)))
             raise
         log.warning("lost touch with another host: %s", error)
-        link.tell(
-            events.Faulted(
-                fault=Fault(kind="link", message=clipped(f"lost touch with another host: {error}"))
-            )
-        )
+        link.tell(events.Faulted(fault=Fault(kind="link", message=clipped(f"lost touch with another host: {error}"))))
         _await_agent()
     if world.background:
         world.background.shutdown(cancel_futures=True)

@@ -43,9 +43,7 @@ class Head:
     @property
     def must_exit(self) -> bool:
         directive = self.channel.directive
-        overdue = (
-            self._terminated_at is not None and time.monotonic() - self._terminated_at > _OPERATOR_PATIENCE
-        )
+        overdue = self._terminated_at is not None and time.monotonic() - self._terminated_at > _OPERATOR_PATIENCE
         return overdue or self.channel.dismissed or bool(directive and directive.ended)
 
     def attach(self, slices: Mapping[int, Sequence[jax.Device]]) -> None:
@@ -56,9 +54,7 @@ class Head:
 
     def probe(self, indexes: Mapping[int, object] | Sequence[int]) -> set[int]:
         answering = self._prober.probe(list(indexes), self.channel.deadlines.heartbeat)
-        self.progress.announce(
-            unresponsive=tuple(sorted(self._prober.slices.keys() - self._prober.answering))
-        )
+        self.progress.announce(unresponsive=tuple(sorted(self._prober.slices.keys() - self._prober.answering)))
         return answering
 
     def _probe_idle_slices(self) -> None:

@@ -27,9 +27,7 @@ class Prober:
         with self._lock:
             for index in indexes:
                 if index not in self._probes or not self._probes[index][0].is_alive():
-                    thread = threading.Thread(
-                        target=self._ask, args=(index,), name="reslice-probe", daemon=True
-                    )
+                    thread = threading.Thread(target=self._ask, args=(index,), name="reslice-probe", daemon=True)
                     self._probes[index] = thread, time.monotonic()
                     thread.start()
             probes = {index: self._probes[index] for index in indexes}

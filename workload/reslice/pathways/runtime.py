@@ -32,9 +32,7 @@ class PathwaysWorld(World):
 
     def should_save(self) -> bool:
         directive = self._head.channel.directive
-        return bool(directive and directive.save) or (
-            self._head.must_exit and not self._head.channel.dismissed
-        )
+        return bool(directive and directive.save) or (self._head.must_exit and not self._head.channel.dismissed)
 
     def pause(self) -> NoReturn:
         self.tell(events.Entered(phase="paused"))

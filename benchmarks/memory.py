@@ -1,0 +1,138 @@
+"""Snapshots, restores and transfers of 512 MB, beside what the machine can do at best."""
+
+import multiprocessing
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import psutil
+
+from benchmarks.figures import Row, medians
+from reslice._layout import Frozen, Layout
+from reslice._mesh import build_mesh
+from reslice.multicontroller import transfer
+from reslice.multicontroller.board import BoardClient
+from reslice.multicontroller.child import Release
+from reslice.multicontroller.server import PeerServer
+from reslice.multicontroller.slots import Slot
+from reslice.multicontroller.snapshots import SlotSnapshots
+from reslice.protocol import Directive
+
+SIZE, LEAVES, COPIES = 512 * 10**6, 32, 2
+
+
+class Host:
+    """One agent's slots and server, and its trainer's snapshots, in this process."""
+
+    def __init__(self, size: int, leaves: int) -> None:
+        def init() -> list[jax.Array]:
+            return [jax.random.normal(jax.random.key(0), (size // leaves // 4,))] * leaves
+
+        self.layout = Layout(init, None, build_mesh([jax.devices()[:1]], {"data": 1}))
+        self.state = jax.tree.map(jnp.copy, jax.block_until_ready(self.layout.initial()))
+        self.slots = [Slot() for _ in range(COPIES)]
+        self._server = PeerServer("127.0.0.1", self.slots, lambda: "secret")
+        directive = Directive(epoch=1, secret="secret", leader=self._server.address, rank=0, slices=(0,))
+        release = Release(directive=directive, agent=self._server.address)
+        self._snapshots, self._step = (
+            SlotSnapshots(self.slots, release, BoardClient(directive), on_cpu=True),
+            0,
+        )
+
+    def snapshot(self) -> None:
+        self._step += 1
+        self._snapshots.take(self.layout, Frozen(self._step, *self.layout.freeze(self.state)), lambda: None)
+
+    def restore(self) -> object:
+        found = self._snapshots.load(self.layout, self._snapshots.newest(self.layout, None) or 0)
+        return found and jax.block_until_ready(self.layout.thaw(found[0]))
+
+    def close(self) -> None:
+        self._server.close()
+        for slot in self.slots:
+            os.close(slot.descriptor)
+
+
+def _donor(pipe: Connection) -> None:
+    """Another process, which serves the same bytes as an agent and over a bare socket."""
+    slot = Slot()
+    slot.data(SIZE)[:] = os.urandom(SIZE)
+    slot.seal(1, "layout", SIZE, b"{}")
+    with socket.create_server(("127.0.0.1", 0)) as bare:
+        pipe.send((PeerServer("127.0.0.1", [slot], lambda: "secret").address, slot.header, bare.getsockname()))
+        while True:
+            with bare.accept()[0] as connection:
+                connection.sendall(slot.data(SIZE))
+
+
+def _transfer() -> Row:
+    ours, theirs = multiprocessing.Pipe()
+    donor = multiprocessing.get_context("spawn").Process(target=_donor, args=(theirs,), daemon=True)
+    donor.start()
+    address, header, bare_address = ours.recv()
+    slot = Slot()
+
+    def bare() -> None:
+        with socket.create_connection(bare_address) as connection:
+            connection.recv_into(slot.data(SIZE), SIZE, socket.MSG_WAITALL)
+
+    def pull() -> None:
+        if not transfer.pull(slot, header, [address], "secret", 15):
+            raise RuntimeError("the pull failed")
+
+    pulled, raw = medians(pull, bare)
+    donor.kill()
+    os.close(slot.descriptor)
+    return Row(
+        "Transfer from a peer, over a bare socket",
+        f"{SIZE / pulled / 1e9:.2f} against {SIZE / raw / 1e9:.2f} GB/s",
+        raw / pulled,
+        at_least=0.7,
+    )
+
+
+def measure() -> Iterator[Row]:
+    host = Host(SIZE, LEAVES)
+    jax.block_until_ready(host.state)
+    before = psutil.Process().memory_info().rss
+    for _ in range(10):
+        host.snapshot()
+    grown = psutil.Process().memory_info().rss - before
+    yield Row(
+        "Host memory, over copies × the share",
+        f"{grown / 1e6:.0f} MB for {COPIES} copies",
+        grown / (COPIES * SIZE),
+        at_most=1.1,
+    )
+
+    source, target = np.ones(SIZE, np.uint8), np.ones(SIZE, np.uint8)
+    snapshot, memcpy = medians(host.snapshot, lambda: np.copyto(target, source))
+    yield Row(
+        "A snapshot's pause, over memcpy",
+        f"{snapshot * 1e3:.0f} against {memcpy * 1e3:.0f} ms",
+        snapshot / memcpy,
+        at_most=1.3,
+    )
+
+    with tempfile.TemporaryDirectory() as name, ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(Path(name, "state"), host.state)
+        checkpointer.wait_until_finished()
+        abstract = [leaf.raw for leaf in host.layout.arrays]
+        restore, orbax = medians(
+            host.restore, lambda: jax.block_until_ready(checkpointer.restore(Path(name, "state"), abstract))
+        )
+    yield Row(
+        "Orbax from local disk, over a restore",
+        f"{orbax * 1e3:.0f} against {restore * 1e3:.0f} ms",
+        orbax / restore,
+        at_least=4,
+    )
+    host.close()
+    yield _transfer()

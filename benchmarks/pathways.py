@@ -1,0 +1,48 @@
+"""From SIGKILL of a simulated Pathways slice to the first new step, so replayed steps count."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks import jobs
+from benchmarks.figures import Row
+from reslice_sandbox.faults import signal_pod
+
+OFFSETS = (13, 37, 51, 65, 89)
+"""Where in a hundred steps the faults land: spread evenly over both intervals, 10 and 100."""
+
+
+def _mean_recovery(script: str, **spec: Any) -> float:
+    times = []
+    with jobs.running(script, runtime="Pathways", **spec) as (job, log):
+        for turn, offset in enumerate(OFFSETS):
+            since = time.time()
+            whole = jobs.await_step(
+                log, lambda step, since=since: step.time > since and step.size == 3 and step.number > 100
+            )
+            (pod,) = job.hosts(turn % 3)
+            target = whole.number + 8 + (offset - whole.number - 8) % 100
+            jobs.await_step(log, lambda step, target=target: step.number >= target)
+            killed = time.time()
+            signal_pod(pod)
+            jobs.await_step(log, lambda step, killed=killed: step.time > killed and step.size == 2)
+            reached = max(step.number for step in jobs.steps(log) if step.time <= killed)
+            new = jobs.await_step(
+                log,
+                lambda step, killed=killed, reached=reached: (
+                    step.time > killed and step.size == 2 and step.number > reached
+                ),
+            )
+            times.append(new.time - killed)
+    return statistics.mean(times)
+
+
+def measure() -> Iterator[Row]:
+    ours, stock = _mean_recovery("with_reslice.py"), _mean_recovery("with_elastic_retry.py", selfManaged=True)
+    yield Row(
+        "Stock elastic_retry, over recovery on Pathways",
+        f"{stock:.2f} s against {ours:.2f} s",
+        stock / ours,
+        at_least=3,
+    )

@@ -1,0 +1,51 @@
+"""Ten times the state, the leaves or the slices must cost at most twelve times the time and memory."""
+
+import os
+import tracemalloc
+from collections.abc import Callable, Iterator
+
+from benchmarks.figures import Row, medians
+from benchmarks.memory import Host
+from reslice_operator.plan.planner import plan
+from tests.support.model import Toy
+
+Case = tuple[Callable[[], object], int]
+"""The work, and the bytes that it holds outside Python's heap."""
+
+
+def _state(size: int, leaves: int) -> Case:
+    host = Host(size, leaves)
+    host.snapshot(), host.snapshot()
+    return lambda: (host.snapshot(), host.restore()), sum(
+        os.fstat(slot.descriptor).st_blocks * 512 for slot in host.slots
+    )
+
+
+def _slices(count: int) -> Case:
+    """The plan that answers the loss of one slice."""
+    toy = Toy(room=count, slices={"min": 1, "max": count})
+    toy.run(1.5)
+    toy.kill(0)
+    observed = toy.observe()
+    return lambda: plan(toy.spec, observed, toy.status, toy.now), 0
+
+
+def _memory(case: Case) -> int:
+    tracemalloc.start()
+    case[0]()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak + case[1]
+
+
+def measure() -> Iterator[Row]:
+    for what, build in {
+        "the state (100 MB to 1 GB)": lambda scale: _state(scale * 10**8, 8),
+        "the leaves (200 to 2,000)": lambda scale: _state(scale * 200 * 4096, scale * 200),
+        "the slices (100 to 1,000)": lambda scale: _slices(scale * 100),
+    }.items():
+        small, large = build(1), build(10)
+        less, more = medians(small[0], large[0])
+        yield Row(f"Time for 10× {what}", f"{less * 1e3:.1f} to {more * 1e3:.1f} ms", more / less, at_most=12)
+        less, more = _memory(small), _memory(large)
+        yield Row(f"Memory for 10× {what}", f"{less / 1e6:.2f} to {more / 1e6:.2f} MB", more / less, at_most=12)

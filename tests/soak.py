@@ -1,0 +1,217 @@
+"""`make soak`: seeded random faults at one job on each runtime, which must still be the same experiment."""
+
+import argparse
+import collections
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+os.environ |= {
+    "JAX_PLATFORMS": "cpu",
+    "KUBECONFIG": os.devnull,
+    "XLA_FLAGS": "--xla_backend_optimization_level=0",
+}
+
+from reslice_cli.simulation import failures, traces
+from reslice_operator.kube.client import JOBS, JOBSETS, NODES, PODS
+from reslice_sandbox import SandboxError
+from reslice_sandbox.faults import process_id, set_power, signal_pod
+from reslice_sandbox.sandbox import Sandbox, wait_for
+from tests.support.trial import Trial
+
+TRACE = Path(__file__).parents[2] / "shared" / "data" / "traces" / "bamboo-p3.csv"
+TRACE_SPEEDUP = 1000
+SLICES, SNAPSHOT_EVERY = 3, 5
+MOMENTS = ("step", "snapshot", "save", "compile", "restore", "growth")
+
+
+def running_slices(job):
+    return [pods[0] for record in job.status().slices if record.healthy and (pods := job.running_pods(record.name))]
+
+
+def is_dropped(job, pod):
+    owners = pod["metadata"]["labels"].values()
+    return not any(record.healthy and record.name in owners for record in job.status().slices)
+
+
+# Each fault strikes, and may return what ends it once the job has reacted.
+
+
+def sigkill(job, pods):
+    signal_pod(pods[0])
+
+
+def several_slices(job, pods):
+    for pod in pods[:2]:
+        signal_pod(pod)
+
+
+def every_slice(job, pods):
+    for pod in pods:
+        signal_pod(pod)
+
+
+def eviction(job, pods):
+    name = pods[0]["metadata"]["name"]
+    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    job.sandbox.request("POST", f"{PODS.path('default', name)}/eviction", body)
+
+
+def sigstop(job, pods):
+    signal_pod(pods[0], signal.SIGSTOP)
+    return lambda: signal_pod(pods[0], signal.SIGCONT)
+
+
+def node_loss(job, pods):
+    set_power(job.sandbox, pods[0]["spec"]["nodeName"], on=False)
+    return lambda: set_power(job.sandbox, pods[0]["spec"]["nodeName"], on=True)
+
+
+def operator_kill(job, pods):
+    signal_pod(wait_for(job.sandbox.ready_operators, "the operator")[0])
+    signal_pod(pods[0])  # A loss that it must find when it is back.
+
+
+FAULTS = (sigkill, sigstop, eviction, node_loss, several_slices, every_slice, operator_kill)
+
+
+def reach(job, moment, draw):
+    """Brings the job to that moment and holds it there. Returns the point at which it is held."""
+    if moment == "step":
+        time.sleep(draw.uniform(0, 0.3))  # Not a wait: it moves the fault about within the interval.
+        return None
+    point = "restore" if moment == "growth" else moment
+    if moment == "growth":
+        job.cordon()
+        job.resize(lambda: job.kill(draw.randrange(SLICES)))
+        job.hold(point)
+        job.cordon(False)
+    else:
+        job.hold(point)
+    if moment in ("compile", "restore"):  # These need a resize to be under way.
+        job.kill(draw.randrange(SLICES))
+        job.until(lambda status: status.phase == "Resizing")
+    job.await_held(point)
+    return point
+
+
+def strike(job, fault, moment, draw):
+    point = reach(job, moment, draw)
+    pods = running_slices(job)
+    draw.shuffle(pods)
+    before = job.status().resize_count
+    end = fault(job, pods)
+    if point:
+        job.let_go(point)
+    if end:
+        job.until(lambda _: is_dropped(job, pods[0]), "the slice to be dropped")
+        end()
+    job.until(lambda status: status.resize_count > before, "a resize", timeout=120)
+
+
+def replay_trace(job, most):
+    """Spot reclaims, faster than life, with no pause for the job to recover. Returns how many there were."""
+    outages = failures.grouped(traces.read(str(TRACE), None, 0), 2, None).outages[:SLICES]
+    chosen = sorted((start, end, seat) for seat, own in enumerate(outages) for start, end in own if start)[:most]
+    changes = sorted((at, up, seat) for start, end, seat in chosen for up, at in enumerate((start, end)))
+    nodes, began = sorted(job.nodes()), time.monotonic() - changes[0][0] / TRACE_SPEEDUP
+    for at, up, seat in changes:
+        time.sleep(max(0, began + at / TRACE_SPEEDUP - time.monotonic()))
+        job.sandbox.request("PATCH", NODES.path(name=nodes[seat]), {"spec": {"unschedulable": not up}})
+        for pod in job.pods() if not up else ():
+            if pod["spec"].get("nodeName") == nodes[seat]:
+                try:
+                    signal_pod(pod)
+                except (SandboxError, KeyError):
+                    continue  # It had not started yet.
+    return len(chosen)
+
+
+def usage(job):
+    """Of the processes that outlive resizes: the operator, and the agents or the Pathways head."""
+    keepers = [job.head()] if job.manifest["spec"]["runtime"] == "Pathways" else running_slices(job)
+    sample = {}
+    for name, pods in (
+        ("operator", wait_for(job.sandbox.ready_operators, "the operator")),
+        ("workload", keepers),
+    ):
+        processes = [psutil.Process(process_id(pod)) for pod in pods]
+        sample[f"{name} MB"] = max(process.memory_info().rss for process in processes) >> 20
+        sample[f"{name} descriptors"] = max(process.num_fds() for process in processes)
+        sample[f"{name} threads"] = max(process.num_threads() for process in processes)
+    listed = [job.sandbox.request("GET", resource.path("default"))["items"] for resource in (JOBSETS, JOBS, PODS)]
+    return sample | {"objects": sum(map(len, listed))}
+
+
+def assert_levels_off(samples):
+    third = max(1, len(samples) // 3)
+    for name in samples[0]:
+        middle, late = (max(sample[name] for sample in part) for part in (samples[:-third], samples[-third:]))
+        print(f"  {name}: at most {middle} in the first two thirds, {late} in the last")
+        assert late <= 1.15 * middle + 6, f"{name} keeps growing"
+
+
+def soak(runtime, count, seed, directory):
+    draw, sandbox = random.Random(f"{seed}/{runtime}"), Sandbox.up(directory / "sandbox", slices=0)
+    try:
+        job = Trial(
+            sandbox,
+            directory,
+            runtime=runtime,
+            slices=(2, SLICES),
+            options={"exact": True, "pad": True, "batch": 22},
+            snapshot={"everySteps": SNAPSHOT_EVERY},
+            checkpoint={"everySteps": 20},
+            timeouts={"heartbeatSeconds": 4},
+            maxRestarts=0,  # None of these faults may be blamed on the script.
+        )
+        job.until(lambda status: status.checkpoint, "the first checkpoint")
+        done, samples, resizes = 0, [], {}
+        if TRACE.exists():
+            done = replay_trace(job, max(1, count // 10))
+            print(f"{runtime} {done}/{count}: reclaims from {TRACE.name}", flush=True)
+        else:
+            print(f"{TRACE.name} is not here, so all faults are random")
+        pairs = [(fault, moment) for fault in FAULTS for moment in MOMENTS]
+        schedule = [pair for _ in range(count // len(pairs) + 1) for pair in draw.sample(pairs, len(pairs))]
+        job.training(SLICES)
+        for number, (fault, moment) in enumerate(schedule[: count - done], done + 1):
+            print(f"{runtime} {number}/{count}: {fault.__name__} during {moment}", flush=True)
+            strike(job, fault, moment, draw)
+            resizes |= {resize.epoch: resize for resize in job.training(SLICES).resizes}
+            samples.append(usage(job))
+        status = job.finish()
+        job.assert_same_experiment()
+        for resize in resizes.values():
+            allowed = {"Growth": 0, "SliceWarned": 0}.get(resize.cause, 2 * SNAPSHOT_EVERY)
+            assert resize.steps_lost <= allowed or resize.restored_from == "checkpoint", resize
+        assert_levels_off(samples)
+        sources = dict(collections.Counter(resize.restored_from for resize in resizes.values()))
+        print(
+            f"{runtime}: {count} of {count} faults survived; {status.step} steps, bit for bit; restored from {sources}"
+        )
+    finally:
+        sandbox.down()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100, help="for each runtime")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runtime", choices=["MultiController", "Pathways"], action="append")
+    arguments = parser.parse_args()
+    if arguments.faults < 4:
+        parser.error("--faults must be at least 4")
+    for runtime in arguments.runtime or ["MultiController", "Pathways"]:
+        with tempfile.TemporaryDirectory(prefix="reslice-soak-") as directory:
+            soak(runtime, arguments.faults, arguments.seed, Path(directory))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
