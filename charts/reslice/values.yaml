@@ -40,6 +40,8 @@ priorityClassName: ""
 networkPolicy:
   # Admit only training pods to the channel.
   enabled: false
+  # Pods with hostNetwork come from their nodes' addresses, so list those ranges here.
+  nodeCIDRs: []
 # These need the Prometheus Operator, and Grafana's dashboard sidecar.
 serviceMonitor:
   enabled: false

@@ -35,9 +35,7 @@ SAVED_AS = {
     "among other kinds": f"---\n{CONFIG_MAP}---\n# nothing\n---\n\ufeff{JOB}...\n".encode(),
     "JSON": json.dumps(OBJECT).encode(),
     "JSON with tabs": json.dumps(OBJECT, indent="\t").encode(),
-    "JSON documents in a row": "\n".join(
-        json.dumps(yaml.safe_load(text), indent=2) for text in (CONFIG_MAP, JOB)
-    ).encode(),
+    "JSON twice over": "\n".join(json.dumps(yaml.safe_load(text), indent=2) for text in (CONFIG_MAP, JOB)).encode(),
     "a List with status": yaml.safe_dump(
         {"apiVersion": "v1", "kind": "List", "items": [OBJECT | {"status": {"step": 1}}]}
     ).encode(),

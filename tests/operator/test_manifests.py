@@ -80,6 +80,7 @@ def test_the_template_passes_through_and_the_container_named_trainer_gets_the_de
     ]
     template = {"spec": {"containers": containers, "tolerations": [{"key": "mine"}], "hostNetwork": True}}
     made = pod(rendered(accelerator="a4x-highgpu-4g", hostsPerSlice=18, template=template))
+    assert made["dnsPolicy"] == "ClusterFirstWithHostNet"
     assert made["containers"][0] == containers[0]
     assert made["containers"][1]["resources"] == {"limits": {"nvidia.com/gpu": "4", "memory": "1Gi"}}
     assert [toleration["key"] for toleration in made["tolerations"]] == [

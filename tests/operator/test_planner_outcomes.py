@@ -47,11 +47,29 @@ def test_crashes_restart_in_place_until_the_budget_is_spent():
     assert "signal 11\nGiving up: spec.maxRestarts is 2" in toy.run(2).message
 
 
-@pytest.mark.parametrize(("code", "reason"), [(1, "Error"), (137, "OOMKilled"), (0, "Completed")])
+@pytest.mark.parametrize(("code", "reason"), [(1, "Error"), (137, "OOMKilled"), (0, "Completed"), (-1, "Evicted")])
 def test_a_pod_that_the_users_code_takes_down_spends_the_budget(code, reason):
     toy = Toy().start()
     toy.kill(1, code, reason=reason)
     assert toy.plan().restarts == 1
+
+
+def test_slices_that_run_out_of_memory_together_are_charged_once():
+    toy = Toy(slices={"min": 1, "max": 5}).start()
+    for index in range(5):
+        toy.kill(index, reason="OOMKilled")
+        toy.plan()
+    assert (toy.run(2).phase, toy.status.restarts) == ("Running", 1)
+
+
+def test_an_edit_to_sizes_that_do_not_divide_the_batch_checkpoints_and_waits():
+    toy = Toy(checkpoint={"directory": "/c"}).start()
+    toy.say(0, divides=12)
+    toy.edit(slices={"min": 5, "max": 5})
+    status = toy.run(20)
+    assert (status.phase, status.checkpoint.step) == ("Waiting", toy.step)
+    toy.edit(slices={"min": 4})
+    assert toy.run(2).active_slices == 4
 
 
 def test_success_waits_for_the_other_hosts_to_run_the_rest_of_their_script():
@@ -75,8 +93,9 @@ def test_a_finished_job_frees_its_slices_and_is_deleted_after_its_ttl():
 
 
 def test_a_batch_that_no_allowed_size_divides_fails_the_job():
-    toy = Toy().start()
-    toy.say(0, divides=7, fault=Fault(kind="indivisible", message="no"))
+    toy = Toy()
+    toy.run(2, train=False)
+    toy.say(0, step=0, divides=7, fault=Fault(kind="indivisible", message="no"))
     assert "pad=True" in toy.plan().message
 
 

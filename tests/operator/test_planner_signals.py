@@ -40,13 +40,12 @@ WARNINGS = {
 LOSSES = {
     "killed": lambda toy: toy.kill(0),
     "not ready": lambda toy: show_node(toy, conditions=ready("False")),
-    "unreachable": lambda toy: show_node(toy, conditions=ready("Unknown")),
     "no network": lambda toy: show_node(toy, conditions=[{"type": "NetworkUnavailable", "status": "True"}]),
     "node deleted": lambda toy: toy.change_pod(0, node=None),
     "node recreated under its name": lambda toy: toy.change_node(0, uid="another"),
     "container restarted": lambda toy: toy.change_pod(0, restarts=1),
     "pod gone": lambda toy: setattr(toy.at(0), "pod", None),
-    "evicted by the kubelet": lambda toy: toy.kill(0, -1, reason="Evicted"),
+    "node shut down": lambda toy: toy.kill(0, -1, reason="Terminated"),
 }
 HARMLESS = {
     "cordon": lambda toy: show_node(toy, unschedulable=True, taint="node.kubernetes.io/unschedulable"),
@@ -146,11 +145,41 @@ def test_an_operator_that_hears_nobody_drops_nobody():
     assert toy.condition("Degraded").reason == "Unheard"
 
 
-def test_a_control_plane_that_has_lost_sight_of_every_node_drops_nobody():
+def test_a_control_plane_that_loses_sight_of_one_node_after_another_drops_nobody():
     toy = Toy().start()
-    for index in range(3):
-        toy.change_node(index, ready="Unknown")
-    assert toy.run(60).epoch == 1
+    for readiness in ("Unknown", "True"):
+        for index in range(3):
+            toy.change_node(index, ready=readiness)
+            assert toy.run(20).epoch == 1
+
+
+def test_an_unreachable_node_whose_pod_is_silent_is_lost_even_if_nobody_else_speaks():
+    toy = Toy(slices={"min": 1, "max": 1}).start()
+    lost = toy.at(0)
+    lost.frozen = True
+    toy.run(50)
+    show_node(toy, conditions=ready("Unknown"))
+    assert "unreachable" in toy.plan().slices[0].reason
+    assert lost not in toy.slices.values()
+
+
+def test_a_warned_slice_with_the_only_copy_is_kept_when_a_joiner_dies():
+    toy = Toy(room=4, slices={"min": 2, "max": 2, "spares": 2}).start()
+    warned = [toy.at(0), toy.at(1)]
+    toy.change_pod(0, deadline=toy.now + 300), toy.change_pod(1, deadline=toy.now + 300)
+    toy.run(1, train=False)
+    toy.room = 3
+    toy.kill(3)
+    assert toy.run(5, train=False).phase == "Waiting"
+    assert all(s in toy.slices.values() for s in warned)
+
+
+def test_a_job_goes_on_when_the_warning_of_its_only_slice_is_withdrawn():
+    toy = Toy(room=1, slices={"min": 1, "max": 1}).start()
+    toy.change_pod(0, disruption="PreemptionByScheduler")
+    assert toy.run(5).phase == "Waiting"
+    toy.change_pod(0, disruption=None)
+    assert (toy.run(2).phase, toy.states()) == ("Running", ["Active"])
 
 
 def test_a_restarted_operator_changes_nothing_but_still_finds_a_frozen_host():
@@ -159,5 +188,5 @@ def test_a_restarted_operator_changes_nothing_but_still_finds_a_frozen_host():
     toy.restart_operator()
     assert toy.plan().epoch == 1
     assert toy.last.orders.common is None, "the leader's address is not known yet"
-    assert toy.run(14).epoch == 1
+    assert toy.run(29).epoch == 1, "pods get longer to find a new operator"
     assert toy.run(2).active_slices == 2

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -121,8 +122,25 @@ def test_if_every_checkpoint_is_damaged_training_does_not_start_afresh(tmp_path)
 def test_a_different_model_is_refused_by_its_leaf_and_loses_nothing(tmp_path, other, message):
     train(tmp_path, 10)
     with pytest.raises(reslice.ResliceError, match=message):
-        train(tmp_path, 20, init=other)
-    assert saved(tmp_path) == [10]
+        train(tmp_path, 20, init=other, epoch=Epoch(2, epoch=99))
+    assert train(tmp_path, 20) == (10, 10)
+    assert saved(tmp_path) == [20, 10], "the job that was refused has not taken the directory over"
+
+
+def test_a_read_that_fails_for_a_moment_is_tried_again_and_rewinds_nothing(tmp_path, monkeypatch):
+    train(tmp_path, 20)
+    monkeypatch.setattr(arrays, "read", mock.Mock(wraps=arrays.read, side_effect=[TimeoutError(), mock.DEFAULT]))
+    assert train(tmp_path, 20) == (20, 20)
+
+
+def test_a_last_step_that_leaves_nan_in_the_state_does_not_push_out_the_good_checkpoint(tmp_path):
+    train(tmp_path, 10)
+
+    def main(run):
+        run.commit(run.restore(init) | {"w": jnp.full(4, jnp.nan, "f")}, loss=1.0)
+
+    Epoch(2).run(main, checkpoint_directory=str(tmp_path), checkpoint_keep=1)
+    assert saved(tmp_path) == [11, 10]
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):

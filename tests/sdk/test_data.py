@@ -10,6 +10,9 @@ import reslice
 from reslice._batches import BatchShape, Rows, stream
 from reslice._errors import IndivisibleBatch
 from reslice._mesh import build_mesh
+from reslice._run import enter
+from reslice._script import Script
+from reslice._settings import Settings
 from reslice.pathways.snapshots import PinnedSnapshots
 from tests.support.worlds import Epoch, Paused
 
@@ -208,3 +211,31 @@ def test_replayed_steps_are_marked():
     Epoch(2, snapshots=snapshots).run(lambda run: main(run, 12))
     Epoch(1, snapshots=snapshots, reached=12).run(lambda run: main(run, 13))
     assert marks[-4:] == [(12, False), (11, True), (12, True), (13, False)]
+
+
+def test_the_rest_of_the_loops_body_runs_for_the_step_at_which_a_resize_stops():
+    logged = []
+
+    def main(run):
+        run.restore(lambda: 0)
+        for _ in run.batches(np.zeros(4), global_batch=24, steps=8):
+            run.commit(0)
+            logged.append(run.step)
+
+    across_sizes(main)
+    assert logged == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
+def test_an_iterator_that_outlives_main_is_rewound_with_a_loss_before_the_first_snapshot():
+    data, seen, snapshots = iter(grain.MapDataset.range(9).to_iter_dataset()), [], PinnedSnapshots(2)
+
+    def main(run):
+        run.restore(lambda: 0)
+        seen.append(next(run.track("data", data)))
+        raise Paused
+
+    script = Script(main, {"data": -1}, 0, Settings())
+    for size in (2, 1):
+        with pytest.raises(Paused):
+            enter(script, Epoch(size, snapshots=snapshots))
+    assert seen == [0, 0]

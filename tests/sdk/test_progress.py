@@ -81,6 +81,15 @@ def test_every_second_of_a_crash_is_accounted_for():
     }
 
 
+def test_a_rewind_to_a_checkpoint_is_reported_although_another_epoch_came_before_the_first_step():
+    loop = Loop()
+    loop.step(1, 33)
+    loop.progress.apply(events.Restored(step=20, source="checkpoint"))
+    loop.begin(3, step=20)
+    loop.step(1, 21)
+    assert loop.progress.current.resumed.source == "checkpoint"
+
+
 @pytest.mark.parametrize(
     ("allowed", "answering", "mesh"),
     [

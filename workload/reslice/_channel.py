@@ -16,6 +16,7 @@ from reslice._settings import Settings
 from reslice.protocol import SYNC_PATH, Answer, Deadlines, Directive, Poll
 
 _LONGEST_PAUSE = 1.0
+_CONNECT_SECONDS = 2.0
 _COMPLAIN_AFTER = 30.0
 
 
@@ -67,7 +68,9 @@ class Channel:
             self._exchange(connection, None)
 
     def _connection(self) -> http.client.HTTPSConnection:
-        return http.client.HTTPSConnection(urlsplit(self._settings.operator_url).netloc, context=self._tls)
+        return http.client.HTTPSConnection(
+            urlsplit(self._settings.operator_url).netloc, timeout=_CONNECT_SECONDS, context=self._tls
+        )
 
     def _exchange(self, connection: http.client.HTTPSConnection, seen: str | None) -> Answer | None:
         """Tries until there is an answer, or this pod is dismissed."""
@@ -90,9 +93,9 @@ class Channel:
 
     def _request(self, connection: http.client.HTTPSConnection, seen: str | None) -> Answer | None:
         report = self.progress.report()
-        connection.timeout = 2 * self.deadlines.beat + 1
-        if connection.sock:
-            connection.sock.settimeout(connection.timeout)
+        if connection.sock is None:
+            connection.connect()
+        connection.sock.settimeout(2 * self.deadlines.beat + 1)
         token = self._settings.token_path.read_text().strip()  # The kubelet rotates it.
         body = Poll(report=report, seen=seen).model_dump_json(exclude_none=True).encode()
         connection.request("POST", SYNC_PATH, body, {"Authorization": f"Bearer {token}"})

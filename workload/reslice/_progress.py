@@ -45,7 +45,8 @@ class Progress:
             changes = {"sequence": self.current.sequence + 1}
             self.current = self.current.model_copy(update=changes)
             age = self._clock() - self._snapshot_at
-            return self.current.model_copy(update={"spent": spent, "snapshot_age": age})
+            stalled = self._clock() - (self._last_commit[1] if self._last_commit else self._in_main_at)
+            return self.current.model_copy(update={"spent": spent, "snapshot_age": age, "stalled": stalled})
 
     def announce(self, **changes: Any) -> None:
         with self._lock:
@@ -65,7 +66,6 @@ class Progress:
             self._unbooked_step = 0.0
             if self._detect is None and self._last_commit:
                 self._detect = self._clock() - self._last_commit[1] if abrupt else 0.0
-            self._restored = None
             self.announce(epoch=epoch, step=None, resumed=None, fault=None, save_error=None, losses=(), snapshot=None)
 
     def begin(self, *, first_start: bool) -> None:
@@ -91,7 +91,9 @@ class Progress:
                 case events.Entered():
                     self._enter(event)
                 case events.Restored():
-                    self._restored = event
+                    # A second epoch before any step restores the first one's copy, but the rewind stands.
+                    if self._restored != events.Restored(step=event.step, source="checkpoint"):
+                        self._restored = event
                     self._set(step=event.step)
                 case events.Curve():
                     self._set(losses=event.points)
@@ -169,4 +171,4 @@ class Progress:
                 resume=now - self._in_main_at,
             )
             self.announce(resumed=resumed)
-        self._last_commit, self._detect = (event.step, now), None
+        self._last_commit, self._detect, self._restored = (event.step, now), None, None

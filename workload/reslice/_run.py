@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
@@ -34,9 +34,10 @@ class Run:
         self._script, self._world = script, world
         self._mesh = build_mesh(world.slices, script.axes)
         self._step = self._first_step = self._reached = 0
+        self._in_batch = self._stopped = self._paused = False
         self._state: Any = None
         self._keeper: Keeper | None = None
-        self._tracker, self._losses = Tracker(world), Losses()
+        self._tracker, self._losses = Tracker(world, script.first_states), Losses()
         self._batch_shapes: list[BatchShape] = []
         self._phases = [events.Entered(phase="start")]
 
@@ -91,7 +92,8 @@ class Run:
             world.tell(events.Restored(step=self._step, source=source))
             self._phases[0] = _COMPILING  # With plain jax.jit, that is what the first step mostly is.
         if world.agree("save-only", world.directive.save, any):
-            self._stop(checkpoint=True)
+            self._secure(checkpoint=True)
+            self._pause()
         return state
 
     def jit(self, function: Callable[..., T], **options: Any) -> Callable[..., T]:
@@ -146,7 +148,10 @@ class Run:
             yield
 
     def commit(self, state: Any, *, loss: Any = None) -> None:
-        """Ends a step. This is where Reslice snapshots, checkpoints, and leaves `main` for a resize."""
+        """Ends a step. This is where Reslice snapshots and checkpoints the state and all that is tracked.
+
+        For a resize, `main` is left when `run.batches` is next asked for a batch, or, in any other loop, here.
+        """
         keeper, world = self._restored("run.commit"), self._world
         self._step, self._state = self._step + 1, state
         step, points = self._step, self._losses.points
@@ -164,8 +169,12 @@ class Run:
         if world.is_leader and (first or self._losses.points is not points):
             world.tell(events.Curve(points=tuple(self._losses.points)))
         if stop:
-            self._stop(checkpoint=keeper.is_checkpoint_due(step))
-        if due:
+            # Inside run.batches, the rest of the loop's body runs first: it may log, evaluate or break.
+            at_once = self._stopped or not self._in_batch
+            self._secure(checkpoint=keeper.is_checkpoint_due(step))
+            if at_once:
+                self._pause()
+        elif due:
             with self._in(_SAVING):
                 self._keep(checkpoint=keeper.is_checkpoint_due(step))
 
@@ -193,7 +202,13 @@ class Run:
     def _each_batch(self, rows: Rows, shape: BatchShape, steps: int) -> Iterator[Any]:
         todo = range(self._step, steps)
         for step, batch in zip(todo, stream(rows, shape, self._mesh, todo), strict=True):
-            yield (batch, shape.weights(self._mesh)) if shape.pad else batch
+            self._in_batch = True
+            try:
+                yield (batch, shape.weights(self._mesh)) if shape.pad else batch
+            finally:
+                self._in_batch = False
+            if self._stopped:
+                self._pause()
             if self._step != step + 1:
                 raise ResliceError(f"run.commit must be called once for each batch, not {self._step - step} times")
         self._losses.check()
@@ -223,14 +238,20 @@ class Run:
 
         self._restored("run.commit").keep(self._step, self._state, complete, checkpoint=checkpoint)
 
-    def _stop(self, *, checkpoint: bool) -> None:
+    def _secure(self, *, checkpoint: bool) -> None:
+        """Makes this step the one that the next epoch goes on from."""
         keeper, world = self._restored("run.commit"), self._world
-        world.tell(_SAVING)
-        self._keep(checkpoint=False)
-        if world.agree("save", checkpoint or bool(keeper.layout.spanning), lambda due: any(due) or world.should_save()):
-            self._keep(checkpoint=True)
-        keeper.settle()
-        world.pause()
+        with self._in(_SAVING):
+            self._keep(checkpoint=False)
+            needed = checkpoint or bool(keeper.layout.spanning)
+            if world.agree("save", needed, lambda votes: any(votes) or world.should_save()):
+                self._keep(checkpoint=True)
+            keeper.settle()
+        self._stopped = True
+
+    def _pause(self) -> NoReturn:
+        self._paused = True
+        self._world.pause()
 
     def _finish(self) -> None:
         self._losses.check()
@@ -257,7 +278,7 @@ def enter(script: Script, world: World) -> Any:
             try:
                 result = script.main(run)
             except SystemExit as stop:
-                if stop.code:
+                if stop.code or run._paused:
                     raise
                 result = None  # sys.exit(0) is a return, and owes the same checkpoint.
             run._finish()

@@ -1,7 +1,7 @@
 """The user's `main`, with what was said about it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from reslice._settings import Settings
@@ -13,3 +13,5 @@ class Script:
     axes: dict[str, int]
     seed: int
     settings: Settings
+    first_states: dict[str, Any] = field(default_factory=dict)
+    """Of tracked objects, which may outlive `main` in a process that enters it again."""

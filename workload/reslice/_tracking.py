@@ -14,8 +14,8 @@ from reslice._world import World
 
 
 class Tracker:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, first_states: dict[str, Any]) -> None:
+        self._world, self._first_states = world, first_states
         self._objects: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
         self._step: int | None = None
@@ -50,6 +50,8 @@ class Tracker:
             return
         if self._step:
             self._world.warn("TrackedAfresh", f"step {self._step} holds no state for {name!r}, which starts afresh")
+        # It was not tracked yet when the snapshot was taken, but may have run on since.
+        self._objects[name].set_state(decode(self._first_states.setdefault(name, self._state(name))))
         self._vet(name)
 
     def _vet(self, name: str) -> None:

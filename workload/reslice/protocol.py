@@ -105,6 +105,8 @@ class Report(Message):
     phase: Phase = "idle"
     step: Count | None = None
     loss: float | None = None
+    stalled: Seconds = 0
+    """Since this host's last commit."""
     resumed: Resumed | None = None
     fault: Fault | None = None
     finished: bool = False

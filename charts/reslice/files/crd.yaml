@@ -684,6 +684,10 @@ spec:
                     holdsState:
                       description: Whether its hosts may hold the newest snapshot.
                       type: boolean
+                    trained:
+                      description: 'Whether they surely do: the slice took part in the last epoch that committed
+                        a step.'
+                      type: boolean
               restarts:
                 description: Crashes and hangs so far, of `spec.maxRestarts`.
                 type: integer

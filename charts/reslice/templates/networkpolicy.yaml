@@ -18,5 +18,8 @@ spec:
           {{- else }}
           namespaceSelector: {}
           {{- end }}
+        {{- range .Values.networkPolicy.nodeCIDRs }}
+        - ipBlock: {cidr: {{ . | quote }}}
+        {{- end }}
     - ports: [{port: metrics}]
 {{- end }}

@@ -61,6 +61,8 @@ class Slice(Model):
     """When a running job may grow onto it."""
     holds_state: bool = False
     """Whether its hosts may hold the newest snapshot."""
+    trained: bool = False
+    """Whether they surely do: the slice took part in the last epoch that committed a step."""
 
     @property
     def healthy(self) -> bool:
@@ -198,6 +200,8 @@ class Control(Model):
     """Digests of the notices that have become Events."""
     save_error: str | None = None
     last_crash: str = ""
+    crashed_at: Time | None = None
+    """When a crash was last charged, until training has resumed."""
 
 
 class Status(Model):

@@ -74,6 +74,8 @@ def pod(body: Json) -> Pod:
 
 
 def _exit(status: Json, state: Json) -> Exit | None:
+    if status.get("reason") == "Evicted":
+        return Exit(-1, "Evicted", status.get("message", "")[-MAX_TEXT:])
     end = state.get("terminated")
     if end is None and status.get("phase") == "Failed":
         ends = [c.get("state", {}).get("terminated") for c in status.get("initContainerStatuses") or ()]

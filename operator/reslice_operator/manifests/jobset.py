@@ -99,6 +99,8 @@ def _users_pod(spec: Spec, owner: Owner, endpoint: Endpoint, limits: Json) -> Js
         pod = _merge(pod, {"spec": {"volumes": [TOKEN_VOLUME]}})
     trainer = containers[position] = _merge(ours, containers[position])
     fixed = {"restartPolicy": "Never"}
+    if pod["spec"].get("hostNetwork"):  # Or the pod could not resolve the operator's Service.
+        pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     return _merge(pod, {"metadata": {"annotations": {api.TRAINER_ANNOTATION: trainer["name"]}}, "spec": fixed})
 
 

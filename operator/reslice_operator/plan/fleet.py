@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections import Counter
 
 from reslice_operator.api import WORKER_JOB
 from reslice_operator.api.status import Head, Slice, Status
@@ -20,10 +21,20 @@ def restock(situation: Situation, status: Status) -> Status:
         jobset = situation.jobset(status)
         if situation.spec.suspend or not (jobset and jobset.suspended and stop.cause == "SliceWarned"):
             status = head.retire(status, "Released", stop.detail)
+    if _is_wedged(situation, status):
+        status = head.retire(status, "Released", "too few slices have answered the head's probe for too long")
     status = status.but(slices=tuple(_release_if_drained(situation, status, s) for s in status.slices))
     if situation.spec.suspend:
         return status
     return _stock_workers(situation, status) if situation.spec.on_pathways else _stock_jobsets(situation, status)
+
+
+def _is_wedged(situation: Situation, status: Status) -> bool:
+    """An unresponsive Pathways slice cannot be replaced by itself, but the whole JobSet can."""
+    control = status.control
+    waited = control.resize is not None and situation.now - control.resize.time > situation.deadlines.start
+    silent = any(record.state == "Unresponsive" for record in status.slices)
+    return bool(waited and silent and situation.spec.checkpoint and not control.members)
 
 
 def _is_needed(status: Status, record: Slice) -> bool:
@@ -35,7 +46,7 @@ def _is_needed(status: Status, record: Slice) -> bool:
     if control.members:
         return True  # The new members may be fetching the state from it.
     saved = status.checkpoint is not None and status.checkpoint.step >= status.step
-    return not saved and not any(other.healthy and other.holds_state for other in status.slices)
+    return not saved and not any(other.healthy and other.trained for other in status.slices)
 
 
 def _awaits_queue(situation: Situation, status: Status, record: Slice) -> bool:
@@ -65,7 +76,9 @@ def _stock_jobsets(situation: Situation, status: Status) -> Status:
     total = situation.spec.slices.total
     stock = [s for s in status.slices if not s.ended and (s.state != "Draining" or _awaits_queue(situation, status, s))]
     idle = [s for s in stock if s.name not in status.control.members]
-    surplus = sorted(idle, key=lambda s: (s.holds_state, s.healthy, -s.index))[: max(0, len(stock) - total)]
+    uses = Counter(s.index for s in stock)
+    idle.sort(key=lambda s: (s.holds_state, -uses[s.index], s.healthy, -s.index))
+    surplus = idle[: max(0, len(stock) - total)]
     dropped = {s.name for s in surplus if not _is_needed(status, s)}
     records = [
         s.but(state="Released", reason="the job was scaled down", holds_state=False) if s.name in dropped else s

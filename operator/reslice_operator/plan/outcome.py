@@ -6,7 +6,7 @@ from reslice.protocol import MAX_TEXT, Fault
 from reslice_operator.api.status import Cause, Phase, Status
 from reslice_operator.plan import head
 from reslice_operator.plan.observed import Pod
-from reslice_operator.plan.signals import trouble_of
+from reslice_operator.plan.signals import trouble_of, warning_of
 from reslice_operator.plan.situation import Situation
 
 _BLAME = ("error", "nonfinite", "indivisible", "crash", "hang", "link")
@@ -27,7 +27,10 @@ def has_succeeded(situation: Situation, status: Status) -> bool:
     """The leader's script ended well, after the final checkpoint. It stays so whatever is lost now."""
     if situation.spec.on_pathways:
         pod = situation.head(status)
-        return bool(pod and pod.exit and pod.exit.code == 0 and (status.epoch or situation.spec.self_managed))
+        if not (pod and pod.exit and pod.exit.code == 0 and (status.epoch or situation.spec.self_managed)):
+            return False
+        # Many scripts answer SIGTERM by exiting with 0.
+        return not warning_of(pod, situation.now) or bool(pod.heard and pod.heard.report.phase == "returned")
     leaders = situation.speakers(status, status.control.members[:1])[:1]
     return any(heard.report.finished for heard in situation.heard) or any(
         pod.exit and pod.exit.code == 0 for pod in leaders
@@ -48,6 +51,10 @@ def conclude(situation: Situation, status: Status) -> Status:
 
 def faults(situation: Situation, status: Status) -> list[tuple[Pod, Fault]]:
     """Only the current epoch counts: what an older one reports can disturb nothing."""
+    if situation.spec.on_pathways:  # But a head that hangs or has failed will never enter the current one.
+        pod = situation.head(status)
+        if pod and pod.heard and (fault := pod.heard.report.fault) and fault.kind in ("hang", "error"):
+            return [(pod, fault)]
     found = [
         (pod, pod.heard.report.fault)
         for pod in situation.speakers(status, status.control.members)
@@ -70,7 +77,9 @@ def judge(situation: Situation, status: Status) -> tuple[Status, Trigger | None]
     message = f"pod {pod.name}: {fault.message}"
     if fault.kind == "error":
         return finish(situation, status, "Failed", message), None
-    status = spend_budget(situation, status, message)
+    resize, behind = status.control.resize, pod.heard is not None and pod.heard.report.epoch < status.epoch
+    if not (behind and resize and resize.cause == "SliceLost"):  # Then it hung on the slice that was lost.
+        status = spend_budget(situation, status, message)
     if situation.spec.on_pathways:  # A controller that hangs cannot be told to restart.
         status = head.retire(status, "Released", message)
     return status, Trigger("Hang" if fault.kind == "hang" else "Crash", message)
@@ -92,7 +101,7 @@ def _all_members_accounted_for(situation: Situation, status: Status, fault: Faul
 
 
 def spend_budget(situation: Situation, status: Status, message: str) -> Status:
-    status = status.noting(last_crash=message[-MAX_TEXT:])
+    status = status.noting(last_crash=message[-MAX_TEXT:], crashed_at=situation.now)
     if status.restarts >= situation.spec.max_restarts:
         spent = f"\nGiving up: spec.maxRestarts is {situation.spec.max_restarts}."
         return finish(situation, status, "Failed", message + spent)

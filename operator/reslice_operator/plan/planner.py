@@ -61,7 +61,7 @@ def _decide(situation: Situation, status: Status) -> tuple[Status, float | None]
     status = progress.absorb(situation, status)
     if outcome.has_succeeded(situation, status):
         return outcome.conclude(situation, status), None
-    if not situation.sizes(status):
+    if not situation.sizes(status) and not status.control.size:  # After an edit, the job waits for another.
         message = "no allowed number of slices divides the batch; pass pad=True to run.batches"
         return outcome.finish(situation, status, "Failed", message), None
 

@@ -64,8 +64,10 @@ def _absorb_checkpoints(situation: Situation, status: Status) -> Status:
 
 def _resume(situation: Situation, status: Status, reports: Sequence[Resumed]) -> Status:
     members, resize = set(status.control.members), status.control.resize
-    slices = tuple(s.but(holds_state=s.name in members) for s in status.slices)
-    status = status.but(slices=slices).noting(resumed=True, size=len(members), resize=None, ceiling=None)
+    slices = tuple(s.but(holds_state=s.name in members, trained=s.name in members) for s in status.slices)
+    status = status.but(slices=slices).noting(
+        resumed=True, size=len(members), resize=None, ceiling=None, crashed_at=None
+    )
     if resize is None:
         return status
     resize = resize.but(epoch=status.epoch, to=len(members))
@@ -88,7 +90,7 @@ def _cost(resize: Resize, reports: Sequence[Resumed], now: float) -> Resize:
     swap = round(max(0.0, total - detect - resume), 3)
     return resize.but(
         step=step,
-        restored_from=reports[0].source,
+        restored_from="checkpoint" if any(r.source == "checkpoint" for r in reports) else reports[0].source,
         steps_lost=max(0, resize.step - step, *(report.reached - step for report in reports)),
         seconds=ResizeSeconds(total=round(detect + swap + resume, 3), detect=detect, swap=swap, resume=resume),
     )

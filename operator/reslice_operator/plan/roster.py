@@ -23,8 +23,15 @@ def refresh(situation: Situation, status: Status) -> tuple[Status, str | None]:
     ]
     lost = [new for old, new in zip(status.slices, records, strict=True) if new.ended and not old.ended]
     if not situation.spec.on_pathways:  # Pathways' workers run none of the user's code.
-        crash = next((healths[s.name].reason for s in lost if healths[s.name].crash), None)
+        crashed = [s for s in lost if healths[s.name].crash and not _shares_last_crash(situation, status, s)]
+        crash = healths[crashed[0].name].reason if crashed else None
     return strikes.record(situation, status.but(slices=tuple(records)), lost), crash
+
+
+def _shares_last_crash(situation: Situation, status: Status, record: Slice) -> bool:
+    """One bug takes all slices down together, and is charged once."""
+    created = min((pod.created for pod in situation.hosts(status, record)), default=situation.now)
+    return created < int(status.control.crashed_at or 0)
 
 
 def _health(situation: Situation, status: Status, record: Slice) -> Health:
@@ -55,8 +62,8 @@ def _update(situation: Situation, status: Status, record: Slice, health: Health,
     if health.verdict == "lost" or (silent and record.state == "Draining"):
         reason = record.reason if record.state == "Draining" else health.reason
         return record.but(state="Lost", reason=reason, holds_state=False)
-    if record.state == "Draining":
-        return record
+    if record.state == "Draining" and (status.control.members or health.verdict != "ready"):
+        return record  # A withdrawn warning matters only to a job that has nothing else to train on.
     if health.verdict == "warned":
         return record.but(state="Draining", reason=health.reason)
     if health.verdict == "starting":

@@ -12,6 +12,7 @@ WARNING_TAINTS = {
 STUCK_AFTER = 600.0
 """A warning that nothing has followed for this long is stale. Some GKE patches leave taints behind."""
 MAINTENANCE_LEAD = 300.0
+RECONNECT_SECONDS = 30.0
 _SIGNALLED = (137, 143)
 
 
@@ -28,7 +29,7 @@ def trouble_of(pod: Pod, situation: Situation) -> Trouble | None:
         return _exited(pod, pod.exit, situation)
     if reason := _node_loss(pod, situation) or _silence(pod, situation):
         return Trouble(reason, lost=True)
-    if reason := _warning(pod, situation.now):
+    if reason := warning_of(pod, situation.now):
         return Trouble(reason, lost=False)
     return None
 
@@ -36,7 +37,9 @@ def trouble_of(pod: Pod, situation: Situation) -> Trouble | None:
 def _exited(pod: Pod, end: Exit, situation: Situation) -> Trouble:
     if end.reason == "OOMKilled":
         return Trouble(f"pod {pod.name} ran out of memory", lost=True, crash=True)
-    if end.code in _SIGNALLED or end.code < 0 or _warning(pod, situation.now):
+    if end.reason == "Evicted":  # By the kubelet, for using too much. A node's shutdown says Terminated.
+        return Trouble(f"pod {pod.name} was evicted: {end.message}", lost=True, crash=True)
+    if end.code in _SIGNALLED or end.code < 0 or warning_of(pod, situation.now):
         how = f"exit code {end.code}" if end.code >= 0 else end.reason
         return Trouble(f"pod {pod.name} was killed ({how})", lost=True)
     if end.code == 0:
@@ -46,9 +49,9 @@ def _exited(pod: Pod, end: Exit, situation: Situation) -> Trouble:
 
 def _node_loss(pod: Pod, situation: Situation) -> str | None:
     node = pod.node
-    if node is None or node.shutting_down or situation.control_plane_blind:
+    if node is None or node.shutting_down:
         return None  # A deleted node shows in the slice's fingerprint.
-    if node.ready != "True":
+    if node.ready == "False" or (node.ready == "Unknown" and not situation.is_vouched_for(pod)):
         return f"node {node.name} is {'unreachable' if node.ready == 'Unknown' else 'not ready'}"
     return f"node {node.name} has no network" if node.network_down and pod.running else None
 
@@ -61,9 +64,11 @@ def _silence(pod: Pod, situation: Situation) -> str | None:
 
 
 def silence_since(name: str, heard_at: float, situation: Situation) -> str | None:
-    since = max(heard_at, situation.observed.listening_since)
-    if situation.last_heard - since > situation.deadlines.heartbeat:
-        return f"pod {name} sent no heartbeat for {situation.deadlines.heartbeat:g} s"
+    listening, limit = situation.observed.listening_since, situation.deadlines.heartbeat
+    if heard_at < listening:  # It may still be knocking at the operator that was there before.
+        limit = max(limit, RECONNECT_SECONDS)
+    if situation.last_heard - max(heard_at, listening) > limit:
+        return f"pod {name} sent no heartbeat for {limit:g} s"
     # When all are silent they may be training out of earshot. Give up on them late, and only when there is
     # a checkpoint to go on from.
     if situation.spec.checkpoint and situation.now - situation.last_heard > situation.deadlines.start:
@@ -71,7 +76,7 @@ def silence_since(name: str, heard_at: float, situation: Situation) -> str | Non
     return None
 
 
-def _warning(pod: Pod, now: float) -> str | None:
+def warning_of(pod: Pod, now: float) -> str | None:
     if pod.disruption:
         return f"pod {pod.name} is being disrupted ({pod.disruption})"
     if pod.node and (what := _node_warning(pod.node, pod.created, now)):

@@ -11,6 +11,9 @@ from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.membership import allowed_sizes
 from reslice_operator.plan.observed import Heard, Job, JobSet, Observed, Pod
 
+_RECENT_STEP = 30.0
+"""Less than the 40 s of silence after which Kubernetes gives a node up."""
+
 
 @dataclass(frozen=True)
 class Situation:
@@ -30,11 +33,17 @@ class Situation:
     def last_heard(self) -> float:
         return max([self.observed.listening_since, *(heard.at for heard in self.heard)])
 
-    @cached_property
-    def control_plane_blind(self) -> bool:
-        """Every node looks silent to Kubernetes, yet the job is heard: the fault is not in the nodes."""
-        states = {pod.node.ready for pod in self.observed.pods if pod.node}
-        return states == {"Unknown"} and any(self.now - h.at < self.deadlines.heartbeat for h in self.heard)
+    def is_vouched_for(self, pod: Pod) -> bool:
+        """Whether the job itself shows the pod to be alive, whatever Kubernetes can see of its node."""
+        if pod.heard or not self.spec.on_pathways:
+            since = max(pod.heard.at if pod.heard else 0, self.observed.listening_since)
+            return self.now - since < self.deadlines.heartbeat
+        return any(  # A worker sends no heartbeat, but steps are not taken without it.
+            self.now - heard.at < self.deadlines.heartbeat
+            and heard.report.stalled < _RECENT_STEP
+            and not heard.report.unresponsive
+            for heard in self.heard
+        )
 
     def sizes(self, status: Status) -> tuple[int, ...]:
         slices = self.spec.slices

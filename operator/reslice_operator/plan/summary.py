@@ -7,7 +7,7 @@ from reslice_operator.plan.epochs import reason_to_stop
 from reslice_operator.plan.situation import Situation
 from reslice_operator.plan.strikes import is_flapping
 
-_MOST_TRANSITIONS = 256
+MOST_TRANSITIONS = 256
 
 
 def describe(situation: Situation, previous: Status, status: Status) -> Status:
@@ -75,6 +75,8 @@ def _phase(situation: Situation, status: Status) -> tuple[Phase, str]:
             return "Resizing", f"{control.resize.from_} to {size} slices; {control.resize.detail}"
         return "Pending", f"starting on {size} slices"
 
+    if not situation.sizes(status):
+        return "Waiting", f"no size that spec.slices allows divides {control.divides}, as the batch requires"
     ready = sum(record.healthy for record in status.slices)
     message = f"{ready} of the {situation.sizes(status)[0]} slices needed are ready; "
     held_up = (
@@ -141,4 +143,4 @@ def _timeline(previous: Status, status: Status, now: float) -> tuple[Transition,
         for index, state in sorted(_lanes(status).items())
         if state != before.get(index)
     ]
-    return (*status.timeline, *new)[-_MOST_TRANSITIONS:]
+    return (*status.timeline, *new)[-MOST_TRANSITIONS:]

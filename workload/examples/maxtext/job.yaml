@@ -29,4 +29,5 @@ spec:
             - elastic_max_retries=100000 # The default, 10, also counts growth.
             - elastic_timeout_seconds=86400 # The default, 300, fails on a longer gap in capacity.
             - checkpoint_period=100 # Every resize rewinds to a checkpoint; the default is 10000.
+            - grain_use_elastic_iterator=true
             - packing=false # Packing conflicts with its elastic iterator.

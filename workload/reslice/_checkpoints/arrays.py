@@ -68,6 +68,7 @@ def finish_writing(directory: Any, layout: Layout) -> None:
     """For one rank to call when all have written."""
     if not _is_empty(layout):
         ocp.PyTreeCheckpointHandler().finalize(directory / "state")
+        (directory / "state" / "commit_success.txt").write_text("")  # On GCS, plain Orbax wants to see it.
 
 
 def read(directory: Any, layout: Layout, extras: Extras) -> list[jax.Array]:
@@ -96,3 +97,8 @@ def checksums(arrays: Sequence[jax.Array]) -> jax.Array:
         return jnp.sum(array.astype(jnp.uint32), dtype=jnp.uint32)
 
     return jnp.array([checksum(array) for array in arrays], jnp.uint32)
+
+
+@jax.jit
+def has_nan(arrays: Sequence[jax.Array]) -> jax.Array:
+    return jnp.array([jnp.isnan(array).any() for array in arrays], bool).any()

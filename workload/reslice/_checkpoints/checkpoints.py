@@ -1,10 +1,12 @@
 """Saves and loads checkpoints so that every rank reaches the same verdict on each."""
 
 import json
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -20,6 +22,12 @@ from reslice._log import log
 from reslice._settings import Settings
 from reslice._world import World
 from reslice.protocol import Transfer
+
+_PAUSES = (0, 1, 4, 15, 40, 60)
+_TRANSIENT = re.compile(
+    r"UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|PERMISSION_DENIED|(Timeout|Connection\w*|Permission|Refresh|Http)Error"
+    r"|Stale file handle|Input/output error"
+)
 
 
 def _failure(work: Callable[[], object]) -> str | None:
@@ -56,12 +64,20 @@ class Checkpoints:
         self._world, self._layout, self._keep = world, layout, settings.checkpoint_keep
         term = settings.job_created or int(time.time()), world.directive.epoch
         self._store = Store(settings.checkpoint_directory or "", term)
-        self._claim = _in_background(lambda: _failure(self._store.claim) if world.is_leader else None)
+        self._claim = _in_background(lambda: _failure(self._take_over) if world.is_leader else None)
         self._damaged: set[int] = set()
-        self._first_step = 0
+        self._first_step = self._vouched_step = 0
         self._saving: tuple[int, Future[str | None]] | None = None
         self._vouched = threading.Event()
         self._abandoned = False
+
+    def _take_over(self) -> None:
+        """A job that will be refused must not shut out the one whose directory this is."""
+        for step in self._store.steps()[:1]:
+            with suppress(OSError, ValueError):
+                path = self._store.path(step)
+                self._require_same_model(path, Manifest.model_validate_json((path / MANIFEST).read_text()))
+        self._store.claim()
 
     def resume_from(self, step: int | None) -> None:
         """On a first start, a store that cannot be written is an error now rather than at the end."""
@@ -77,7 +93,7 @@ class Checkpoints:
 
         problems = []
         for step in self._world.agree("checkpoints", None, candidates):
-            result = self._read(step)
+            result = self._read_patiently(step)
             if isinstance(result, Frozen):
                 return result
             self._damaged.add(step)
@@ -86,6 +102,16 @@ class Checkpoints:
         if problems and newer_than is None:
             raise ResliceError("\n".join([*problems, "No checkpoint can be read. Move them away to start afresh."]))
         return None
+
+    def _read_patiently(self, step: int) -> Frozen | str:
+        """A store that is away is not a damaged checkpoint, and no reason to rewind further."""
+        for pause in _PAUSES:
+            time.sleep(pause)
+            result = self._read(step)
+            if isinstance(result, Frozen) or not _TRANSIENT.search(result):
+                return result
+            self._world.warn("CheckpointUnavailable", f"cannot read {self._store.path(step)} just now: {result}")
+        raise ResliceError(f"cannot read {self._store.path(step)}, which may well be whole: {result}")
 
     def _read(self, step: int) -> Frozen | str:
         """The checkpoint, or what is wrong with it."""
@@ -132,15 +158,21 @@ class Checkpoints:
             self._saving = step, _in_background(lambda: self._conclude(step, staged["problem"]))
             return
         staging, writes = epath.Path(staged["path"]), list[Any]()
-        sums = arrays.checksums(frozen.arrays)
+        sums, suspect = arrays.checksums(frozen.arrays), arrays.has_nan(frozen.arrays)
         problem = _failure(lambda: writes.extend(arrays.start_writing(staging, self._layout, frozen)))
         self._world.agree("copied", None, len)
         self._vouched.clear()
         extras = frozen.extras
 
+        def commit(problems: list[str | None]) -> str | None:
+            problem = self._commit(staging, step, sums, extras, _first(problems), started)
+            # At a stop, no later loss vouches for the state. With a NaN in it, it must not push out a good one.
+            if not problem and not self._abandoned and (self._vouched_step >= step or not suspect):
+                self._prune(step)
+            return problem
+
         def finish() -> str | None:
             own = _first([problem, *(_failure(write.result) for write in writes)])
-            commit = lambda problems: self._commit(staging, step, sums, extras, _first(problems), started)  # noqa: E731
             return self._conclude(step, self._world.agree("written", own, commit))
 
         self._saving = step, _in_background(finish)
@@ -150,7 +182,7 @@ class Checkpoints:
 
         def stage() -> None:
             if self._claim.result():  # It failed; the store may be back by now.
-                self._store.claim()
+                self._take_over()
             if not (step == self._first_step and step not in self._damaged and self._store.has(step)):
                 staged["path"] = str(self._store.stage(step))
 
@@ -172,9 +204,11 @@ class Checkpoints:
             self._store.abort(staging)
             return problem
         self._world.measured(Transfer(kind="save", step=step, gigabytes=self._layout.nbytes / 1e9, seconds=seconds))
+        return None
+
+    def _prune(self, step: int) -> None:
         if problem := _failure(lambda: self._store.prune(step, self._keep)):
             self._world.warn("PruningFailed", f"cannot delete old checkpoints in {self._store.root}: {problem}")
-        return None
 
     def _conclude(self, step: int, problem: str | None) -> str | None:
         if problem is None or self._abandoned:
@@ -187,6 +221,7 @@ class Checkpoints:
 
     def vouch_for(self, step: int) -> None:
         """A finite loss has been computed from this step's state. Until then its checkpoint is not committed."""
+        self._vouched_step = step
         if self._saving and self._saving[0] <= step:
             self._vouched.set()
 

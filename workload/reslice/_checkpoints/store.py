@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from etils import epath
+from etils.epath import backend
 from pydantic import BaseModel
 
 from reslice._errors import ResliceError
@@ -55,7 +56,13 @@ class Store:
                 with suppress(OSError):  # Its writer may still be at work.
                     self._discard(term)
 
+    def _refresh(self) -> None:
+        """gcsfs keeps its listings for ever, and would hide what another writer has done."""
+        if "://" in os.fspath(self.root):
+            backend.fsspec_backend.fs(self.root).invalidate_cache()
+
     def _require_term(self) -> None:
+        self._refresh()
         newest = max((term.name for term in self._terms.iterdir()), default=None)
         if newest != self._own.name:
             raise Superseded(f"a newer job or epoch ({newest}) has taken over {self.root}")
@@ -65,6 +72,7 @@ class Store:
 
     def steps(self) -> list[int]:
         """Newest first. Half-written ones are left out; damaged ones are not."""
+        self._refresh()
         found = (
             [int(child.name) for child in self.root.iterdir() if child.name.isdecimal()] if self.root.exists() else []
         )

@@ -20,6 +20,7 @@ DESCRIPTORS = "RESLICE_AGENT_DESCRIPTORS"
 READY = b"ready\n"
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+_LONGEST_DEATH = 60.0
 _START_DIRECTORY = Path.cwd()
 # The kernel kills the child when the agent dies, however it dies. preexec_fn is unsafe beside threads.
 _DIE_WITH_PARENT = (
@@ -101,7 +102,10 @@ class Child:
         for pid in family:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        self._reaper.join()
+        self._reaper.join(_LONGEST_DEATH)
+        if self._reaper.is_alive():  # A wedged driver or mount. Giving up the pod gets the slice replaced.
+            print("reslice: the trainer does not die of SIGKILL; giving up this host", file=sys.stderr, flush=True)
+            os._exit(128 + signal.SIGKILL)
 
 
 def _descendants(pid: int) -> list[int]:

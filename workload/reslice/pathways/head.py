@@ -5,6 +5,8 @@ import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
 
 import jax
 
@@ -35,10 +37,16 @@ class Head:
         self.channel.start()
         threading.Thread(target=self._watch, name="reslice-watchdog", daemon=True).start()
 
-    def _on_sigterm(self, number: int, frame: object) -> None:
+    def _on_sigterm(self, *_: object) -> None:
         self._terminated_at = self._terminated_at or time.monotonic()
-        if callable(self._users_handler):
-            self._users_handler(number, frame)  # type: ignore[arg-type]
+
+    def _exit(self) -> NoReturn:
+        """The script's own SIGTERM handler runs now that the state is safe, but cannot call this a success."""
+        self.channel.flush(1)
+        if self._terminated_at and callable(self._users_handler):
+            with suppress(SystemExit):
+                self._users_handler(signal.SIGTERM, None)
+        raise SystemExit(TERMINATED)
 
     @property
     def must_exit(self) -> bool:
@@ -94,8 +102,7 @@ class Head:
         while True:
             self._changed.clear()
             if self.must_exit:
-                self.channel.flush(1)
-                raise SystemExit(TERMINATED)
+                self._exit()
             directive = self.channel.directive
             alone = lost and time.monotonic() - since > _OPERATOR_PATIENCE
             if directive and (directive.epoch > epoch or alone):
