@@ -21,11 +21,11 @@ demo: install
 	$(BIN)/reslice demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadscope
 
 # The only target that needs Go.
 test-upstream: install $(UPSTREAM)/jobset $(UPSTREAM)/kueue
-	$(BIN)/pytest --upstream -m upstream
+	$(BIN)/pytest --upstream -m upstream --numprocesses 2 --dist loadscope
 
 $(UPSTREAM)/jobset:
 	GOBIN="$(abspath $(UPSTREAM))" go install $(JOBSET)

@@ -29,7 +29,7 @@ def _source(program):
     return Path(json.loads(_go("mod", "download", "-json", f"{module[1]}@{module[2]}"))["Dir"])
 
 
-def _start(sandbox, program, group, configuration, wanted_hook=lambda _: True):
+def _start(sandbox, program, group, configuration, wanted_hook=lambda _: True, wrapper=()):
     config, source, (port,) = sandbox.config, _source(program), free_ports(1)
     sandbox.kubectl("apply", "--server-side", "-f", str(source / "config/components/crd/bases"))
     sandbox.kubectl("wait", "--for=condition=Established", "crd", "--all")
@@ -47,7 +47,9 @@ def _start(sandbox, program, group, configuration, wanted_hook=lambda _: True):
     with config.log(program).open("ab") as log:
         env = {MARKER: config.id, "KUBECONFIG": str(config.kubeconfig), "PATH": os.environ["PATH"]}
         _running.append(
-            subprocess.Popen(tethered([PROGRAMS / program, f"--config={path}"]), env=env, stdout=log, stderr=log)
+            subprocess.Popen(
+                tethered([*wrapper, PROGRAMS / program, f"--config={path}"]), env=env, stdout=log, stderr=log
+            )
         )
     hooks = list(yaml.safe_load_all((source / "config/components/webhook/manifests.yaml").read_text()))
     for kind in hooks:
@@ -71,10 +73,15 @@ def install_kueue(sandbox):
         "featureGates": {"VisibilityOnDemand": False},  # Its server listens on every address.
     }
     groups = (["jobset.x-k8s.io"], ["kueue.x-k8s.io"])
+    # Kueue insists on a certificate at a fixed path, so it gets an /etc of its own.
+    script = (
+        'set -e; mount -t tmpfs x /etc; mkdir -p /etc/kueue/metrics; ln -s "$0" /etc/kueue/metrics/certs; exec "$@"'
+    )
     return _start(
         sandbox,
         "kueue",
         "config.kueue.x-k8s.io/v1beta2",
         configuration,
-        lambda hook: hook["rules"][0]["apiGroups"] in groups,
+        wanted_hook=lambda hook: hook["rules"][0]["apiGroups"] in groups,
+        wrapper=["unshare", "--map-root-user", "--mount", "sh", "-c", script, sandbox.config.pki("")],
     )

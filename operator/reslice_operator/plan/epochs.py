@@ -120,7 +120,8 @@ def _begin(situation: Situation, status: Status, members: tuple[str, ...], savin
     control, spec = status.control, situation.spec
     leaving = control.handover or control.members
     whole = _alive(leaving, {record.name: record for record in status.slices}) == leaving
-    slices = tuple(s.but(holds_state=True) if s.name in members else s for s in status.slices)
+    joiners = set(members) - set(control.members)
+    slices = tuple(s.but(holds_state=True) if s.name in joiners else s for s in status.slices)
     return status.but(epoch=status.epoch + 1, slices=slices).noting(
         members=members,
         saving=saving,

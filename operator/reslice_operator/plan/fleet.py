@@ -75,7 +75,8 @@ def _stock_jobsets(situation: Situation, status: Status) -> Status:
     """A draining slice does not count, so that its replacement is on its way before it goes."""
     total = situation.spec.slices.total
     stock = [s for s in status.slices if not s.ended and (s.state != "Draining" or _awaits_queue(situation, status, s))]
-    idle = [s for s in stock if s.name not in status.control.members]
+    members = set(status.control.members)
+    idle = [s for s in stock if s.name not in members]
     uses = Counter(s.index for s in stock)
     idle.sort(key=lambda s: (s.holds_state, -uses[s.index], s.healthy, -s.index))
     surplus = idle[: max(0, len(stock) - total)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from reslice.protocol import Report
 
@@ -56,7 +57,7 @@ class Pod:
     heard: Heard | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Job:
     name: str
     uid: str
@@ -64,7 +65,7 @@ class Job:
     failed: bool = False
     pods: tuple[Pod, ...] = ()
 
-    @property
+    @cached_property
     def hosts(self) -> tuple[Pod, ...]:
         """The oldest pod of each index. The Job controller's replacements never join a running slice."""
         oldest = {pod.index: pod for pod in sorted(self.pods, key=lambda p: (p.created, p.deadline is None))[::-1]}

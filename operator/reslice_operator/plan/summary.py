@@ -16,7 +16,9 @@ def describe(situation: Situation, previous: Status, status: Status) -> Status:
         ended = [s if s.ended else s.but(state="Released", reason="the job is over") for s in status.slices]
         status = status.but(slices=tuple(ended), active_slices=0)
     else:
-        status = status.but(slices=tuple(_label(situation, status, s) for s in status.slices))
+        training = set(() if control.saving else control.members)
+        labelled = [_activate(s) if s.name in training else _label(situation, status, s) for s in status.slices]
+        status = status.but(slices=tuple(labelled))
         phase, message = _phase(situation, status)
         active = 0 if control.saving else len(control.members)
         status = status.but(phase=phase, message=message, active_slices=active)
@@ -27,12 +29,14 @@ def describe(situation: Situation, previous: Status, status: Status) -> Status:
     )
 
 
+def _activate(record: Slice) -> Slice:
+    return record if record.state == "Active" else record.but(state="Active", reason="")
+
+
 def _label(situation: Situation, status: Status, record: Slice) -> Slice:
     if not record.healthy:
         return record
     control, slices = status.control, situation.spec.slices
-    if record.name in control.members and not control.saving:
-        return record.but(state="Active", reason="")
     if (record.joins_at or 0) > situation.now and not record.holds_state:
         flapping = is_flapping(situation, record)
         return record.but(state="Settling", reason="backing off: it keeps failing" if flapping else "")

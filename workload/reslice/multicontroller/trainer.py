@@ -124,7 +124,7 @@ def train(script: Script) -> Any:
             raise
         log.warning("lost touch with another host: %s", error)
         link.tell(events.Faulted(fault=Fault(kind="link", message=clipped(f"lost touch with another host: {error}"))))
-        _await_agent()
+        os._exit(1)  # Now, so that the accelerators are free by the time that the next epoch comes.
     if world.background:
         world.background.shutdown(cancel_futures=True)
     return result
