@@ -16,12 +16,14 @@ class Row:
 
     @property
     def target(self) -> str:
+        if self.at_most is None and self.at_least is None:
+            return "no target"
         return f"at least {self.at_least:g}" if self.at_most is None else f"at most {self.at_most:g}"
 
     @property
     def verdict(self) -> str:
         met = self.figure >= (self.at_least or 0) if self.at_most is None else self.figure <= self.at_most
-        return "met" if met else "MISSED"
+        return "" if self.target == "no target" else "met" if met else "MISSED"
 
 
 def medians(*contenders: Callable[[], object], rounds: int = 7) -> list[float]:

@@ -16,7 +16,7 @@ from benchmarks.figures import Row
 from reslice_sandbox.faults import signal_pod
 from reslice_sandbox.processes import free_ports, tethered
 
-ROUNDS = 7
+ROUNDS = 5
 TORCHFT = Path(os.environ.get("TORCHFT_VENV", Path(__file__).parents[1] / "build" / "torchft"))
 _TORCHFT_PACKAGES = ("torch==2.13.0", "torchft==0.2.0", "opentelemetry-sdk==1.39.*", "numpy")
 
@@ -27,7 +27,7 @@ def _reslice() -> tuple[list[float], dict[str, int]]:
     with jobs.running("with_reslice.py") as (job, log):
         since = 0.0
         for turn in range(ROUNDS + 1):
-            jobs.await_step(log, lambda step, since=since: step.time > since and step.size == 3, count=60)
+            jobs.await_step(log, lambda step, since=since: step.time > since and step.size == 3, count=40)
             jobs.set_room(job, available=False)
             (pod,) = job.hosts(turn % 3)
             time.sleep(draw.random())

@@ -67,7 +67,7 @@ class Sandbox:
                 install_jobset(sandbox)
             else:
                 sandbox.apply(*definitions(sandbox.config))
-            sandbox.kubectl("wait", "--for=condition=Established", "crd/jobsets.jobset.x-k8s.io")
+            sandbox.await_definitions()
             sandbox._install(slices, shape)
         except BaseException as error:
             sandbox._end()
@@ -107,9 +107,18 @@ class Sandbox:
         restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
         self.request("POST", "/api/v1/namespaces", {"metadata": {"name": OPERATOR_NAMESPACE, "labels": restricted}})
         self.install_chart()
-        self.kubectl("wait", "--for=condition=Established", "crd/elastictrainingjobs.reslice.dev")
+        self.await_definitions()
         (self.config.directory / "installed").touch()
         wait_for(self.ready_operators, "the operator")
+
+    def await_definitions(self) -> None:
+        """Until every CRD is served. `kubectl wait` fails on one that has no conditions yet."""
+
+        def established(crd: Json) -> bool:
+            return any(c["type"] == "Established" and c["status"] == "True" for c in crd["status"]["conditions"] or ())
+
+        path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+        wait_for(lambda: all(map(established, self.request("GET", path)["items"])), "the CRDs")
 
     def install_chart(self, values: Mapping[str, object] | None = None) -> None:
         ours = {

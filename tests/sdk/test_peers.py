@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from reslice._mesh import build_mesh
@@ -155,8 +156,8 @@ def lower(function, slices=8):
 
 
 def test_any_change_to_the_program_is_another_executable():
-    table = jnp.arange(4000.0)
-    other = table.at[2000].set(0)
+    table = np.arange(4000, dtype="f")
+    other = np.where(table == 2000, 0, table)
     variants = [
         lower(lambda a, b: a * 2),
         lower(lambda a, b: a * 3),
@@ -166,7 +167,12 @@ def test_any_change_to_the_program_is_another_executable():
         lower(lambda a, b: a[0] * other),
     ]
     assert len({key for key, _ in variants}) == len(variants)
+    assert all(key for key, _ in variants)
     assert lower(lambda a, b: a * 2)[0] == variants[0][0]
+    first, second = (
+        lower(lambda a, b, on_device=values: a[0] * on_device)[0] for values in map(jnp.array, (table, other))
+    )
+    assert first is None or first != second
     assert lower(lambda a, b: jax.debug.print("{}", a))[0] is None
 
 

@@ -32,7 +32,7 @@ def _source(program):
 def _start(sandbox, program, group, configuration, wanted_hook=lambda _: True, wrapper=()):
     config, source, (port,) = sandbox.config, _source(program), free_ports(1)
     sandbox.kubectl("apply", "--server-side", "-f", str(source / "config/components/crd/bases"))
-    sandbox.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    sandbox.await_definitions()
     settings = {
         "apiVersion": group,
         "kind": "Configuration",
@@ -45,7 +45,7 @@ def _start(sandbox, program, group, configuration, wanted_hook=lambda _: True, w
     path = config.directory / "pki" / f"{program}.json"
     path.write_text(json.dumps(settings | configuration))
     with config.log(program).open("ab") as log:
-        env = {MARKER: config.id, "KUBECONFIG": str(config.kubeconfig), "PATH": os.environ["PATH"]}
+        env = {MARKER: config.id, "KUBECONFIG": str(config.kubeconfig), "PATH": os.environ["PATH"], "HOME": "/none"}
         _running.append(
             subprocess.Popen(
                 tethered([*wrapper, PROGRAMS / program, f"--config={path}"]), env=env, stdout=log, stderr=log
@@ -58,7 +58,8 @@ def _start(sandbox, program, group, configuration, wanted_hook=lambda _: True, w
         for hook in kind["webhooks"]:
             url = f"https://127.0.0.1:{port}{hook['clientConfig']['service']['path']}"
             hook["clientConfig"] = {"url": url, "caBundle": credentials.ca_bundle(config)}
-    wait_for(lambda: "Starting workers" in config.log(program).read_text(), f"{program} to start")
+    wait_for(lambda: _running[-1].poll() or "Starting workers" in config.log(program).read_text(), program)
+    assert _running[-1].poll() is None, config.log(program).read_text()[-2000:]
     sandbox.apply(*hooks)
     return _running[-1]
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
@@ -25,10 +26,16 @@ _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 
 def key_of(lowered: Lowered, mesh: Mesh, options: Any) -> str | None:
-    """None for a program with a host callback, which holds a pointer into this process."""
+    """None for a program that cannot be told from every other, or that points into this process."""
     text = lowered.as_text()
     if "_callback" in text or "is_host_transfer" in text:
         return None
+    # JAX 0.12 keeps closed-over constants out of the text, yet stores them in the executable. It has no public
+    # way to list them, so where this one is gone, nothing is kept.
+    constants = getattr(getattr(lowered, "_lowering", None), "const_args", None)
+    if constants is None or not all(isinstance(constant, np.ndarray) for constant in constants):
+        return None
+    text += "".join(hashlib.sha256(constant.tobytes()).hexdigest() for constant in constants)
     signature = [
         (leaf.shape, leaf.dtype, getattr(leaf, "weak_type", None)) for leaf in jax.tree.leaves(lowered.out_info)
     ]
