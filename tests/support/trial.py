@@ -51,7 +51,9 @@ class Trial(JobHandle):
             "name": "XLA_FLAGS",
             "value": os.environ.get("XLA_FLAGS", ""),
         }  # As for the uninterrupted run.
-        spec["container"] = container | {"env": [flags, *container.get("env", ())]}
+        spec["container"] = container | {
+            "env": [flags, {"name": "PYTHONFAULTHANDLER", "value": "1"}, *container.get("env", ())]
+        }
         selector = {"trial": self.name}
         if spec.get("runtime") == "Pathways":
             spec["pathways"] = {"workerNodeSelector": selector}
@@ -135,7 +137,7 @@ class Trial(JobHandle):
             (self.sandbox.config.directory / "pods").glob(f"{self.name}-*/trainer.log"),
             key=lambda p: p.stat().st_mtime,
         )
-        tails = [[line for line in log.read_text().splitlines() if not _NOISE.search(line)][-10:] for log in logs[-4:]]
+        tails = [[line for line in log.read_text().splitlines() if not _NOISE.search(line)][-40:] for log in logs[-4:]]
         return "\n".join([*map(str, summary), *("\n".join(["== log", *tail]) for tail in tails)])
 
     def training(self, size, *, spares=0):

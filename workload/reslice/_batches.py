@@ -1,6 +1,7 @@
 """Turns a random-access dataset into global batches that are the same at every size."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -123,7 +124,7 @@ def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[
         return jax.tree.map(spread, rows.read(step * shape.global_batch + offsets))
 
     pending: deque[Future[Any]] = deque()
-    reader = ThreadPoolExecutor(1, "reslice-batches")
+    reader, owner = ThreadPoolExecutor(1, "reslice-batches"), threading.current_thread()
     try:
         for step in steps:
             pending.append(reader.submit(read, step))
@@ -132,4 +133,5 @@ def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[
         while pending:
             yield pending.popleft().result()
     finally:
-        reader.shutdown(wait=False, cancel_futures=True)
+        # No read may still use this mesh when the next is built. The collector may call this from any thread.
+        reader.shutdown(wait=threading.current_thread() is owner, cancel_futures=True)

@@ -4,14 +4,19 @@ When a worker dies, every array with a shard on its slice is deleted, snapshots 
 the error that Pathways raises. The real Manager and Snapshotter run on top of that unchanged.
 """
 
+import functools
 import signal
 import threading
+import traceback
 import weakref
+from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import jax
 from jax._src.array import ArrayImpl
+from pathwaysutils import jax as pathways_jax
 
 from reslice_sandbox.pods.lifelines import Lifelines
 
@@ -26,6 +31,8 @@ class _Slices:
     def __init__(self, count: int, devices_each: int, shift: int) -> None:
         self.down = set(range(count))
         self._count, self._devices_each, self._shift = count, devices_each, shift
+        self.in_use: list[None] = []
+        """An entry for each call that has checked its arrays, and must not have them deleted under it."""
         self._unswept: set[int] = set()
         self._wiped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -48,7 +55,10 @@ class _Slices:
             if self._unswept:  # Deleting an array under a thread that uses it is unsafe: the main one does it.
                 signal.pthread_kill(threading.main_thread().ident or 0, _SWEEP)
 
-    def sweep(self, *_: object) -> None:
+    def sweep(self, _signal: int = 0, frame: FrameType | None = None) -> None:
+        # JAX runs signal handlers while it waits on arrays, and does not expect them to vanish meanwhile.
+        if self.in_use or (frame and any("/jax/_src/" in f.f_code.co_filename for f, _ in traceback.walk_stack(frame))):
+            return  # The signal comes again.
         indexes = set(self._unswept)
         for array in jax.live_arrays() if indexes else ():
             if not array.is_deleted() and self.touches(array, indexes):
@@ -80,19 +90,33 @@ def simulate(elastic: Any, description: str, shift: int) -> None:
 
 def _fail_on_lost_arrays(slices: _Slices) -> None:
     array_class: Any = ArrayImpl
-    check, block = array_class._check_if_deleted, jax.block_until_ready
+    check = array_class._check_if_deleted
 
     def check_if_deleted(array: Any) -> None:
         if slices.is_wiped(array) or (slices.down and slices.touches(array, slices.down)):
             _lost()
         check(array)
 
-    def block_until_ready(tree: Any) -> Any:
-        """Results that were still being computed when the slice died are lost too."""
-        for leaf in jax.tree.leaves(tree):
-            if isinstance(leaf, ArrayImpl):
-                check_if_deleted(leaf)
-        return block(tree)
+    def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+        """For what reaches into arrays from C++ without that check, or from another thread."""
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            slices.in_use.append(None)
+            try:
+                for leaf in jax.tree.leaves((args, kwargs)):
+                    if isinstance(leaf, ArrayImpl):
+                        check_if_deleted(leaf)
+                return function(*args, **kwargs)
+            finally:
+                slices.in_use.pop()
+
+        return call
 
     array_class._check_if_deleted = check_if_deleted
-    jax.block_until_ready = block_until_ready
+    for module, names in {
+        jax: ("block_until_ready", "device_put", "make_array_from_callback"),
+        pathways_jax: ("split_by_mesh_axis", "concatenate_by_mesh_axis"),
+    }.items():
+        for name in names:
+            setattr(module, name, guarded(getattr(module, name)))

@@ -78,6 +78,7 @@ class _Controller:
         self._manager.active_slice_indices = self._head.mesh
 
     def _attempt(self) -> Any:
+        gc.collect()  # Ends the last attempt's prefetching.
         jax.clear_caches()  # Executables and traces refer to the old mesh.
         gc.collect()
         self._lost = False
