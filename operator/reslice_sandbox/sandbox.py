@@ -34,7 +34,7 @@ def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 120)
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise SandboxError(f"timed out after {timeout:g} s waiting for {what}")
-        time.sleep(0.1)
+        time.sleep(0.15)
     return result
 
 
