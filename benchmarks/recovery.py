@@ -16,7 +16,7 @@ from benchmarks.figures import Row
 from reslice_sandbox.faults import signal_pod
 from reslice_sandbox.processes import free_ports, tethered
 
-ROUNDS = 5
+ROUNDS = 7
 TORCHFT = Path(os.environ.get("TORCHFT_VENV", Path(__file__).parents[1] / "build" / "torchft"))
 _TORCHFT_PACKAGES = ("torch==2.13.0", "torchft==0.2.0", "opentelemetry-sdk==1.39.*", "numpy")
 
