@@ -16,7 +16,7 @@ from reslice_cli.job import Job
 from reslice_cli.output import err
 from reslice_cli.status import detail
 from reslice_operator.api.status import Status
-from reslice_sandbox import bundled, tools
+from reslice_sandbox import bundled
 from reslice_sandbox.faults import JobHandle
 from reslice_sandbox.processes import tethered
 from reslice_sandbox.sandbox import Sandbox, wait_for
@@ -33,8 +33,6 @@ class Outcome:
 
 
 def run(runtime: str) -> Outcome:
-    if not tools.are_installed():
-        err.print("Downloading the Kubernetes control plane from conda-forge (once; 650 MB on disk) ...")
     with tempfile.TemporaryDirectory(prefix="reslice-demo-") as name:
         directory = Path(name)
         err.print("Starting a local cluster with three CPU slices ...")

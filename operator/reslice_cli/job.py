@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import ValidationError
 
 from reslice_cli import CliError
-from reslice_operator.api.model import Json
+from reslice_operator.api.model import Json, first_problem
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 
@@ -26,11 +26,8 @@ class Job:
                 Status.model_validate(resource.get("status", {})),
             )
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise CliError(
-                f"cannot read job {resource['metadata']['name']} ({where}: {first['msg']}); upgrade reslice"
-            ) from None
+            name = resource["metadata"]["name"]
+            raise CliError(f"cannot read job {name} ({first_problem(error)}); upgrade reslice") from None
 
     @property
     def name(self) -> str:

@@ -42,8 +42,7 @@ def up(
     shape = shape_of(accelerator, hosts_per_slice, devices_per_host)
     if slices * shape.hosts > _MOST_NODES:
         raise CliError(f"that is {slices * shape.hosts} nodes, and a sandbox has at most {_MOST_NODES}")
-    if not tools.are_installed():
-        err.print("Downloading the Kubernetes control plane from conda-forge (once; 650 MB on disk) ...")
+    _announce_download()
     _exit_cleanly_on_signals()
     config = Sandbox.up(directory, slices, shape, detach=True).config
     out.print(f"The sandbox is up, with room for {slices} slices of {accelerator}. To use it:")
@@ -70,6 +69,7 @@ def demo(
     tools.require_supported_platform()
     from reslice_cli.demo import TOLERANCE, run
 
+    _announce_download()
     _exit_cleanly_on_signals()
     outcome = run(runtime.name)
     difference, console = outcome.max_loss_difference, err if as_json else out
@@ -85,6 +85,11 @@ def demo(
         err.print(f"The report was not written to {report}: {error.strerror}")
     if not difference < TOLERANCE:
         raise CliError(f"the loss differs by more than {TOLERANCE:g}")
+
+
+def _announce_download() -> None:
+    if not tools.are_installed():
+        err.print("Downloading the Kubernetes control plane from conda-forge (once; 650 MB on disk) ...")
 
 
 def _exit_cleanly_on_signals() -> None:

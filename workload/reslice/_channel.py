@@ -2,6 +2,7 @@
 
 import http.client
 import random
+import signal
 import ssl
 import threading
 import time
@@ -15,9 +16,15 @@ from reslice._progress import Progress
 from reslice._settings import Settings
 from reslice.protocol import SYNC_PATH, Answer, Deadlines, Directive, Poll
 
+OPERATOR_PATIENCE = 2.0
+"""After SIGTERM or a loss, how long the operator gets to answer before the pod acts by itself."""
+TERMINATED = 128 + signal.SIGTERM
+"""The exit code of a pod that leaves because it was told to, which the operator does not count as a crash."""
+
 _LONGEST_PAUSE = 1.0
 _CONNECT_SECONDS = 2.0
 _COMPLAIN_AFTER = 30.0
+_IDLE_SECONDS = 5.0
 
 
 class _Refused(Exception):
@@ -63,7 +70,10 @@ class Channel:
 
     def _push(self) -> None:
         connection = self._connection()
-        while self._news.wait() and not self.dismissed:
+        while not self.dismissed:
+            if not self._news.wait(_IDLE_SECONDS):
+                connection.close()  # Each open connection costs the operator 50 KB.
+                self._news.wait()
             self._news.clear()
             self._exchange(connection, None)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import random
 import time
 from collections.abc import Awaitable, Callable
 
@@ -60,7 +61,8 @@ class Authenticator:
             raise Unavailable
         # While the API server is away, a pod that it has vouched for is still heard.
         self._known.pop(key, None)
-        self._known[key] = (pod, now + (_TRUSTED_FOR if pod and status else _REFUSED_FOR))
+        trusted_for = _TRUSTED_FOR * random.uniform(0.5, 1)  # Or all would expire together after a restart.
+        self._known[key] = (pod, now + (trusted_for if pod and status else _REFUSED_FOR))
         if len(self._known) > _MOST_CACHED:
             del self._known[next(iter(self._known))]
         return pod

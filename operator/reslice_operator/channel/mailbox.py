@@ -61,15 +61,16 @@ class Mailbox:
         self.deadlines = deadlines
         if orders == self.orders:
             return
-        self.orders = orders
+        before, self.orders = (self._revision, self.orders and self.orders.admitted), orders
         known = orders.admitted | orders.dropped
         self.heard = {pod: heard for pod, heard in self.heard.items() if pod in known}
         # Progress rides along with the next heartbeat: it is no reason to answer every poll at once.
         essence = orders.common and orders.common.model_dump_json(exclude={"reached", "checkpoint_step"})
         text = f"{essence}{sorted(orders.ranks.items())}{sorted(orders.holders)}"
         self._revision = hashlib.sha256(text.encode()).hexdigest()[:16]
-        self._changed.set()
-        self._changed = asyncio.Event()
+        if (self._revision, orders.admitted) != before:
+            self._changed.set()
+            self._changed = asyncio.Event()
 
     async def wait(self, pod: str, seen: str | None) -> None:
         """Until there is a revision other than `seen`, the pod is dropped, or one beat has passed."""

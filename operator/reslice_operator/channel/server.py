@@ -8,6 +8,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from reslice.protocol import MAX_REPORT_BYTES, SYNC_PATH, Poll, Report
+from reslice_operator.api.model import first_problem
 from reslice_operator.channel.identity import Authenticator, Throttle, Unavailable
 from reslice_operator.channel.mailbox import Mailbox
 
@@ -46,8 +47,7 @@ class Channel:
         try:
             poll = Poll.model_validate_json(await request.read())
         except ValidationError as error:
-            first = error.errors()[0]
-            raise web.HTTPBadRequest(text=f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+            raise web.HTTPBadRequest(text=first_problem(error)) from None
         # 410 makes a pod exit, so it takes having seen the deletion. A replica may merely be behind.
         if self._jobs.was_deleted(poll.report.job):
             raise web.HTTPGone(text="the job has been deleted")

@@ -116,7 +116,7 @@ class Kube:
                 raise
 
     async def metadata_pages(self, path: str, selector: str | None) -> AsyncIterator[Json]:
-        query = {"limit": "500"} | ({"labelSelector": selector} if selector else {})
+        query = {"limit": "100"} | ({"labelSelector": selector} if selector else {})
         while True:
             page = await self.request("GET", path, query=query, accept=_METADATA_ONLY)
             yield page

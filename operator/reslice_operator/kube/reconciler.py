@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from reslice_operator.api.model import Json, parse_time
+from reslice_operator.api.model import Json, first_problem, parse_time
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 from reslice_operator.channel.mailbox import Mailbox
@@ -78,8 +78,7 @@ class Reconciler:
         try:
             return None if "deletionTimestamp" in body["metadata"] else await self._reconcile(body)
         except ValidationError as error:
-            first = error.errors()[0]
-            await self._reject(owner, f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+            await self._reject(owner, first_problem(error))
             return None
         except ApiError as error:
             _log.warning("%s/%s: %s", owner.namespace, owner.name, error)

@@ -14,7 +14,8 @@ _PATIENCE = 0.5
 
 
 async def resync(kube: Kube, cache: Cache, namespace: str | None) -> None:
-    await asyncio.gather(*(_resync(kube, cache, resource, namespace) for resource in WATCHED))
+    for resource in WATCHED:  # One small page at a time, so that an epoch never queues behind much of it.
+        await _resync(kube, cache, resource, namespace)
 
 
 async def _resync(kube: Kube, cache: Cache, resource: Resource, namespace: str | None) -> None:

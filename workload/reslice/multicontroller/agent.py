@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reslice import _events as events
-from reslice._channel import Channel
+from reslice._channel import OPERATOR_PATIENCE, TERMINATED, Channel
 from reslice._log import log
 from reslice._settings import Settings
 from reslice.multicontroller.board import DRAIN, SAVE, BoardClient
@@ -23,9 +23,6 @@ from reslice.protocol import Directive, Fault
 
 _TICK = 0.1
 _FORWARDED = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_TERMINATED = 128 + signal.SIGTERM
-_OPERATOR_PATIENCE = 2.0
-"""After SIGTERM, how long the operator gets to order a drain before the agent orders one itself."""
 _FAREWELL_PATIENCE = 60.0
 _STANDBY_DELAY = 10.0
 """A new standby's imports compete with recovery, so they wait for the first step, but at most this long."""
@@ -102,7 +99,7 @@ class Agent:
                 self._drain(save=directive.save)
             else:
                 self._enter(directive)
-        elif directive.save or (self._terminated_at and time.monotonic() - self._terminated_at > _OPERATOR_PATIENCE):
+        elif directive.save or (self._terminated_at and time.monotonic() - self._terminated_at > OPERATOR_PATIENCE):
             self._drain(save=True)
 
         if self._running and not self._released_at and self._standby and self._standby.ready:
@@ -168,7 +165,7 @@ class Agent:
         if self._finished_at and (self._channel.dismissed or time.monotonic() - self._finished_at > _FAREWELL_PATIENCE):
             self._exit(0)
         if self._channel.dismissed or (self._terminated_at and directive is None):
-            self._exit(_TERMINATED)
+            self._exit(TERMINATED)
 
     def _exit(self, code: int) -> NoReturn:
         """Not by returning or raising: what follows `main()` in the script is the trainer's to run."""

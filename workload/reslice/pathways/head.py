@@ -10,17 +10,14 @@ from typing import NoReturn
 
 import jax
 
-from reslice._channel import Channel
+from reslice._channel import OPERATOR_PATIENCE, TERMINATED, Channel
 from reslice._log import log
 from reslice._settings import Settings
 from reslice.pathways.probe import Prober
 from reslice.pathways.selection import select
 from reslice.protocol import Directive
 
-_OPERATOR_PATIENCE = 2.0
-"""After a loss or SIGTERM, how long the operator gets to answer before the head goes on by itself."""
 _PROBE_EVERY = 0.5
-TERMINATED = 143
 
 
 class Head:
@@ -51,7 +48,7 @@ class Head:
     @property
     def must_exit(self) -> bool:
         directive = self.channel.directive
-        overdue = self._terminated_at is not None and time.monotonic() - self._terminated_at > _OPERATOR_PATIENCE
+        overdue = self._terminated_at is not None and time.monotonic() - self._terminated_at > OPERATOR_PATIENCE
         return overdue or self.channel.dismissed or bool(directive and directive.ended)
 
     def attach(self, slices: Mapping[int, Sequence[jax.Device]]) -> None:
@@ -104,7 +101,7 @@ class Head:
             if self.must_exit:
                 self._exit()
             directive = self.channel.directive
-            alone = lost and time.monotonic() - since > _OPERATOR_PATIENCE
+            alone = lost and time.monotonic() - since > OPERATOR_PATIENCE
             if directive and (directive.epoch > epoch or alone):
                 if directive.epoch > self.progress.current.epoch or self.progress.current.phase != "idle":
                     self.progress.leave(directive.epoch, abrupt=lost or not directive.graceful)
