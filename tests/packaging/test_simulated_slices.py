@@ -6,6 +6,7 @@ import sys
 SCRIPT = """
 import sys, jax, numpy
 from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
+from pathwaysutils.experimental.concatenate_by_mesh_axis import concatenate_by_mesh_axis
 from reslice_sandbox.pods import slices
 
 simulated = slices._Slices(count=2, devices_each=4, shift=0)
@@ -14,6 +15,8 @@ simulated.down = set()
 mesh = jax.sharding.Mesh(numpy.array(jax.devices()).reshape(2, 4), ("slice", "data"))
 state = jax.device_put(numpy.zeros(4), jax.NamedSharding(mesh, jax.P()))
 replicas = split_by_mesh_axis(jax.device_put(state, may_alias=False), "slice")
+donated = split_by_mesh_axis(jax.device_put(state, may_alias=False), "slice")
+concatenate_by_mesh_axis(donated, "slice")  # They stay alive, as in the traceback of a load that failed.
 
 simulated._unswept = {1}
 jax.eval_shape(lambda: simulated.sweep(0, sys._getframe()))

@@ -114,9 +114,26 @@ def _fail_on_lost_arrays(slices: _Slices) -> None:
         return call
 
     array_class._check_if_deleted = check_if_deleted
+    pathways_jax.concatenate_by_mesh_axis = _donating_copies(pathways_jax.concatenate_by_mesh_axis)
     for module, names in {
         jax: ("block_until_ready", "device_put", "make_array_from_callback"),
         pathways_jax: ("split_by_mesh_axis", "concatenate_by_mesh_axis"),
     }.items():
         for name in names:
             setattr(module, name, guarded(getattr(module, name)))
+
+
+def _donating_copies(concatenate: Callable[..., Any]) -> Callable[..., Any]:
+    """On CPU, arrays that were donated to it are left with null buffers, on which `jax.live_arrays` crashes.
+
+    The Snapshotter drops them at once, unless a loss during its load leaves them in a traceback.
+    """
+
+    def call(arrays: Any, *args: Any, **kwargs: Any) -> Any:
+        copies = jax.device_put(arrays, may_alias=False)
+        try:
+            return concatenate(copies, *args, **kwargs)
+        finally:
+            del copies
+
+    return call
