@@ -1,5 +1,6 @@
 """What is on disk is whole, is this model's, and is changed only by the current epoch."""
 
+import itertools
 import json
 import logging
 import shutil
@@ -127,9 +128,17 @@ def test_a_different_model_is_refused_by_its_leaf_and_loses_nothing(tmp_path, ot
     assert saved(tmp_path) == [20, 10], "the job that was refused has not taken the directory over"
 
 
-def test_a_read_that_fails_for_a_moment_is_tried_again_and_rewinds_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("error", [TimeoutError(), ValueError("RESOURCE_EXHAUSTED: HTTP 429")])
+def test_a_read_that_fails_for_a_moment_is_tried_again_and_rewinds_nothing(tmp_path, monkeypatch, error):
     train(tmp_path, 20)
-    monkeypatch.setattr(arrays, "read", mock.Mock(wraps=arrays.read, side_effect=[TimeoutError(), mock.DEFAULT]))
+    monkeypatch.setattr(arrays, "read", mock.Mock(wraps=arrays.read, side_effect=[error, mock.DEFAULT]))
+    assert train(tmp_path, 20) == (20, 20)
+
+
+def test_a_listing_that_fails_for_a_moment_is_tried_again(tmp_path, monkeypatch):
+    train(tmp_path, 20)
+    answers = itertools.chain([TimeoutError()] * 2, itertools.repeat([20, 10]))
+    monkeypatch.setattr(Store, "steps", mock.Mock(side_effect=answers))
     assert train(tmp_path, 20) == (20, 20)
 
 

@@ -14,6 +14,7 @@ from reslice._run import enter
 from reslice._script import Script
 from reslice._settings import Settings
 from reslice.pathways.snapshots import PinnedSnapshots
+from reslice_sandbox.sandbox import wait_for
 from tests.support.worlds import Epoch, Paused
 
 
@@ -148,8 +149,10 @@ def test_a_host_reads_only_its_own_rows_and_reads_ahead(monkeypatch):
         "make_array_from_callback",
         lambda shape, sharding, get: [get(i).tolist() for i in ours(sharding, shape).values()],
     )
-    batches = list(stream(Rows(Spy(range(99))), BatchShape.on(mesh, 16, None, pad=False), mesh, range(1, 3)))
-    assert batches == [[[20, 21], [22, 23]], [[36, 37], [38, 39]]]
+    batches = stream(Rows(Spy(range(99))), BatchShape.on(mesh, 16, None, pad=False), mesh, range(1, 3))
+    assert next(batches) == [[20, 21], [22, 23]]
+    wait_for(lambda: 39 in read, "the next batch to be read before it is asked for")
+    assert list(batches) == [[[36, 37], [38, 39]]]
     assert read == [20, 21, 22, 23, 36, 37, 38, 39]
 
 

@@ -12,10 +12,12 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from reslice._encoding import digest
 from reslice._errors import ResliceError
 from reslice._mesh import SLICE_AXIS, place
 
 _PREFETCH = 2
+_SAMPLED = 8
 
 
 def batch_axes(mesh: Mesh | AbstractMesh, axes: Sequence[str] | str | None) -> tuple[str, ...]:
@@ -67,7 +69,8 @@ class Rows:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._columns = isinstance(dataset, Mapping | np.ndarray | jax.Array)
+        arrays = isinstance(dataset, tuple) and all(isinstance(part, np.ndarray | jax.Array) for part in dataset)
+        self._columns = arrays or isinstance(dataset, Mapping | np.ndarray | jax.Array)
         if self._columns:
             self._dataset = jax.tree.map(np.asarray, dataset, is_leaf=lambda node: isinstance(node, list))
             lengths = {len(column) for column in jax.tree.leaves(self._dataset)}
@@ -81,6 +84,12 @@ class Rows:
         if len(lengths) != 1 or 0 in lengths:
             raise ResliceError(f"run.batches: the dataset is empty, or its columns differ in length: {sorted(lengths)}")
         self._length = lengths.pop()
+
+    def fingerprint(self) -> str:
+        """Enough to tell an unseeded shuffle of data in memory. Any other row is read only by its own host."""
+        in_memory = self._columns or type(self._dataset) is list
+        sample = self.read(np.linspace(0, self._length - 1, _SAMPLED, dtype=int)) if in_memory else ()
+        return f"{self._length}/{digest(sample)}"
 
     def read(self, positions: np.ndarray) -> Any:
         indexes = positions % self._length

@@ -1,15 +1,19 @@
 """Python values as JSON and back, exactly. Pickle would let whoever writes a checkpoint run code."""
 
 import base64
+import hashlib
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 
 def encode(value: Any) -> Any:
-    """Raises TypeError for what it cannot bring back."""
+    """Raises TypeError for what it cannot bring back. A JAX array comes back as NumPy's."""
+    if isinstance(value, jax.Array) and (value.is_fully_replicated or value.is_fully_addressable):
+        value = np.asarray(value)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         name = value.dtype.name if value.dtype.kind in "fV" else value.dtype.str  # bfloat16 has only a name.
         tag = "array" if isinstance(value, np.ndarray) else "scalar"
@@ -46,3 +50,11 @@ def decode(data: Any) -> Any:
     if tag == "tuple":
         return tuple(decode(content))
     return base64.b64decode(content) if tag == "bytes" else {"float": float, "complex": complex}[tag](content)
+
+
+def digest(tree: Any) -> str:
+    """Of the values in a pytree, for hosts to compare."""
+    hashed = hashlib.sha256()
+    for leaf in map(np.asarray, jax.tree.leaves(tree)):
+        hashed.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())
+    return hashed.hexdigest()

@@ -22,6 +22,7 @@ class Keeper:
         self._world, self._settings, self.layout = world, settings, layout
         self._snapshots = None if layout.spanning else world.snapshots
         self._snapshot_step: int | None = None
+        self._structure: Any = None
         self.checkpoints: Checkpoints | None = None
         if settings.checkpoint_directory:
             from reslice._checkpoints import checkpoints  # Orbax takes a second to import.
@@ -87,8 +88,7 @@ class Keeper:
             if needed > settings.memory_limit:
                 raise ResliceError(
                     f"snapshots and checkpoints need {needed / 1e9:.3g} GB in this container, but its limit is"
-                    f" {settings.memory_limit / 1e9:.3g} GB. Raise the limit, shard the state over more hosts, or"
-                    " set spec.snapshot.copies to 1"
+                    f" {settings.memory_limit / 1e9:.3g} GB. Raise the limit, or {self._snapshots.way_to_save_memory}"
                 )
 
     def is_due(self, step: int) -> bool:
@@ -101,9 +101,12 @@ class Keeper:
     def keep(self, step: int, state: Any, complete: Callable[[Extras], Extras], *, checkpoint: bool) -> None:
         """Snapshots the step, and starts its checkpoint if asked. What is kept already is not kept again."""
         snapshots = self._snapshots if self._snapshot_step != step else None
-        checkpoints = self.checkpoints if checkpoint else None
+        checkpoints = (
+            self.checkpoints if checkpoint and self.checkpoints and not self.checkpoints.has_saved(step) else None
+        )
         if not (snapshots or checkpoints):
             return
+        self._watch_static_data(state)
         arrays, extras = self.layout.freeze(state)
         frozen = Frozen(step, jax.block_until_ready(arrays), complete(extras))
         if snapshots:
@@ -112,6 +115,20 @@ class Keeper:
             self._snapshot_step = step
         if checkpoints:
             checkpoints.save(frozen)
+
+    def inspect(self, state: Any) -> list[Any]:
+        """Checks the first state that an epoch commits, and returns its leaves."""
+        self._structure = jax.tree.structure(state)
+        return self.layout.checked_leaves(state)
+
+    def _watch_static_data(self, state: Any) -> None:
+        if self._structure is not None and jax.tree.structure(state) != self._structure:
+            self._structure = None
+            self._world.warn(
+                "StaticDataChanged",
+                "a static field of the state, such as a plain attribute of an NNX module, changes as training goes"
+                " on. It is not saved, so a resize resets it; make it a leaf, such as an nnx.Variable",
+            )
 
     def settle(self) -> str | None:
         """Waits for the copies in flight. Returns why the last checkpoint failed, if it did."""

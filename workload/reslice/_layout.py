@@ -58,7 +58,8 @@ class ArrayLeaf:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    """A NumPy scalar is kept as a value, since JAX would narrow it to 32 bits."""
+    return isinstance(leaf, jax.Array | np.ndarray)
 
 
 def _is_spec(node: Any) -> bool:

@@ -29,11 +29,11 @@ class Losses:
         """Waits for the last loss that was added."""
         if self._unchecked is None:
             return
-        (step, loss), self._unchecked = self._unchecked, None
+        step, loss = self._unchecked
         value = float(jax.block_until_ready(loss))
         if not math.isfinite(value):
-            raise NonFiniteLoss(step, value)
-        self.latest = value
+            raise NonFiniteLoss(step, value)  # And again at each check, should the script catch it.
+        self.latest, self._unchecked = value, None
         stride = 1 << ((step - 1) // MAX_LOSS_POINTS).bit_length()
         if step % stride == 0:
             self.points = [point for point in self.points if point[0] % stride == 0] + [(step, value)]

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -33,8 +34,9 @@ class Run:
     def __init__(self, script: Script, world: World) -> None:
         self._script, self._world = script, world
         self._mesh = build_mesh(world.slices, script.axes)
+        self._replicated = NamedSharding(self._mesh, PartitionSpec())
         self._step = self._first_step = self._reached = 0
-        self._in_batch = self._stopped = self._paused = False
+        self._in_batch = self._stopped = self._paused = self._loss_is_in_state = False
         self._state: Any = None
         self._keeper: Keeper | None = None
         self._tracker, self._losses = Tracker(world, script.first_states), Losses()
@@ -88,7 +90,7 @@ class Run:
             self._state, self._losses = state, Losses(extras.losses)
             self._step = self._first_step = frozen.step if frozen else 0
             self._tracker.restore(self._step, extras.tracked)
-            self._keep(checkpoint=False)
+            self._save(checkpoint=False)
             world.tell(events.Restored(step=self._step, source=source))
             self._phases[0] = _COMPILING  # With plain jax.jit, that is what the first step mostly is.
         if world.agree("save-only", world.directive.save, any):
@@ -116,14 +118,26 @@ class Run:
         are split over `slice` and `axes`, which by default are all the others.
         """
         self._restored("run.batches")
+        if self._in_batch:
+            raise ResliceError("run.batches follows the training step, so it cannot nest; evaluate with run.shard")
         rows, shape = Rows(dataset), self._batch_shape(global_batch, axes, pad)
+        if self._step == 0 and not self._world.agree("dataset", rows.fingerprint(), lambda all_: len(set(all_)) == 1):
+            self._world.warn("DatasetDiffers", "the dataset differs from host to host; seed whatever shuffles it")
         return self._each_batch(rows, shape, steps)
 
     def shard(self, batch: T, *, axes: Sequence[str] | None = None) -> T:
-        """Puts a global batch that every host has read, such as from a tracked iterator, on the mesh."""
+        """Puts a global batch that every host has read, from a tracked iterator or for an evaluation, on the mesh.
+
+        Only the training batch decides which sizes the job can have. Any other that does not divide is replicated.
+        """
 
         def put(leaf: Any) -> jax.Array:
-            return place(np.asarray(leaf), self._batch_shape(len(leaf), axes, pad=False).sharding(self._mesh))
+            if self._batch_shapes or self._phases[-1].phase == "user":
+                shape = BatchShape.on(self._mesh, len(leaf), axes, pad=True)
+            else:
+                shape = self._batch_shape(len(leaf), axes, pad=False)
+            divides = shape.rows(self.slice_count) == len(leaf)
+            return place(np.asarray(leaf), shape.sharding(self._mesh) if divides else self._replicated)
 
         sharded: T = jax.tree.map(put, batch)
         return sharded
@@ -133,7 +147,9 @@ class Run:
         # Derived on the host: JAX's own fold_in would cost a compilation in every epoch.
         digest = hashlib.shake_256(f"reslice key 1/{self._script.seed}/{self._step}".encode())
         data = np.frombuffer(digest.digest(4 * self._key_words), "<u4")
-        key: jax.Array = jax.random.wrap_key_data(place(data, NamedSharding(self._mesh, PartitionSpec())))
+        key: jax.Array = jax.random.wrap_key_data(place(data, self._replicated))
+        if isinstance(key, jax.core.Tracer) and self._phases[-1].phase != "restore":
+            raise ResliceError("run.key() under jit would be compiled in as a constant; pass the key as an argument")
         return key
 
     def track(self, name: str, obj: T) -> T:
@@ -156,9 +172,10 @@ class Run:
         self._step, self._state = self._step + 1, state
         step, points = self._step, self._losses.points
         first, due, stop = step == self._first_step + 1, keeper.is_due(step), world.should_stop(step)
-        self._losses.add(step, loss)
         if first:
-            keeper.layout.checked_leaves(state)
+            self._loss_is_in_state = any(leaf is loss for leaf in keeper.inspect(state) if isinstance(leaf, jax.Array))
+        # It is read a step late, by when the state has been donated.
+        self._losses.add(step, jnp.copy(loss) if self._loss_is_in_state and loss is not None else loss)
         if first or due or stop:
             self._losses.check()
             jax.block_until_ready(state)
@@ -176,7 +193,7 @@ class Run:
                 self._pause()
         elif due:
             with self._in(_SAVING):
-                self._keep(checkpoint=keeper.is_checkpoint_due(step))
+                self._save(checkpoint=keeper.is_checkpoint_due(step))
 
     @cached_property
     def _key_words(self) -> int:
@@ -213,7 +230,7 @@ class Run:
                 raise ResliceError(f"run.commit must be called once for each batch, not {self._step - step} times")
         self._losses.check()
         with self._in(_SAVING):  # So that a loss during whatever follows the loop replays none of it.
-            self._keep(checkpoint=False)
+            self._save(checkpoint=bool(todo))
 
     @contextmanager
     def _in(self, phase: events.Entered) -> Iterator[None]:
@@ -232,7 +249,7 @@ class Run:
             if self._keeper:
                 self._phases[0] = _STEPPING
 
-    def _keep(self, *, checkpoint: bool) -> None:
+    def _save(self, *, checkpoint: bool) -> None:
         def complete(extras: Extras) -> Extras:
             return extras.model_copy(update={"tracked": self._tracker.states(), "losses": self._losses.points})
 
@@ -242,10 +259,10 @@ class Run:
         """Makes this step the one that the next epoch goes on from."""
         keeper, world = self._restored("run.commit"), self._world
         with self._in(_SAVING):
-            self._keep(checkpoint=False)
+            self._save(checkpoint=False)
             needed = checkpoint or bool(keeper.layout.spanning)
             if world.agree("save", needed, lambda votes: any(votes) or world.should_save()):
-                self._keep(checkpoint=True)
+                self._save(checkpoint=True)
             keeper.settle()
         self._stopped = True
 
@@ -254,19 +271,36 @@ class Run:
         self._world.pause()
 
     def _finish(self) -> None:
+        if self._paused:  # The script caught what should have left `main`.
+            self._pause()
         self._losses.check()
         self._world.tell(_SAVING)
         if self._keeper:
-            self._keep(checkpoint=True)
-            if error := self._keeper.settle():
-                raise ResliceError(f"training has finished, but its result is not saved: {error}")
+            try:
+                self._save(checkpoint=True)
+            except RuntimeError as error:
+                if "deleted" not in str(error):
+                    raise
+                if self._keeper.checkpoints:
+                    raise ResliceError(
+                        f"the state of step {self._step} cannot be saved: it was donated to a step that was never"
+                        " committed. Call run.commit before you leave the loop"
+                    ) from None
+            if problem := self._keeper.settle():
+                raise ResliceError(f"training has finished, but its result is not saved: {problem}")
         self._world.agree("finish", None, len)
 
-    def _abandon(self, *, wait: bool) -> None:
-        if self._keeper and self._keeper.checkpoints:
-            self._keeper.checkpoints.abandon()
-            if wait:
-                self._keeper.checkpoints.wait()
+    def _abandon(self, error: BaseException) -> None:
+        """Decides the fate of the checkpoint in flight. After the loss of a member, waiting for it could hang."""
+        if self._keeper is None or (checkpoints := self._keeper.checkpoints) is None:
+            return
+        if isinstance(error, NonFiniteLoss):
+            checkpoints.abandon()
+            checkpoints.wait()  # If it was vouched for, the rollback may need it.
+            return
+        if isinstance(error, Exception) and not self._paused and not self._world.may_be_echo(error):
+            checkpoints.salvage()
+        checkpoints.abandon()
 
 
 def enter(script: Script, world: World) -> Any:
@@ -283,8 +317,7 @@ def enter(script: Script, world: World) -> Any:
                 result = None  # sys.exit(0) is a return, and owes the same checkpoint.
             run._finish()
         except BaseException as error:
-            # A rollback may need the good checkpoint that is in flight. After a loss, waiting could hang.
-            run._abandon(wait=isinstance(error, NonFiniteLoss))
+            run._abandon(error)
             raise
     world.tell(events.Entered(phase="returned"))
     return result

@@ -5,10 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-import numpy as np
-
-from reslice._encoding import decode, encode
+from reslice._encoding import decode, digest, encode
 from reslice._errors import ResliceError
 from reslice._world import World
 
@@ -59,20 +56,13 @@ class Tracker:
         tracked, state = self._objects[name], self._state(name)
         upcoming = []
         for _ in range(2 if isinstance(tracked, Iterator) else 0):
-            upcoming.append(_digest(next(tracked, None)))
+            upcoming.append(digest(next(tracked, None)))
             tracked.set_state(decode(state))
         if len(set(upcoming)) > 1:
             raise _refusal(name, "it yields something else after set_state(get_state())")
         mine = hashlib.sha256(json.dumps([state, upcoming]).encode()).hexdigest()
         if not self._world.agree("track", mine, lambda digests: len(set(digests)) == 1):
             raise _refusal(name, "it differs from host to host. Read the global batch on every host, then run.shard it")
-
-
-def _digest(element: Any) -> str:
-    digest = hashlib.sha256()
-    for leaf in map(np.asarray, jax.tree.leaves(element)):
-        digest.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())
-    return digest.hexdigest()
 
 
 def _refusal(name: str, why: str) -> ResliceError:

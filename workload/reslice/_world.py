@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import jax
 
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class Snapshots(ABC):
+    way_to_save_memory: ClassVar[str]
+
     @abstractmethod
     def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
         """The most memory that snapshots and checkpoints take in this container."""
@@ -83,6 +85,10 @@ class World(ABC):
 
     def jit(self, function: Callable[..., Any], options: dict[str, Any], hooks: Hooks) -> Callable[..., Any]:
         return jax.jit(function, **options)
+
+    def may_be_echo(self, error: BaseException) -> bool:
+        """Whether the error looks like the loss of a member, and so must not be lingered over."""
+        return False
 
     def warn(self, reason: str, message: str) -> None:
         if self.is_leader:

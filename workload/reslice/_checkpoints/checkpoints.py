@@ -26,8 +26,14 @@ from reslice.protocol import Transfer
 _PAUSES = (0, 1, 4, 15, 40, 60)
 _TRANSIENT = re.compile(
     r"UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|PERMISSION_DENIED|(Timeout|Connection\w*|Permission|Refresh|Http)Error"
-    r"|Stale file handle|Input/output error"
+    r"|RESOURCE_EXHAUSTED|TooManyRequests|ServiceUnavailable|InternalServerError|BadGateway|GatewayTimeout|MemoryError"
+    r"|Stale file handle|Input/output error|Too many open files"
 )
+_NONE_READABLE = (
+    "No checkpoint can be read. Move them away to start afresh. If Reslice did not write them, give the job a new"
+    " directory, and load their weights after run.restore, if run.step == 0."
+)
+_SALVAGE_SECONDS = 60
 
 
 def _failure(work: Callable[[], object]) -> str | None:
@@ -61,7 +67,7 @@ def _in_background(work: Callable[[], str | None]) -> Future[str | None]:
 
 class Checkpoints:
     def __init__(self, world: World, settings: Settings, layout: Layout) -> None:
-        self._world, self._layout, self._keep = world, layout, settings.checkpoint_keep
+        self._world, self._layout, self._retained = world, layout, settings.checkpoint_keep
         term = settings.job_created or int(time.time()), world.directive.epoch
         self._store = Store(settings.checkpoint_directory or "", term)
         self._claim = _in_background(lambda: _failure(self._take_over) if world.is_leader else None)
@@ -70,6 +76,7 @@ class Checkpoints:
         self._saving: tuple[int, Future[str | None]] | None = None
         self._vouched = threading.Event()
         self._abandoned = False
+        self._suspect: Any = False
 
     def _take_over(self) -> None:
         """A job that will be refused must not shut out the one whose directory this is."""
@@ -88,7 +95,7 @@ class Checkpoints:
     def load(self, *, newer_than: int | None, ceiling: int | None) -> Frozen | None:
         def candidates(_: object) -> list[int]:
             self._claim.result()  # After this, no older epoch changes the directory.
-            steps = self._store.steps()
+            steps = self._list_patiently()
             return [s for s in steps if (newer_than is None or s > newer_than) and (ceiling is None or s <= ceiling)]
 
         problems = []
@@ -100,8 +107,18 @@ class Checkpoints:
             problems.append(f"checkpoint {self._store.path(step)} is damaged: {result}")
             self._world.warn("CheckpointDamaged", f"{problems[-1]}; falling back to the one before")
         if problems and newer_than is None:
-            raise ResliceError("\n".join([*problems, "No checkpoint can be read. Move them away to start afresh."]))
+            raise ResliceError("\n".join([*problems, _NONE_READABLE]))
         return None
+
+    def _list_patiently(self) -> list[int]:
+        steps: list[int] = []
+        for pause in _PAUSES:
+            time.sleep(pause)
+            if (problem := _failure(lambda: steps.extend(self._store.steps()))) is None:
+                return steps
+            if not _TRANSIENT.search(problem):
+                break
+        raise ResliceError(f"cannot list the checkpoints in {self._store.root}: {problem}")
 
     def _read_patiently(self, step: int) -> Frozen | str:
         """A store that is away is not a damaged checkpoint, and no reason to rewind further."""
@@ -145,20 +162,21 @@ class Checkpoints:
                     f" {ours.get(leaf, 'missing')} here. Give this job a checkpoint directory of its own"
                 )
 
+    def has_saved(self, step: int) -> bool:
+        """Waits for that step's save, if it is the one in flight."""
+        return self._saving is not None and self._saving[0] == step and self.wait() is None
+
     def save(self, frozen: Frozen) -> None:
         """Returns, on all ranks together, when the arrays have left the devices."""
         step = frozen.step
-        if self._saving:
-            failed = self.wait()
-            if self._saving[0] == step and not failed:
-                return
+        self.wait()
         started, self._saving = time.perf_counter(), None
-        staged = self._world.agree("stage", None, lambda _: self._stage(step))
-        if "path" not in staged:
-            self._saving = step, _in_background(lambda: self._conclude(step, staged["problem"]))
+        path, refusal = self._world.agree("stage", None, lambda _: self._stage(step))
+        if path is None:
+            self._saving = step, _in_background(lambda: self._conclude(step, refusal))
             return
-        staging, writes = epath.Path(staged["path"]), list[Any]()
-        sums, suspect = arrays.checksums(frozen.arrays), arrays.has_nan(frozen.arrays)
+        staging, writes = epath.Path(path), list[Any]()
+        sums, self._suspect = arrays.checksums(frozen.arrays), arrays.has_nan(frozen.arrays)
         problem = _failure(lambda: writes.extend(arrays.start_writing(staging, self._layout, frozen)))
         self._world.agree("copied", None, len)
         self._vouched.clear()
@@ -167,7 +185,7 @@ class Checkpoints:
         def commit(problems: list[str | None]) -> str | None:
             problem = self._commit(staging, step, sums, extras, _first(problems), started)
             # At a stop, no later loss vouches for the state. With a NaN in it, it must not push out a good one.
-            if not problem and not self._abandoned and (self._vouched_step >= step or not suspect):
+            if not problem and not self._abandoned and (self._vouched_step >= step or not self._suspect):
                 self._prune(step)
             return problem
 
@@ -177,16 +195,19 @@ class Checkpoints:
 
         self._saving = step, _in_background(finish)
 
-    def _stage(self, step: int) -> dict[str, Any]:
-        staged: dict[str, Any] = {}
+    def _stage(self, step: int) -> tuple[str | None, str | None]:
+        """Where to write, or why not. Neither, if the run resumed from this very checkpoint."""
+        path = None
 
         def stage() -> None:
+            nonlocal path
             if self._claim.result():  # It failed; the store may be back by now.
                 self._take_over()
             if not (step == self._first_step and step not in self._damaged and self._store.has(step)):
-                staged["path"] = str(self._store.stage(step))
+                path = str(self._store.stage(step))
 
-        return {"problem": _failure(stage)} | staged
+        problem = _failure(stage)
+        return path, problem
 
     def _commit(
         self, staging: Any, step: int, sums: jax.Array, extras: Extras, problem: str | None, started: float
@@ -207,7 +228,7 @@ class Checkpoints:
         return None
 
     def _prune(self, step: int) -> None:
-        if problem := _failure(lambda: self._store.prune(step, self._keep)):
+        if problem := _failure(lambda: self._store.prune(step, self._retained)):
             self._world.warn("PruningFailed", f"cannot delete old checkpoints in {self._store.root}: {problem}")
 
     def _conclude(self, step: int, problem: str | None) -> str | None:
@@ -229,6 +250,13 @@ class Checkpoints:
         """Lets the save in flight commit. Returns why it failed, if it did."""
         self._vouched.set()
         return self._saving[1].result() if self._saving else None
+
+    def salvage(self) -> None:
+        """The script has failed, perhaps in an evaluation. The save in flight still counts, if it has no NaN."""
+        with suppress(Exception):  # The script's own error is the one to report.
+            if self._saving and not self._suspect:
+                self._vouched.set()
+                self._saving[1].result(_SALVAGE_SECONDS)
 
     def abandon(self) -> None:
         """The loop has ended. A checkpoint that nothing has vouched for is dropped."""

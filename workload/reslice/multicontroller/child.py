@@ -21,7 +21,11 @@ READY = b"ready\n"
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 _LONGEST_DEATH = 60.0
-_START_DIRECTORY = Path.cwd()
+_FIRST_DIRECTORY = Path.cwd()
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",  # A resize ends a trainer with SIGKILL.
+    "PYTHONHASHSEED": "0",  # Or sets would be in another order on each host, and in each epoch.
+}
 # The kernel kills the child when the agent dies, however it dies. preexec_fn is unsafe beside threads.
 _DIE_WITH_PARENT = (
     "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); "
@@ -41,7 +45,10 @@ def is_child() -> bool:
 
 
 def own_command() -> tuple[list[str], Path]:
-    return [sys.executable, *sys.orig_argv[1:]], _START_DIRECTORY
+    """With the directory that it was started in, which `__file__` remembers even after a chdir."""
+    script, path = sys.argv[0], str(getattr(sys.modules["__main__"], "__file__", ""))
+    directory = Path(path.removesuffix(script)) if path.endswith(f"/{script}") else _FIRST_DIRECTORY
+    return [sys.executable, *sys.orig_argv[1:]], directory
 
 
 class Child:
@@ -58,8 +65,7 @@ class Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command],
                 cwd=directory,
-                # Unbuffered, because a resize ends a trainer with SIGKILL.
-                env={"PYTHONUNBUFFERED": "1", **os.environ, DESCRIPTORS: ",".join(map(str, descriptors))},
+                env={**_DEFAULTS, **os.environ, DESCRIPTORS: ",".join(map(str, descriptors))},
                 pass_fds=descriptors,
             )
         self._listener = threading.Thread(target=self._listen, args=(heard, changed), daemon=True)

@@ -51,13 +51,13 @@ def key_of(lowered: Lowered, mesh: Mesh, options: Any) -> str | None:
 
 
 class Executables:
-    def __init__(self, release: Release, board: BoardClient, keepers: Sequence[Address]) -> None:
-        """`keepers` are agents in different slices, so that no one loss takes every copy."""
-        self._agent, self._directive, self._board, self._keepers = (
+    def __init__(self, release: Release, board: BoardClient, stores: Sequence[Address]) -> None:
+        """`stores` are agents in different slices, so that no one loss takes every copy."""
+        self._agent, self._directive, self._board, self._stores = (
             release.agent,
             release.directive,
             board,
-            keepers,
+            stores,
         )
 
     def _dial(self, address: Address) -> Wire:
@@ -105,8 +105,8 @@ class Executables:
 
     def keep(self, key: str, executable: bytes) -> None:
         digest = hashlib.sha256(executable).hexdigest()
-        for keeper in self._keepers:
-            with suppress(PeerError), self._dial(keeper) as wire:
+        for store in self._stores:
+            with suppress(PeerError), self._dial(store) as wire:
                 if wire.call("has_executable", key=key)["digest"] != digest:
                     wire.send(op="put_executable", key=key, digest=digest, size=len(executable))
                     wire.send_bytes(executable)

@@ -12,7 +12,7 @@ from reslice.multicontroller.board import BoardClient
 from reslice.multicontroller.child import Release
 from reslice.protocol import Address, Directive
 
-_KEEPERS = 3
+_STORES = 3
 _LONG_ENOUGH = 10**6
 """The agent keeps the deadlines. JAX's own would end the process with less to say."""
 
@@ -32,8 +32,8 @@ def join(release: Release, board: BoardClient, *, tpu: bool) -> tuple[list[list[
     directive = release.directive
     assert directive.leader is not None
     host, hosts = directive.leader.host, directive.hosts_per_slice
-    port, keepers = board.agree(
-        "join", release.agent.model_dump(), lambda agents: (_free_port(host), agents[::hosts][:_KEEPERS])
+    port, stores = board.agree(
+        "join", release.agent.model_dump(), lambda agents: (_free_port(host), agents[::hosts][:_STORES])
     )
     if tpu:
         os.environ.update(megascale_environment(directive))
@@ -43,7 +43,7 @@ def join(release: Release, board: BoardClient, *, tpu: bool) -> tuple[list[list[
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     per_slice = len(devices) // len(directive.slices)
     slices = group_by_slice(devices) if tpu else [devices[i : i + per_slice] for i in range(0, len(devices), per_slice)]
-    return slices, [Address(**keeper) for keeper in keepers]
+    return slices, [Address(**store) for store in stores]
 
 
 def _initialize(host: str, port: int, ranks: int, rank: int) -> None:

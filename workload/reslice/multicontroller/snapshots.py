@@ -41,6 +41,8 @@ def newest_complete(
 
 
 class SlotSnapshots(Snapshots):
+    way_to_save_memory = "shard the state over more hosts, or set spec.snapshot.copies to 1"
+
     def __init__(self, slots: Sequence[Slot], release: Release, board: BoardClient, on_cpu: bool) -> None:
         self._slots, self._release, self._board, self._on_cpu = slots, release, board, on_cpu
         self._shards: Shards | None = None

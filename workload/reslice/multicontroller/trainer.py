@@ -55,9 +55,9 @@ class TrainerWorld(World):
         self.directive, self.is_leader = release.directive, release.directive.rank == 0
         self._link, self._board = link, BoardClient(release.directive)
         self._stop = StopAgreement(self._board)
-        self.slices, keepers = join(release, self._board, tpu=kind == "tpu")
+        self.slices, stores = join(release, self._board, tpu=kind == "tpu")
         self.snapshots = self._snapshots = SlotSnapshots(slots, release, self._board, on_cpu=kind == "cpu")
-        self._executables = Executables(release, self._board, keepers)
+        self._executables = Executables(release, self._board, stores)
         self.background = ThreadPoolExecutor(1, "reslice-compile") if self.is_leader else None
         self._boundaries = 0
 
@@ -80,6 +80,9 @@ class TrainerWorld(World):
 
     def should_save(self) -> bool:
         return self._board.is_raised(SAVE)
+
+    def may_be_echo(self, error: BaseException) -> bool:
+        return _is_link_failure(error)
 
     def pause(self) -> NoReturn:
         with suppress(PeerError):  # The leader's agent moves on as soon as its own trainer is through.

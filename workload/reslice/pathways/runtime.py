@@ -34,6 +34,9 @@ class PathwaysWorld(World):
         directive = self._head.channel.directive
         return bool(directive and directive.save) or (self._head.must_exit and not self._head.channel.dismissed)
 
+    def may_be_echo(self, error: BaseException) -> bool:
+        return self._head.probe(self._head.mesh) != set(self._head.mesh)
+
     def pause(self) -> NoReturn:
         self.tell(events.Entered(phase="paused"))
         raise manager.ScaleUpSignalError

@@ -29,6 +29,8 @@ class _Slot:
 
 
 class PinnedSnapshots(Snapshots):
+    way_to_save_memory = "set ENABLE_PATHWAYS_PERSISTENCE=1, so that the workers write checkpoints"
+
     def __init__(self, copies: int) -> None:
         self._slots = [_Slot() for _ in range(copies)]
         self._copies = ThreadPoolExecutor(1, "reslice-snapshot")

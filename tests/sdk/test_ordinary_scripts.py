@@ -1,0 +1,180 @@
+"""What people write without thinking of resizes either works, or is told that it does not."""
+
+import contextlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import reslice
+from reslice._checkpoints.store import Store
+from reslice._errors import NonFiniteLoss
+from reslice.pathways.snapshots import PinnedSnapshots
+from tests.support.worlds import Epoch
+
+DATA = np.arange(64.0).reshape(32, 2)
+
+
+def saved(directory):
+    return Store(str(directory), (0, 0)).steps()
+
+
+def steps(run, count, poison=False):
+    state, step = run.restore(lambda: jnp.zeros(4)), run.jit(lambda x: x + 1, donate_argnums=0)
+    for _ in run.batches(DATA, global_batch=4, steps=count):
+        state = step(state) * (jnp.nan if poison else 1)
+        yield state
+
+
+@pytest.mark.parametrize(("poison", "kept"), [(False, [3]), (True, [])])
+def test_an_evaluation_that_fails_keeps_the_checkpoint_just_before_it_unless_that_has_a_nan(tmp_path, poison, kept):
+    def main(run):
+        for state in steps(run, 10, poison):
+            run.commit(state, loss=1.0)
+            if run.step == 3:
+                raise KeyError("eval")
+
+    with pytest.raises(KeyError):
+        Epoch(2).run(main, checkpoint_directory=str(tmp_path), checkpoint_every_steps=3)
+    assert saved(tmp_path) == kept
+
+
+def test_an_error_after_the_loop_does_not_lose_the_run(tmp_path):
+    def main(run):
+        for state in steps(run, 7):
+            run.commit(state)
+        raise OSError("export")
+
+    with pytest.raises(OSError, match="export"):
+        Epoch(2).run(main, checkpoint_directory=str(tmp_path))
+    assert saved(tmp_path) == [7]
+
+
+def test_a_break_before_the_commit_is_named_if_it_costs_the_final_checkpoint(tmp_path):
+    def main(run):
+        state, step = run.restore(lambda: jnp.zeros(4)), run.jit(lambda x: x + 1, donate_argnums=0)
+        run.commit(state := step(state))
+        return float(step(state)[0])
+
+    assert Epoch(2, snapshots=PinnedSnapshots(2)).run(main) == 2
+    with pytest.raises(reslice.ResliceError, match=r"Call run\.commit before you leave the loop"):
+        Epoch(2).run(main, checkpoint_directory=str(tmp_path))
+
+
+def test_a_catch_all_turns_neither_a_resize_nor_a_non_finite_loss_into_success():
+    def main(run, loss):
+        with contextlib.suppress(Exception):
+            for state in steps(run, 10):
+                run.commit(state, loss=loss)
+        return "finished"
+
+    assert Epoch(2, stop_at=3).run(lambda run: main(run, 1.0)) is None
+    with pytest.raises(NonFiniteLoss):
+        Epoch(2).run(lambda run: main(run, float("nan")))
+
+
+def test_the_loss_may_be_part_of_a_state_that_is_donated():
+    def main(run):
+        state, step = (
+            run.restore(lambda: {"loss": jnp.ones(())}),
+            run.jit(lambda s: {"loss": s["loss"] * 2}, donate_argnums=0),
+        )
+        for _ in range(4):
+            run.commit(state := step(state), loss=state["loss"])
+
+    (epoch := Epoch(2)).run(main)
+    assert epoch.told("committed")[-1].loss == 8
+
+
+def test_a_key_that_would_be_compiled_in_is_refused_except_in_init():
+    def main(run):
+        state = run.restore(lambda: jax.random.normal(run.key()))
+        jax.grad(lambda x: x * jax.random.normal(run.key()))(state)
+        with pytest.raises(reslice.ResliceError, match="pass the key as an argument"):
+            run.jit(lambda x: x + jax.random.normal(run.key()))(state)
+
+    Epoch(2).run(main)
+
+
+def test_an_evaluation_batch_of_any_length_does_not_limit_the_jobs_sizes():
+    def main(run):
+        with run.phase("first eval"):
+            run.shard(DATA[:5])
+        for state in steps(run, 1):
+            run.commit(state)
+            with pytest.raises(reslice.ResliceError, match=r"evaluate with run\.shard"):
+                run.batches(DATA, global_batch=4, steps=5)
+        return [run.shard(DATA[:rows]) for rows in (7, 8)]
+
+    odd, even = (epoch := Epoch(2)).run(main)
+    assert (odd.is_fully_replicated, even.is_fully_replicated, odd.tolist()) == (True, False, DATA[:7].tolist())
+    assert [event.number for event in epoch.told("divides")] == [2]
+
+
+def test_a_pair_of_inputs_and_targets_is_two_columns():
+    def main(run):
+        run.restore(lambda: 0)
+        return next(run.batches((DATA, DATA[:, 0]), global_batch=4, steps=1))
+
+    inputs, targets = Epoch(2).run(main)
+    assert (inputs.tolist(), targets.tolist()) == (DATA[:4].tolist(), [0, 2, 4, 6])
+
+
+def test_a_dataset_that_each_host_shuffles_in_its_own_way_gets_a_warning():
+    votes = []
+
+    class TwoHosts(Epoch):
+        def agree(self, topic, value, decide):
+            votes.extend([value] * (topic == "dataset"))
+            return decide(votes if topic == "dataset" else [value])
+
+    def warnings(data):
+        (epoch := TwoHosts(2)).run(lambda run: (run.restore(lambda: 0), run.batches(data, global_batch=4, steps=1)))
+        return [event.notice.reason for event in epoch.told("noticed")]
+
+    assert [warnings(data) for data in (DATA, DATA.copy(), DATA[::-1])] == [[], [], ["DatasetDiffers"]]
+
+
+def test_a_plain_attribute_that_changes_gets_a_warning():
+    def warnings(decay):
+        def main(run):
+            model = run.restore(lambda: nnx.Dropout(0.5))
+            for _ in range(3):
+                model.rate *= decay
+                run.commit(model)
+
+        (epoch := Epoch(2, snapshots=PinnedSnapshots(2))).run(main, snapshot_every_steps=1)
+        return [event.notice.reason for event in epoch.told("noticed")]
+
+    assert (warnings(1), warnings(0.5)) == ([], ["StaticDataChanged"])
+
+
+def test_a_wide_numpy_counter_and_a_tracked_jax_scalar_come_back(tmp_path):
+    class Best:
+        value = None
+
+        def get_state(self):
+            return self.value
+
+        def set_state(self, state):
+            self.value = state
+
+    def main(run):
+        tokens, best = run.restore(lambda: {"tokens": np.int64(3 * 10**9)})["tokens"], run.track("best", Best())
+        found, best.value = (tokens, best.value), jnp.float32(0.25)
+        run.commit({"tokens": tokens * 2})
+        return found
+
+    assert [Epoch(2).run(main, checkpoint_directory=str(tmp_path)) for _ in range(2)] == [(3e9, None), (6e9, 0.25)]
+
+
+def test_a_script_that_changes_directory_is_started_again_where_it_began(tmp_path):
+    (tmp_path / "src").mkdir()
+    script = "import os; os.chdir('/'); from reslice.multicontroller import child; print(child.own_command()[1])"
+    (tmp_path / "src" / "train.py").write_text(script)
+    result = subprocess.run([sys.executable, "src/train.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == f"{tmp_path}\n", result.stderr
