@@ -15,7 +15,8 @@ installCRD: true
 channel:
   # How workloads reach the operator. By default, this chart's Service.
   url: ""
-  # More addresses for the certificate, to go with a `url` of your own.
+  # The certificate is made once, for the Service, a host name in `url`, and these addresses. To change them, replace
+  # it as docs/install.md says.
   extraIPs: []
   # A Secret of your own with ca.crt, tls.crt, tls.key and peer.key. Needed with `helm template` and tools
   # built on it, which would otherwise make a new certificate each time.

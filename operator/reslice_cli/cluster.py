@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,30 +13,44 @@ from urllib.parse import quote
 from kubernetes.aio import config
 
 from reslice_cli import CliError
-from reslice_cli.job import Job
+from reslice_cli.job import TrainingJob
 from reslice_operator.api.model import Json
 from reslice_operator.kube.client import TRAINING_JOBS, ApiError, Kube
 
+_PATIENCE = 60.0
 
-@dataclass(frozen=True)
+
+@dataclass
 class Cluster:
     namespace: str
     _kube: Kube
     _runner: asyncio.Runner
+    _has_answered: bool = False
 
     def request(self, method: str, path: str, body: Json | None = None, **options: Any) -> Json:
-        try:
-            return self._runner.run(self._kube.request(method, path, body, **options))
-        except ApiError as error:
-            if error.status == 404 and "page not found" in str(error):
-                raise CliError("Reslice is not installed in this cluster") from None
-            raise CliError(str(error).strip() + (f" in namespace {self.namespace}" * (error.status == 404))) from None
+        """Once the API server has answered, a read outlasts its restart: a watch or a drill is under way."""
+        deadline = time.monotonic() + (_PATIENCE if self._has_answered and method == "GET" else 0)
+        while True:
+            try:
+                answer = self._runner.run(self._kube.request(method, path, body, **options))
+            except ApiError as error:
+                if error.status not in (0, 429, 500, 502, 503, 504) or time.monotonic() >= deadline:
+                    raise CliError(self._explain(error)) from None
+                time.sleep(1)
+            else:
+                self._has_answered = True
+                return answer
 
-    def job(self, name: str) -> Job:
-        return Job.of(self.request("GET", TRAINING_JOBS.path(self.namespace, quote(name, safe=""))))
+    def _explain(self, error: ApiError) -> str:
+        if error.status == 404 and "page not found" in str(error):
+            return "Reslice is not installed in this cluster"
+        return str(error).strip() + (f" in namespace {self.namespace}" * (error.status == 404))
 
-    def jobs(self) -> list[Job]:
-        return [Job.of(item) for item in self.request("GET", TRAINING_JOBS.path(self.namespace))["items"]]
+    def job(self, name: str) -> TrainingJob:
+        return TrainingJob.of(self.request("GET", TRAINING_JOBS.path(self.namespace, quote(name, safe=""))))
+
+    def jobs(self) -> list[TrainingJob]:
+        return [TrainingJob.of(item) for item in self.request("GET", TRAINING_JOBS.path(self.namespace))["items"]]
 
 
 @contextmanager

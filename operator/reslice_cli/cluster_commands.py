@@ -63,7 +63,7 @@ def drill(
     output: Output = None,
 ) -> None:
     """Remove a slice from a running job, and judge its recovery."""
-    from reslice_cli.drill import await_verdict, pick_victim, strike
+    from reslice_cli.drill import await_verdict, pick_victim, remove_slice
 
     with _connect(context, kubeconfig, kube_context, namespace) as cluster:
         victim = pick_victim(cluster.job(job), index, below_min=below_min)
@@ -76,7 +76,7 @@ def drill(
         before = cluster.job(job)  # The job may have changed while the question stood.
         if pick_victim(before, victim.index, below_min=below_min).uid != victim.uid:
             raise CliError(f"slice {victim.index} has been replaced meanwhile; nothing was removed")
-        strike(cluster, before, victim, warned=warned)
+        remove_slice(cluster, before, victim, warned=warned)
         err.print(f"Removed {how}. Waiting for the job to recover ...", soft_wrap=True)
         verdict = await_verdict(cluster, before, warned=warned, timeout=timeout)
     if wants_json(context, output):

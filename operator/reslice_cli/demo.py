@@ -12,7 +12,7 @@ import yaml
 from rich.live import Live
 
 from reslice_cli import CliError
-from reslice_cli.job import Job
+from reslice_cli.job import TrainingJob
 from reslice_cli.output import err
 from reslice_cli.status import detail
 from reslice_operator.api.status import Status
@@ -28,7 +28,7 @@ _STEPS_BETWEEN = 25
 
 @dataclass(frozen=True)
 class Outcome:
-    job: Job
+    job: TrainingJob
     max_loss_difference: float
 
 
@@ -45,7 +45,7 @@ def run(runtime: str) -> Outcome:
         return Outcome(job, _difference(directory, job.status.step))
 
 
-def _tell_story(sandbox: Sandbox, runtime: str, directory: Path) -> Job:
+def _tell_story(sandbox: Sandbox, runtime: str, directory: Path) -> TrainingJob:
     manifest = yaml.safe_load(bundled("workload/examples/demo/job.yaml").read_text())
     manifest["spec"]["runtime"] = runtime
     options = [f"--losses={directory / 'elastic'}", f"--until={directory / 'until'}", "--steps=1000000"]
@@ -60,9 +60,9 @@ def _tell_story(sandbox: Sandbox, runtime: str, directory: Path) -> Job:
 
     with Live(console=err, transient=True) as live:
 
-        def until(condition: Callable[[Status], object], what: str) -> Job:
-            def poll() -> Job | None:
-                job = Job.of(handle.resource())
+        def until(condition: Callable[[Status], object], what: str) -> TrainingJob:
+            def poll() -> TrainingJob | None:
+                job = TrainingJob.of(handle.resource())
                 live.update(detail(job))
                 line = f"{job.status.phase}: {job.status.message}"
                 if not err.is_terminal and job.status.epoch and line != lines[-1]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from reslice_cli import CliError
 from reslice_cli.cluster import Cluster
-from reslice_cli.job import Job
+from reslice_cli.job import TrainingJob
 from reslice_operator.api import JOB_UID_LABEL
 from reslice_operator.api.status import Resize, Slice
 from reslice_operator.kube.client import PODS
+from reslice_operator.plan.membership import allowed_sizes
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,14 @@ class Verdict:
     resize: Resize | None = None
 
 
-def pick_victim(job: Job, index: int | None, *, below_min: bool) -> Slice:
+def pick_victim(job: TrainingJob, index: int | None, *, below_min: bool) -> Slice:
     if job.status.phase != "Running":
         raise CliError(f"{job.name} is {job.status.phase}, not Running: {job.message}")
     active = {record.index: record for record in job.status.slices if record.state == "Active"}
     if index is not None and index not in active:
         raise CliError(f"{job.name} has no active slice {index}; it has {', '.join(map(str, active))}")
     slices, left = job.spec.slices, sum(record.healthy for record in job.status.slices) - 1
-    fewest = min(size for size in slices.sizes or [slices.min] if size >= slices.min)
+    fewest = min(allowed_sizes(slices.min, slices.max, slices.sizes, job.status.control.divides), default=slices.min)
     if left < fewest and not below_min:
         raise CliError(
             f"that would leave {left} of the {fewest} slices that {job.name} needs, so it would wait for a"
@@ -34,7 +35,7 @@ def pick_victim(job: Job, index: int | None, *, below_min: bool) -> Slice:
     return active[max(active) if index is None else index]
 
 
-def strike(cluster: Cluster, job: Job, victim: Slice, *, warned: bool) -> None:
+def remove_slice(cluster: Cluster, job: TrainingJob, victim: Slice, *, warned: bool) -> None:
     """With a warning, the pods get their grace period. Without, they are gone at once."""
     owner = "batch.kubernetes.io/job-name" if job.spec.on_pathways else "jobset.sigs.k8s.io/jobset-name"
     selector = f"{JOB_UID_LABEL}={job.resource['metadata']['uid']},{owner}={victim.name}"
@@ -47,7 +48,7 @@ def strike(cluster: Cluster, job: Job, victim: Slice, *, warned: bool) -> None:
     cluster.request("DELETE", PODS.path(cluster.namespace, metadata["name"]), options)
 
 
-def await_verdict(cluster: Cluster, before: Job, *, warned: bool, timeout: float) -> Verdict:
+def await_verdict(cluster: Cluster, before: TrainingJob, *, warned: bool, timeout: float) -> Verdict:
     deadline = time.monotonic() + timeout
     while True:
         job = cluster.job(before.name)
@@ -61,7 +62,7 @@ def await_verdict(cluster: Cluster, before: Job, *, warned: bool, timeout: float
         time.sleep(0.2)
 
 
-def _judge(job: Job, resize: Resize, warned: bool) -> Verdict:
+def _judge(job: TrainingJob, resize: Resize, warned: bool) -> Verdict:
     if resize.steps_lost is None:
         return Verdict(True, "the operator dropped the slice; a selfManaged script does not report the cost", resize)
     allowed = 0 if warned else 2 * job.spec.snapshot.every_steps  # One interval, and the copy in flight.

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 import yaml
 
-from reslice_cli import files, manifest
+from reslice_cli import files, manifest, rendering
 from reslice_cli.options import Namespace, Output, inherited, wants_json
 from reslice_cli.output import err, out, plain, print_json
 
@@ -43,7 +43,7 @@ def render(context: typer.Context, file: File, namespace: Namespace = None, outp
     if not all(job.spec for job in jobs):
         raise typer.Exit(1)
     namespace = inherited(context, "namespace", namespace)
-    rendered = [jobset for job in jobs if job.spec for jobset in manifest.jobsets(job, job.spec, namespace)]
+    rendered = [jobset for job in jobs if job.spec for jobset in rendering.jobsets(job, job.spec, namespace)]
     if wants_json(context, output):
         print_json({"apiVersion": "v1", "kind": "List", "items": rendered})
     else:

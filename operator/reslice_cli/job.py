@@ -12,7 +12,7 @@ from reslice_operator.api.status import Status
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     resource: Json
     spec: Spec
     status: Status

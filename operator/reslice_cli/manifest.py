@@ -1,22 +1,17 @@
-"""`reslice validate` and `reslice render`: find the jobs in a file, and check them with no cluster."""
+"""`reslice validate`: find the jobs in a file, and check them with no cluster."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from reslice_cli import CliError, documents, files
+from reslice_cli import CliError, documents, files, template_check
 from reslice_cli.documents import Mapping
 from reslice_cli.schema_check import Problem, check, suggestion
 from reslice_operator.api import API_VERSION, GROUP, KIND, rules
 from reslice_operator.api.accelerators import SHAPES
 from reslice_operator.api.crd import spec_schema
-from reslice_operator.api.model import Json
 from reslice_operator.api.spec import Spec
-from reslice_operator.manifests.jobset import render
-from reslice_operator.manifests.trainer import Endpoint, Owner, queue_labels
-from reslice_operator.plan.actions import Create
-from reslice_operator.plan.fleet import jobset_name
 
 _TEXT, _OPEN = {"type": "string"}, {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 _LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -39,50 +34,6 @@ _METADATA = {
     "labels": {"type": "object", "additionalProperties": _TEXT | {"pattern": f"^({_LABEL})?$"}},
     "annotations": {"type": "object", "additionalProperties": _TEXT},
 }
-_COMMON_POD_FIELDS = [
-    "affinity",
-    "containers",
-    "initContainers",
-    "imagePullSecrets",
-    "nodeSelector",
-    "priorityClassName",
-    "securityContext",
-    "serviceAccount",
-    "serviceAccountName",
-    "terminationGracePeriodSeconds",
-    "tolerations",
-    "volumes",
-    "hostNetwork",
-    "hostname",
-    "args",
-    "command",
-    "env",
-    "envFrom",
-    "image",
-    "imagePullPolicy",
-    "name",
-    "nodeName",
-    "ports",
-    "resources",
-    "resourceClaims",
-    "volumeMounts",
-    "volumeDevices",
-    "workingDir",
-    "ephemeralContainers",
-    "hostUsers",
-    "hostPID",
-    "hostIPC",
-    "hostAliases",
-    "priority",
-    "runtimeClassName",
-    "schedulerName",
-    "terminationMessagePath",
-    "terminationMessagePolicy",
-    "automountServiceAccountToken",
-    "hostnameOverride",
-    "preemptionPolicy",
-    "activeDeadlineSeconds",
-]
 
 
 @dataclass(frozen=True)
@@ -133,7 +84,7 @@ def _check_job(document: Mapping) -> Checked:
         return Checked("", document, problems, None)
     metadata, spec = document["metadata"], Spec.model_validate(_without_nulls(document["spec"]))
     problems = [*_metadata_problems(metadata), *_rule_problems(document["spec"], spec)]
-    warnings = list(_likely_typos(document["spec"]["template"]["spec"]))
+    warnings = [] if problems else list(template_check.warnings(document["spec"]["template"]["spec"], spec))
     name = metadata.get("name") or f"{metadata.get('generateName')}xxxxx"
     return Checked(name, document, problems + warnings, None if problems else spec)
 
@@ -165,22 +116,3 @@ def _rule_problems(written: Mapping, spec: Spec) -> Iterator[Problem]:
             f"spec.{rule.field}",
             f"unknown accelerator {spec.accelerator!r}{hint}" if hint else rule.message,
         )
-
-
-def _likely_typos(pod: Mapping) -> Iterator[Problem]:
-    """The API server lets these through; they would surface when the operator creates a JobSet."""
-    for place in (pod, *pod["containers"]):
-        for key in place:
-            if key not in _COMMON_POD_FIELDS and (hint := suggestion(key, _COMMON_POD_FIELDS, cutoff=0.8)):
-                yield Problem(place.lines[key], "spec.template", f"{key!r} may be misspelt{hint}", warning=True)
-
-
-def jobsets(checked: Checked, spec: Spec, namespace: str | None) -> list[Json]:
-    """What the operator would create first. It alone knows the UID, the names' suffixes and its certificate."""
-    metadata = checked.document["metadata"]
-    namespace = metadata.get("namespace") or namespace or "default"
-    owner = Owner(checked.name, namespace, metadata.get("uid") or "uid-of-the-job", 0, queue_labels(metadata))
-    endpoint = Endpoint("https://reslice.reslice-system.svc:8443", "the operator's CA certificate")
-    count, slices = (1, spec.slices.total) if spec.on_pathways else (spec.slices.total, 1)
-    names = [jobset_name(owner.name, owner.uid, serial) for serial in range(count)]
-    return [render(spec, owner, Create(name, slices), endpoint) for name in names]

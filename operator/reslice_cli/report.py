@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jinja2
 
-from reslice_cli.job import Job
+from reslice_cli.job import TrainingJob
 from reslice_cli.output import duration
 from reslice_operator.api.model import parse_time
 from reslice_operator.api.status import Status
@@ -43,7 +43,7 @@ def _lanes(status: Status, start: float, end: float) -> dict[int, list[Span]]:
     }
 
 
-def page(job: Job) -> str:
+def page(job: TrainingJob) -> str:
     status = job.status
     created = parse_time(job.resource["metadata"]["creationTimestamp"])
     start = status.timeline[0].time if len(status.timeline) >= MOST_TRANSITIONS else created

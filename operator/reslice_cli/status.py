@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from reslice_cli.job import Job
+from reslice_cli.job import TrainingJob
 from reslice_cli.output import duration, out, plain, print_json, table
 from reslice_operator.api.status import Resize
 
@@ -26,7 +26,7 @@ def _state(name: str) -> Text:
     return Text(name, _STYLES.get(name, ""))
 
 
-def _loss(job: Job) -> str:
+def _loss(job: TrainingJob) -> str:
     return "-" if job.status.loss is None else f"{job.status.loss:.5g}"
 
 
@@ -39,7 +39,7 @@ def resize_table(resizes: Sequence[Resize]) -> Table:
     return rows
 
 
-def detail(job: Job) -> RenderableType:
+def detail(job: TrainingJob) -> RenderableType:
     status, goodput = job.status, job.status.goodput
     restarts = f"{status.restarts} of {job.spec.max_restarts}"
     lines = [
@@ -67,7 +67,7 @@ def detail(job: Job) -> RenderableType:
     return Group(*lines, *(Padding(rows, (1, 0, 0, 0)) for rows in tables))
 
 
-def overview(jobs: Sequence[Job]) -> RenderableType:
+def overview(jobs: Sequence[TrainingJob]) -> RenderableType:
     rows = table("Name", "Phase", "Slices", ">Step", ">Loss", ">Goodput", "Message")
     for job in jobs:
         status = job.status
@@ -84,7 +84,7 @@ def overview(jobs: Sequence[Job]) -> RenderableType:
     return rows if jobs else Text("There are no jobs in this namespace.")
 
 
-def show(fetch: Callable[[], Job | list[Job]], *, watch: bool, as_json: bool) -> None:
+def show(fetch: Callable[[], TrainingJob | list[TrainingJob]], *, watch: bool, as_json: bool) -> None:
     """Watching one job ends when it does."""
     shown = None
     with ExitStack() as stack:
@@ -93,14 +93,14 @@ def show(fetch: Callable[[], Job | list[Job]], *, watch: bool, as_json: bool) ->
         while True:
             found = fetch()
             if found != shown and as_json:
-                print_json(found.resource if isinstance(found, Job) else _as_list(found))
+                print_json(found.resource if isinstance(found, TrainingJob) else _as_list(found))
             elif found != shown:
-                draw(detail(found) if isinstance(found, Job) else overview(found))
+                draw(detail(found) if isinstance(found, TrainingJob) else overview(found))
             shown = found
-            if not watch or (isinstance(found, Job) and found.status.finished):
+            if not watch or (isinstance(found, TrainingJob) and found.status.finished):
                 return
             time.sleep(1)
 
 
-def _as_list(jobs: Sequence[Job]) -> dict[str, object]:
+def _as_list(jobs: Sequence[TrainingJob]) -> dict[str, object]:
     return {"apiVersion": "v1", "kind": "List", "items": [job.resource for job in jobs]}

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
@@ -61,9 +61,14 @@ def _samples(status: Status, now: float) -> Iterator[Sample]:
             yield f"{kind}_gigabytes_per_second", {}, copy.gigabytes_per_second
 
 
+class JobStatus(NamedTuple):
+    namespace: str
+    name: str
+    status: Status
+
+
 class JobCollector(Collector):
-    def __init__(self, jobs: Callable[[], Iterable[tuple[str, str, Status]]]) -> None:
-        """`jobs` gives the namespace, name and status of each job."""
+    def __init__(self, jobs: Callable[[], Iterable[JobStatus]]) -> None:
         self._jobs = jobs
 
     def collect(self) -> Iterable[Metric]:

@@ -19,7 +19,7 @@ class Settings(BaseSettings):
     namespace: str = "default"
     pod_name: str = "reslice"
     lease: str | None = None
-    """The Lease that replicas compete for. A single replica needs none."""
+    """The Lease that replicas compete for. Without one, this process must be the only operator."""
     lease_seconds: float = 15
     progress_seconds: float = Field(default=10, gt=0)
     resync_seconds: float = Field(default=60, gt=0)

@@ -6,7 +6,7 @@ import re
 from rich.console import Console
 
 from reslice_cli import report, status
-from reslice_cli.job import Job
+from reslice_cli.job import TrainingJob
 from tests.support.manifests import manifest
 from tests.support.model import Toy
 
@@ -16,7 +16,7 @@ NASTY = '<script>alert("x")</script> [red]{{ 7 * 7 }}[/bold] \x1b[2J'
 def job_with(**stored):
     resource = manifest() | stored
     resource["metadata"]["creationTimestamp"] = "2027-01-15T08:00:00Z"
-    return Job.of(resource)
+    return TrainingJob.of(resource)
 
 
 def hurt_by(text):

@@ -123,3 +123,12 @@ def test_render_gives_a_jobset_for_each_slice_or_one_for_pathways():
         reslice("render", "-", "-o", "json", stdin=JOB.replace("MultiController", "Pathways").encode()).out
     )["items"]
     assert [job["replicas"] for job in jobset["spec"]["replicatedJobs"]] == [1, 3]
+
+
+def test_a_template_that_contradicts_the_accelerator_gets_a_warning():
+    limits = "          resources: {limits: {google.com/tpu: 1}}\n"
+    selector = "      nodeSelector: {cloud.google.com/gke-tpu-topology: 2x2}\n"
+    result = reslice("validate", "-", stdin=(JOB + limits + selector).encode())
+    assert result.code == 0
+    assert ":18: warning: spec.template: a host of v5e-32 has 4 of google.com/tpu" in result.err
+    assert ":19: warning: spec.template: the accelerator needs cloud.google.com/gke-tpu-topology: 4x8" in result.err

@@ -105,7 +105,8 @@ class TestOneJobThroughItAll:
         sandbox.helm("uninstall", "reslice", "-n", OPERATOR_NAMESPACE)
         wait_for(lambda: not sandbox.request("GET", PODS.path(OPERATOR_NAMESPACE))["items"], "the operator to go")
         trains_on(job)
-        sandbox.install_chart({"watchNamespace": "default", "networkPolicy": {"enabled": True}, "replicas": 2})
+        values = {"watchNamespace": "default", "networkPolicy": {"enabled": True}, "replicas": 2, "leaseSeconds": 2}
+        sandbox.install_chart(values)
         await_operators(sandbox, 2, other_than=before)
         assert is_heard(job).epoch == epoch
 

@@ -125,3 +125,14 @@ def test_every_variable_that_the_operator_sets_is_a_setting_of_the_sdk():
 
 def test_the_longest_job_still_gives_pod_names_that_fit():
     assert len(f"{jobset_name('x' * 63, 'uid', 10**6)}-pathways-worker-1023-999-abcde") <= 63
+
+
+def test_a_value_of_the_wrong_type_is_left_for_the_api_server_to_refuse():
+    wrong = {"tolerations": {"key": "spot"}, "volumes": {"name": "data"}}
+    made = pod(rendered(accelerator="v5e-32", pod=wrong))
+    assert {name: made[name] for name in wrong} == wrong
+
+
+def test_on_pathways_it_is_the_workers_that_avoid_a_failing_pool():
+    jobset = rendered(Create("gpt-abcdef", 2, ("bad-pool",)), runtime="Pathways", accelerator="v5e-32")
+    assert ("bad-pool" in str(pod(jobset, 0)), "bad-pool" in str(pod(jobset, 1)["affinity"])) == (False, True)

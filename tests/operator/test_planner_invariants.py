@@ -103,7 +103,7 @@ class Chaos(RuleBasedStateMachine):
             for s in toy.slices.values():
                 s.frozen = False
             toy.run(3)
-            while any(record.state == "Settling" and record.joins_at > toy.now for record in toy.status.slices):
+            while any("backing off" in s.reason or (s.joins_at or 0) > toy.now for s in toy.status.slices):
                 toy.run(1)
             status = toy.run(3)
             assert (status.phase, status.active_slices) == ("Running", toy.spec.slices.max)

@@ -151,3 +151,53 @@ def test_time_below_min_is_booked_as_waiting():
     toy.run(50)
     toy.room = 3
     assert toy.run(2).goodput.seconds["waiting"] == pytest.approx(50, abs=1)
+
+
+@pytest.mark.parametrize("warned", [True, False])
+def test_a_shell_that_exits_with_0_after_the_leader_was_killed_is_no_success(warned):
+    toy = Toy().start()
+    toy.change_pod(0, deadline=toy.now + 30 if warned else None)
+    toy.kill(0, 0)
+    assert toy.run(2).phase == "Running"
+
+
+def test_a_leader_that_finished_while_the_operator_was_away_is_a_success():
+    toy = Toy().start()
+    toy.kill(0, 0)
+    toy.restart_operator()
+    assert toy.plan().phase == "Succeeded"
+
+
+def test_a_spare_that_keeps_dying_at_its_start_is_ordered_ever_later_elsewhere_and_fails_nothing():
+    toy, deaths = Toy(slices={"min": 2, "max": 2, "spares": 1}, maxRestarts=0).start(), []
+    for _ in range(400):
+        toy.run(0.25)
+        toy.schedule()
+        if (spare := toy.slices.get(toy.status.slices[-1].name)) and spare.pod and not spare.pod.exit:
+            toy.kill(2, 1, message="x" * 4000)
+            deaths.append((toy.now, spare.avoid))
+    assert (toy.status.phase, toy.status.epoch) == ("Running", 1)
+    assert 4 < len(deaths) < 9
+    assert deaths[-1][1] == ("node2",)
+    assert toy.status.slices[-1].reason == "backing off: it keeps failing"
+
+
+def test_a_long_traceback_is_kept_once_and_not_for_each_slice():
+    toy = Toy().start()
+    toy.kill(1, 1, message="x" * 3000 + "ImportError")
+    status = toy.plan()
+    (lost,) = [record for record in status.slices if record.ended]
+    assert (len(lost.reason) < 400, lost.reason.endswith("ImportError")) == (True, True)
+    assert "x" * 3000 in status.control.last_crash
+
+
+def test_a_failed_save_does_not_hold_up_a_suspend_once_no_slice_has_the_state():
+    toy = Toy(checkpoint={"directory": "/c"}).start()
+    toy.say(0, save_error="disk full")
+    toy.plan()
+    toy.room = 0
+    for index in range(3):
+        toy.kill(index)
+    toy.run(1)
+    toy.edit(suspend=True)
+    assert (toy.run(1).phase, toy.slices) == ("Suspended", {})

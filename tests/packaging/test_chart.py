@@ -1,5 +1,6 @@
 """The chart, rendered by the real Helm. The sandbox installs it, under restricted Pod Security."""
 
+import base64
 import json
 import re
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from cryptography import x509
 
 from reslice_operator.metrics import METRICS
 from reslice_sandbox import SandboxError, bundled, tools
@@ -81,3 +83,10 @@ def test_alerts_and_the_dashboard_use_only_metrics_that_exist(name):
 def test_installing_without_jobset_says_so(tmp_path):
     with pytest.raises(SandboxError, match="JobSet is not installed in this cluster"):
         Sandbox.up(Path(tmp_path), slices=0, install_jobset=Sandbox.install_chart)
+
+
+def test_the_certificate_names_the_host_of_a_url_of_your_own():
+    (secret,) = [made for made in objects("channel.url=https://ops.example:8443") if made["kind"] == "Secret"]
+    certificate = x509.load_pem_x509_certificate(base64.b64decode(secret["data"]["tls.crt"]))
+    names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert names.get_values_for_type(x509.DNSName) == ["reslice.ops.svc", "ops.example"]

@@ -51,10 +51,8 @@ spec:
             - {name: RESLICE_OPERATOR_LOG_LEVEL, value: {{ .Values.logLevel | quote }}}
             # Keeps each connection's 256 KB buffer, which is hardly touched, out of heap that has been used before.
             - {name: MALLOC_MMAP_THRESHOLD_, value: "131072"}
-            {{- if gt (int .Values.replicas) 1 }}
             - {name: RESLICE_OPERATOR_LEASE, value: {{ $name }}}
             - {name: RESLICE_OPERATOR_LEASE_SECONDS, value: {{ .Values.leaseSeconds | quote }}}
-            {{- end }}
           ports:
             - {name: channel, containerPort: 8443}
             - {name: metrics, containerPort: 8080}

@@ -42,7 +42,6 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- include "reslice.binding" (dict "root" . "kind" $kind "name" (printf "%s-jobs" $prefix) "namespace" .Values.watchNamespace) }}
-{{- if gt (int .Values.replicas) 1 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -56,4 +55,3 @@ rules:
     resourceNames: [{{ include "reslice.name" . }}]
     verbs: [get, update]
 {{- include "reslice.binding" (dict "root" . "kind" "Role" "name" (printf "%s-election" $prefix) "namespace" .Release.Namespace) }}
-{{- end }}

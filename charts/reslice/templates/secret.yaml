@@ -13,8 +13,8 @@ data:
   {{- toYaml $existing.data | nindent 2 }}
   {{- else }}
   {{- $ca := genCA "reslice-ca" 3650 }}
-  {{- $host := include "reslice.host" . }}
-  {{- $certificate := genSignedCert "reslice" .Values.channel.extraIPs (list $host) 3650 $ca }}
+  {{- $hosts := list (include "reslice.host" .) (urlParse .Values.channel.url).hostname | compact | uniq }}
+  {{- $certificate := genSignedCert "reslice" .Values.channel.extraIPs $hosts 3650 $ca }}
   ca.crt: {{ $ca.Cert | b64enc }}
   tls.crt: {{ $certificate.Cert | b64enc }}
   tls.key: {{ $certificate.Key | b64enc }}

@@ -96,7 +96,7 @@ def _as_json(result: Result, chips: int) -> dict[str, object]:
         "min": result.policy.minimum,
         "spares": result.policy.spares,
         "goodput": result.goodput,
-        "goodputByChip": result.efficiency,
+        "goodputByChip": result.by_chip,
         "chipHours": result.slice_hours * chips,
         "resizes": result.resizes,
     }
@@ -112,13 +112,13 @@ def _print(heading: str, costs: Costs, results: list[Result], chips: int) -> Non
             r.policy.name,
             str(r.policy.minimum),
             f"{r.goodput:.2%}",
-            f"{r.efficiency:.2%}",
+            f"{r.by_chip:.2%}",
             hours,
             f"{r.resizes:,}",
         )
     out.print(rows)
     fastest, cheapest = (
         max(results, key=lambda r: round(r.goodput, 4)),
-        max(results, key=lambda r: round(r.efficiency, 4)),
+        max(results, key=lambda r: round(r.by_chip, 4)),
     )
     out.print(f"\nFinishes soonest: {fastest.policy.name}. Wastes least: {cheapest.policy.name}.")

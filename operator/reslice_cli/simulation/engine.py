@@ -34,7 +34,7 @@ class Result:
     """Work kept, over the work of `maximum` slices that never fail. Speed is taken to follow the size."""
     slice_hours: float
     """Held, spares and idle slices included. A slice that is down costs nothing."""
-    efficiency: float
+    by_chip: float
     """Work kept, over slice time held."""
     resizes: int
 

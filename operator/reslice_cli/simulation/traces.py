@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from reslice_cli import CliError, files
+from reslice_cli.output import err, plain
 from reslice_cli.simulation.failures import Failures, Outage, merged
 
 MOST_BYTES = 64 << 20
@@ -133,7 +134,9 @@ def _read_faults(name: str, text: str, fleet: int | None, seed: int) -> Failures
             outages[node].append((since[node], time))
     for node in +open_faults:
         outages[node].append((since[node], seconds))
-    if fleet is not None and fleet < len(outages):
+    if fleet is None:
+        err.print(plain(f"{name} names only the {len(outages)} nodes that failed; give --fleet if there were more"))
+    elif fleet < len(outages):
         raise CliError(f"--fleet is {fleet}, but {name} names {len(outages)} nodes")
     nodes = [merged(outages[node]) for node in sorted(outages)] + [[] for _ in range((fleet or 0) - len(outages))]
     random.Random(seed).shuffle(nodes)

@@ -34,6 +34,11 @@ def format_time(value: float) -> str:
     return datetime.fromtimestamp(value, UTC).isoformat().replace("+00:00", "Z")
 
 
+def format_micro_time(value: float) -> str:
+    """A Lease wants all six digits."""
+    return datetime.fromtimestamp(value, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
 Time = Annotated[
     float,
     BeforeValidator(parse_time),

@@ -165,6 +165,7 @@ class Strike(Model):
     time: Time
     index: int
     place: str | None = None
+    ready_at: Time | None = None
     early: bool = False
     """The slice had not been healthy for long."""
 

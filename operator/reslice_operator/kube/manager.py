@@ -5,7 +5,6 @@ import hmac
 import logging
 from collections.abc import Iterator
 
-from reslice_operator.api.status import Status
 from reslice_operator.channel.mailbox import Mailbox
 from reslice_operator.kube.cache import Cache
 from reslice_operator.kube.client import TRAINING_JOBS, ApiError, Kube
@@ -13,6 +12,7 @@ from reslice_operator.kube.election import Election
 from reslice_operator.kube.reconciler import Reconciler, Services
 from reslice_operator.kube.resync import resync
 from reslice_operator.manifests.trainer import Endpoint
+from reslice_operator.metrics import JobStatus
 from reslice_operator.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Manager:
     def was_deleted(self, uid: str) -> bool:
         return self.cache.was_deleted(uid)
 
-    def statuses(self) -> Iterator[tuple[str, str, Status]]:
+    def statuses(self) -> Iterator[JobStatus]:
         return (reconciler.latest for reconciler, _ in self._running.values() if reconciler.latest)
 
     async def run(self) -> None:
@@ -67,7 +67,7 @@ class Manager:
             while True:
                 await election.campaign()
                 self._serve(election.leading)
-                await asyncio.sleep(settings.lease_seconds / 5)
+                await asyncio.sleep(min(1.0, settings.lease_seconds / 5))
         finally:
             self._serve(False)
             await election.resign()

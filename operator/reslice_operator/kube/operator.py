@@ -4,7 +4,7 @@ import asyncio
 import logging
 import resource as limits
 from contextlib import AsyncExitStack, suppress
-from typing import Any
+from typing import Any, cast
 
 import kopf
 
@@ -90,6 +90,7 @@ async def run(settings: Settings) -> None:
             registry=registry,
             settings=_kopf_settings(),
             standalone=True,
+            identity=cast(Any, settings.pod_name),  # Its own needs a user name, and the image has none.
             clusterwide=settings.watch_namespace is None,
             namespaces=[settings.watch_namespace] if settings.watch_namespace else [],
             stop_flag=stop,

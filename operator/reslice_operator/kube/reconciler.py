@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from reslice_operator.api.model import Json, first_problem, parse_time
+from reslice_operator.api.model import Json, first_problem, format_time, parse_time
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 from reslice_operator.channel.mailbox import Mailbox
@@ -16,6 +16,7 @@ from reslice_operator.kube import effects
 from reslice_operator.kube.cache import Cache
 from reslice_operator.kube.client import TRAINING_JOBS, ApiError, Kube
 from reslice_operator.manifests.trainer import Endpoint, Owner, queue_labels
+from reslice_operator.metrics import JobStatus
 from reslice_operator.plan.actions import Action, Create
 from reslice_operator.plan.events import Event
 from reslice_operator.plan.observed import Observed
@@ -54,7 +55,7 @@ class Reconciler:
         self._uid, self._services = uid, services
         self._woken = asyncio.Event()
         self.mailbox = Mailbox(secret, self.wake, time.time())
-        self.latest: tuple[str, str, Status] | None = None
+        self.latest: JobStatus | None = None
         self._stored: _Stored | None = None
         self._refusal: str | None = None
         self._complaint: str | None = None
@@ -107,7 +108,7 @@ class Reconciler:
         if not await self._commit(stored, decided, confirm=bool(actions)):
             return now
         self.mailbox.publish(decided.orders, stored.spec.timeouts.deadlines)
-        self.latest = owner.namespace, owner.name, decided.live
+        self.latest = JobStatus(owner.namespace, owner.name, decided.live)
         if not any(isinstance(action, Create) for action in decided.actions):
             self._refusal = None
         if actions or decided.events:  # A slow request must not hold up the job's next epoch.
@@ -167,7 +168,7 @@ class Reconciler:
         message = f"the operator cannot read this job: {problem}"
         await effects.announce(self._services.kube, owner, Event("Unreadable", message, warning=True), Status())
         condition = {"type": "Degraded", "status": "True", "reason": "Unreadable", "message": message}
-        since = {"lastTransitionTime": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}
+        since = {"lastTransitionTime": format_time(int(time.time()))}
         patch = {"status": {"message": message, "conditions": [condition | since]}}
         with suppress(ApiError):
             await self._services.kube.request(

@@ -68,9 +68,9 @@ def render(spec: Spec, owner: Owner, order: Create, endpoint: Endpoint) -> Json:
     for job in workers:
         shared = {key: users["spec"][key] for key in _SHARED_WITH_WORKERS if key in users["spec"]}
         job["template"] = _merge({"spec": shared}, job["template"])
-    if order.avoid and not spec.on_pathways:
+    for job in (workers or [first]) if order.avoid else ():
         avoidance = _avoidance(shape.exclusive_topology or api.HOSTNAME_LABEL, order.avoid)
-        first["template"] = _merge(first["template"], avoidance)
+        job["template"] = _merge(job["template"], avoidance)
 
     reference = {"apiVersion": api.API_VERSION, "kind": api.KIND, "name": owner.name, "uid": owner.uid}
     return {
@@ -112,13 +112,13 @@ def _avoidance(label: str, places: tuple[str, ...]) -> Json:
 
 
 def _merge(base: Json, over: Json) -> Json:
-    """Maps merge and lists add up; `over` wins elsewhere."""
+    """Maps merge and lists add up; `over` wins elsewhere. A user's value of the wrong type stays, to be refused."""
     merged = dict(base)
     for key, value in over.items():
         if isinstance(value, dict) and isinstance(merged.get(key), dict):
             merged[key] = _merge(merged[key], value)
         elif isinstance(value, list) and isinstance(merged.get(key), list):
             merged[key] = merged[key] + value
-        elif value is not None:
+        elif value is not None and (merged.get(key) is None or not isinstance(value, dict | list)):
             merged[key] = value
     return merged

@@ -10,7 +10,7 @@ from typing import Literal
 from reslice_operator.api.status import Status
 from reslice_operator.plan.observed import JobSet, Pod
 from reslice_operator.plan.situation import Situation
-from reslice_operator.plan.strikes import places_to_avoid
+from reslice_operator.plan.strikes import is_held_back, places_to_avoid
 
 EXIT_GRACE = 15.0
 """How long the pods of a finished job get to exit by themselves, which keeps their logs."""
@@ -45,7 +45,8 @@ def needed(situation: Situation, status: Status) -> list[Action]:
         jobs = [situation.backing(status, s) for s in status.slices if s.ended and s.uid]
         actions += [Delete("Job", job.name, job.uid) for job in jobs if job and not job.deleting]
     else:
-        wanted = {s.name: (s.uid, 1) for s in status.slices if not s.ended}
+        due = [s for s in status.slices if not s.ended and (s.uid or not is_held_back(situation, status, s.index))]
+        wanted = {s.name: (s.uid, 1) for s in due}
     actions += [
         Delete("JobSet", jobset.name, jobset.uid)
         for jobset in observed.jobsets.values()

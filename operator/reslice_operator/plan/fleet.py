@@ -17,7 +17,7 @@ _NAME_PREFIX = 24
 def restock(situation: Situation, status: Status) -> Status:
     control = status.control
     stop = reason_to_stop(situation, status)
-    if stop and not (control.members or control.handover or control.save_error):
+    if stop and not (control.members or control.handover or holds_only_copy(status)):
         jobset = situation.jobset(status)
         if situation.spec.suspend or not (jobset and jobset.suspended and stop.cause == "SliceWarned"):
             status = head.retire(status, "Released", stop.detail)
@@ -27,6 +27,10 @@ def restock(situation: Situation, status: Status) -> Status:
     if situation.spec.suspend:
         return status
     return _stock_workers(situation, status) if situation.spec.on_pathways else _stock_jobsets(situation, status)
+
+
+def holds_only_copy(status: Status) -> bool:
+    return bool(status.control.save_error) and any(record.alive and record.holds_state for record in status.slices)
 
 
 def _is_wedged(situation: Situation, status: Status) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from reslice_operator.api.status import Slice, SliceState, Status
-from reslice_operator.plan.health import Health, examine
+from reslice_operator.plan.health import Health, abridged, examine
 from reslice_operator.plan.situation import Situation
 
 
@@ -41,7 +41,7 @@ def refresh(situation: Situation, status: Status) -> tuple[Status, str | None]:
 
 def retire(status: Status, state: SliceState, reason: str) -> Status:
     """Give up the whole JobSet. A new one follows, unless the job is suspended."""
-    ended = [s if s.ended else s.but(state=state, reason=reason, holds_state=False) for s in status.slices]
+    ended = [s if s.ended else s.but(state=state, reason=abridged(reason), holds_state=False) for s in status.slices]
     return status.but(slices=tuple(ended)).noting(head=None)
 
 

@@ -9,6 +9,7 @@ from reslice_operator.plan.observed import Job, Pod
 from reslice_operator.plan.signals import silence_since, trouble_of
 from reslice_operator.plan.situation import Situation
 
+_MOST_REASON = 360
 _DOOMED_FOR = 60.0
 """A group that starts on a warned node is replaced only after this long, as the next may land there too."""
 
@@ -19,6 +20,12 @@ class Health:
     reason: str = ""
     crash: bool = False
     fingerprint: str | None = None
+
+
+def abridged(reason: str) -> str:
+    """Each of a thousand slices may carry a traceback, and the status must fit in etcd. Both ends tell most."""
+    half = _MOST_REASON // 2
+    return reason if len(reason) <= _MOST_REASON else f"{reason[:half]}…{reason[-half:]}"
 
 
 def fingerprint(pods: Sequence[Pod]) -> str:

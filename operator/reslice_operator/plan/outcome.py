@@ -6,7 +6,7 @@ from reslice.protocol import MAX_TEXT, Fault
 from reslice_operator.api.status import Cause, Phase, Status
 from reslice_operator.plan import head
 from reslice_operator.plan.observed import Pod
-from reslice_operator.plan.signals import trouble_of, warning_of
+from reslice_operator.plan.signals import RECONNECT_SECONDS, trouble_of, warning_of
 from reslice_operator.plan.situation import Situation
 
 _BLAME = ("error", "nonfinite", "indivisible", "crash", "hang", "link")
@@ -33,8 +33,14 @@ def has_succeeded(situation: Situation, status: Status) -> bool:
         return not warning_of(pod, situation.now) or bool(pod.heard and pod.heard.report.phase == "returned")
     leaders = situation.speakers(status, status.control.members[:1])[:1]
     return any(heard.report.finished for heard in situation.heard) or any(
-        pod.exit and pod.exit.code == 0 for pod in leaders
+        _finished_unheard(situation, pod) for pod in leaders
     )
+
+
+def _finished_unheard(situation: Situation, pod: Pod) -> bool:
+    """An agent tries for a minute to say that it has finished. Any other 0 is a shell that hides how it died."""
+    in_earshot = pod.heard is not None and situation.now - pod.heard.at < RECONNECT_SECONDS
+    return bool(pod.exit and pod.exit.code == 0) and not in_earshot and not warning_of(pod, situation.now)
 
 
 def conclude(situation: Situation, status: Status) -> Status:

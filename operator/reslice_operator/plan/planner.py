@@ -18,17 +18,13 @@ _PROGRESS = ("step", "reached_step", "loss", "goodput", "snapshot", "losses")
 @dataclass(frozen=True)
 class Plan:
     status: Status
-    """To be stored before anything else is done. It is `previous` itself if nothing is worth a write."""
+    """To be stored first; `previous` itself if nothing is worth a write. Its `message` is the plan's reason."""
     live: Status
     """The same with the latest progress, for metrics."""
     actions: tuple[Action, ...]
     events: tuple[Event, ...]
     orders: Orders
     wake_at: float | None
-
-    @property
-    def reason(self) -> str:
-        return self.status.message
 
 
 def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progress_seconds: float = 10) -> Plan:

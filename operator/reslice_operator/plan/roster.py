@@ -2,7 +2,8 @@
 
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan import head, strikes
-from reslice_operator.plan.health import Health, examine
+from reslice_operator.plan.health import Health, abridged, examine
+from reslice_operator.plan.signals import trouble_of
 from reslice_operator.plan.situation import Situation
 
 
@@ -23,21 +24,26 @@ def refresh(situation: Situation, status: Status) -> tuple[Status, str | None]:
     ]
     lost = [new for old, new in zip(status.slices, records, strict=True) if new.ended and not old.ended]
     if not situation.spec.on_pathways:  # Pathways' workers run none of the user's code.
-        crashed = [s for s in lost if healths[s.name].crash and not _shares_last_crash(situation, status, s)]
+        crashed = [s for s in lost if healths[s.name].crash and _is_charged(situation, status, s)]
         crash = healths[crashed[0].name].reason if crashed else None
     return strikes.record(situation, status.but(slices=tuple(records)), lost), crash
 
 
-def _shares_last_crash(situation: Situation, status: Status, record: Slice) -> bool:
-    """One bug takes all slices down together, and is charged once."""
+def _is_charged(situation: Situation, status: Status, record: Slice) -> bool:
+    control = status.control
+    if control.resumed and control.members and record.name not in control.members:
+        return False  # The same code is training on the members, so it is more likely this slice's nodes.
     created = min((pod.created for pod in situation.hosts(status, record)), default=situation.now)
-    return created < int(status.control.crashed_at or 0)
+    return created >= int(control.crashed_at or 0)  # One bug takes all slices down together, and is charged once.
 
 
 def _health(situation: Situation, status: Status, record: Slice) -> Health:
     spec, backing = situation.spec, situation.backing(status, record)
     if backing is None:
-        return Health("lost", "it was deleted") if record.uid else Health("starting", "it is being created")
+        if record.uid:
+            return Health("lost", "it was deleted")
+        held_back = strikes.is_held_back(situation, status, record.index)
+        return Health("starting", "backing off: it keeps failing" if held_back else "it is being created")
     if backing.deleting and record.fingerprint is None:
         return Health("lost", "it was deleted")
     job = situation.job(status, record)
@@ -60,26 +66,33 @@ def _update(situation: Situation, status: Status, record: Slice, health: Health,
         queued = Slice(name=record.name, index=record.index, uid=record.uid)
         return queued.but(state="Queued", reason="its JobSet is suspended, waiting for admission")
     if health.verdict == "lost" or (silent and record.state == "Draining"):
-        reason = record.reason if record.state == "Draining" else health.reason
-        return record.but(state="Lost", reason=reason, holds_state=False)
+        reason = record.reason if record.state == "Draining" else abridged(health.reason)
+        return record.but(state="Lost", reason=reason, holds_state=False, place=_place(situation, status, record))
     if record.state == "Draining" and (status.control.members or health.verdict != "ready"):
         return record  # A withdrawn warning matters only to a job that has nothing else to train on.
     if health.verdict == "warned":
-        return record.but(state="Draining", reason=health.reason)
+        return record.but(state="Draining", reason=health.reason, place=_place(situation, status, record))
     if health.verdict == "starting":
-        return record.but(state="Pending", reason=health.reason)
+        return record.but(state="Pending", reason=abridged(health.reason))
     if silent:
         state = "Unresponsive" if record.fingerprint else "Pending"
         return record.but(state=state, reason="its pods run, but its devices do not answer the head's probe")
     settling = strikes.settling_time(situation, status, record.index)
     if record.healthy:  # An edit of settleSeconds may have brought its time forward.
         return record.but(joins_at=min(record.joins_at or 0, round((record.ready_at or 0) + settling, 3)))
-    node = situation.hosts(status, record)[0].node
     return record.but(
         state="Settling",
         reason="",
         fingerprint=health.fingerprint,
-        place=node and (node.pool if situation.spec.shape.exclusive_topology else node.name),
+        place=_place(situation, status, record),
         ready_at=situation.now,
         joins_at=round(situation.now + settling, 3),
     )
+
+
+def _place(situation: Situation, status: Status, record: Slice) -> str | None:
+    """What to avoid if the slice keeps failing: its pool, or else the node of the host that is in trouble."""
+    hosts = sorted(situation.hosts(status, record), key=lambda pod: trouble_of(pod, situation) is None)
+    if not hosts or hosts[0].node is None:
+        return record.place
+    return hosts[0].node.pool if situation.spec.shape.exclusive_topology else hosts[0].node.name

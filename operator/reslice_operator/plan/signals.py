@@ -43,7 +43,8 @@ def _exited(pod: Pod, end: Exit, situation: Situation) -> Trouble:
         how = f"exit code {end.code}" if end.code >= 0 else end.reason
         return Trouble(f"pod {pod.name} was killed ({how})", lost=True)
     if end.code == 0:
-        return Trouble(f"pod {pod.name} exited without running a @reslice.elastic function", True, crash=True)
+        how = "before its script had finished" if pod.heard else "without running a @reslice.elastic function"
+        return Trouble(f"pod {pod.name} exited with code 0 {how}", lost=True, crash=True)
     return Trouble(f"pod {pod.name} exited with code {end.code}\n{end.message}".strip(), lost=True, crash=True)
 
 

@@ -11,6 +11,8 @@ _STABLE_AFTER = 6
 """A slice that is lost within this many settling times of becoming ready has flapped."""
 _LONGEST_BACKOFF = 600.0
 _AVOID_AFTER = 2
+_HOLD_BACK_AFTER = 3
+_LONGEST_HOLD = 120.0
 
 
 def _recent(status: Status, now: float) -> list[Strike]:
@@ -22,7 +24,13 @@ def record(situation: Situation, status: Status, lost: list[Slice]) -> Status:
         return status
     now, stable = situation.now, _STABLE_AFTER * situation.spec.slices.settle_seconds
     new = [
-        Strike(time=now, index=s.index, place=s.place, early=s.ready_at is None or now - s.ready_at < stable)
+        Strike(
+            time=now,
+            index=s.index,
+            place=s.place,
+            early=s.ready_at is None or now - s.ready_at < stable,
+            ready_at=s.ready_at,
+        )
         for s in lost
     ]
     return status.noting(strikes=tuple(_recent(status, now) + new)[-_MOST_KEPT:])
@@ -33,6 +41,12 @@ def settling_time(situation: Situation, status: Status, index: int) -> float:
     settle = situation.spec.slices.settle_seconds
     flaps = sum(strike.early for strike in _recent(status, situation.now) if strike.index == index)
     return min(settle * 2.0**flaps, max(settle, _LONGEST_BACKOFF))
+
+
+def is_held_back(situation: Situation, status: Status, index: int) -> bool:
+    """A slice that dies before it is ever ready must not be created in a hot loop."""
+    deaths = [s.time for s in _recent(status, situation.now) if s.early and not s.ready_at and s.index == index]
+    return len(deaths) >= _HOLD_BACK_AFTER and situation.now - deaths[-1] < min(2.0 ** len(deaths), _LONGEST_HOLD)
 
 
 def is_flapping(situation: Situation, record: Slice) -> bool:

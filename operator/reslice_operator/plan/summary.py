@@ -4,6 +4,7 @@ from typing import Literal
 
 from reslice_operator.api.status import Condition, Phase, Slice, SliceState, Status, Transition
 from reslice_operator.plan.epochs import reason_to_stop
+from reslice_operator.plan.fleet import holds_only_copy
 from reslice_operator.plan.situation import Situation
 from reslice_operator.plan.strikes import is_flapping
 
@@ -68,8 +69,9 @@ def _phase(situation: Situation, status: Status) -> tuple[Phase, str]:
     size = len(control.members)
     if stop and (control.members or control.handover):
         return "Resizing", f"checkpointing, because {stop.detail}"
-    if situation.spec.suspend and control.save_error and any(s.alive for s in status.slices):
-        return "Waiting", f"keeping the slices, which hold the only copy: {control.save_error}"
+    if situation.spec.suspend and holds_only_copy(status):
+        remedy = "To try again, set spec.suspend to false, and then to true"
+        return "Waiting", f"keeping the slices, which hold the only copy: {control.save_error}. {remedy}"
     if situation.spec.suspend:
         return "Suspended", "spec.suspend is set"
     if control.members and not control.saving:

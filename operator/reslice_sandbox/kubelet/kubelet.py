@@ -3,9 +3,8 @@
 import asyncio
 import time
 from contextlib import suppress
-from datetime import UTC, datetime
 
-from reslice_operator.api.model import Json, format_time
+from reslice_operator.api.model import Json, format_micro_time, format_time
 from reslice_operator.kube.client import LEASES, NODES, PODS, ApiError, Kube
 from reslice_sandbox.config import Config
 from reslice_sandbox.kubelet import network
@@ -42,7 +41,7 @@ class Kubelet:
 
     async def _renew(self, node: Json) -> None:
         name = node["metadata"]["name"]
-        spec = {"holderIdentity": name, "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")}
+        spec = {"holderIdentity": name, "renewTime": format_micro_time(time.time())}
         try:
             await self._kube.request("PATCH", LEASES.path("kube-node-lease", name), {"spec": spec})
         except ApiError:

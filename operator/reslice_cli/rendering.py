@@ -1,0 +1,20 @@
+"""`reslice render`: the JobSets of a job that has not been applied."""
+
+from reslice_cli.manifest import Checked
+from reslice_operator.api.model import Json
+from reslice_operator.api.spec import Spec
+from reslice_operator.manifests.jobset import render
+from reslice_operator.manifests.trainer import Endpoint, Owner, queue_labels
+from reslice_operator.plan.actions import Create
+from reslice_operator.plan.fleet import jobset_name
+
+
+def jobsets(checked: Checked, spec: Spec, namespace: str | None) -> list[Json]:
+    """What the operator would create first. It alone knows the UID, the names' suffixes and its certificate."""
+    metadata = checked.document["metadata"]
+    namespace = metadata.get("namespace") or namespace or "default"
+    owner = Owner(checked.name, namespace, metadata.get("uid") or "uid-of-the-job", 0, queue_labels(metadata))
+    endpoint = Endpoint("https://reslice.reslice-system.svc:8443", "the operator's CA certificate")
+    count, slices = (1, spec.slices.total) if spec.on_pathways else (spec.slices.total, 1)
+    names = [jobset_name(owner.name, owner.uid, serial) for serial in range(count)]
+    return [render(spec, owner, Create(name, slices), endpoint) for name in names]
