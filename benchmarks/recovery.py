@@ -13,6 +13,7 @@ from pathlib import Path
 import reslice_sandbox.pods
 from benchmarks import jobs
 from benchmarks.figures import Row
+from reslice_operator.manifests.trainer import HUGE_PAGES
 from reslice_sandbox.faults import signal_pod
 from reslice_sandbox.processes import free_ports, tethered
 
@@ -53,7 +54,7 @@ def _reslice() -> tuple[list[float], dict[str, int]]:
 
 def _new_processes() -> list[float]:
     """From the moment of starting them: detecting the loss and scheduling pods are free."""
-    env = os.environ | {"PYTHONPATH": str(Path(reslice_sandbox.pods.__file__).with_name("site"))}
+    env = os.environ | HUGE_PAGES | {"PYTHONPATH": str(Path(reslice_sandbox.pods.__file__).with_name("site"))}
     times = []
     with tempfile.TemporaryDirectory() as name:
         log = Path(name, "steps")
@@ -94,7 +95,7 @@ def _torchft() -> list[float]:
         ],
     ]
     for command in commands:
-        result = subprocess.run(tethered(command), capture_output=True, text=True)
+        result = subprocess.run(tethered(command), env=os.environ | HUGE_PAGES, capture_output=True, text=True)
         if result.returncode:
             print(f"torchft cannot run here, so only new processes are the baseline:\n{result.stderr[-500:]}")
             return []

@@ -1,5 +1,6 @@
 """The process that a sandbox hangs from. It restarts what dies, and ends everything when it ends itself."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -24,6 +25,7 @@ def supervise(config: Config) -> None:
         "kube-controller-manager": tethered(control_plane.controller_manager(config)),
         "kube-scheduler": tethered(control_plane.scheduler(config)),
     }
+    os.environ.setdefault("GOGC", "400")  # These share a few cores with the pods, and memory is cheaper.
     running: dict[str, subprocess.Popen[bytes]] = {}
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit())

@@ -2,9 +2,10 @@
 
 import asyncio
 
+from reslice_operator.api import JOB_UID_LABEL
 from reslice_operator.kube import resync
 from reslice_operator.kube.cache import Cache
-from reslice_operator.kube.client import NODES
+from reslice_operator.kube.client import NODES, PODS
 
 
 def node(name, version, ready="True"):
@@ -17,7 +18,7 @@ def readiness(cache):
 
 
 def test_a_late_event_neither_rewinds_an_object_nor_brings_it_back():
-    cache = Cache(lambda _: None)
+    cache = Cache(lambda *_: None)
     cache.put(NODES, node("a", 2, "False"))
     cache.put(NODES, node("a", 1))
     cache.drop(NODES, "b")
@@ -41,7 +42,7 @@ def test_a_resync_mends_all_that_a_frozen_watch_has_missed(monkeypatch):
             fetched.append(path.rpartition("/")[2])
             return truth[fetched[-1]]
 
-    cache = Cache(lambda _: None)
+    cache = Cache(lambda *_: None)
     for body in (node("changed", 1), node("deleted", 2), node("same", 3), node("newer than the listing", 11)):
         cache.put(NODES, body)
     asyncio.run(resync.resync(Server(), cache, None))
@@ -52,3 +53,18 @@ def test_a_resync_mends_all_that_a_frozen_watch_has_missed(monkeypatch):
         "newer than the listing": "True",
     }
     assert sorted(fetched) == ["added", "changed"]
+
+
+def test_only_a_pod_that_starts_or_stops_running_is_urgent():
+    wakes = []
+    cache = Cache(lambda job, urgent: wakes.append((job, urgent)))
+    metadata = {"name": "p", "namespace": "n", "uid": "p", "labels": {JOB_UID_LABEL: "job"}}
+    for version, state in enumerate([{"waiting": {}}, {"running": {}}, {"terminated": {"exitCode": 137}}]):
+        body = {
+            "metadata": metadata | {"resourceVersion": str(version), "creationTimestamp": "2027-01-01T00:00:00Z"},
+            "spec": {"containers": [{"name": "trainer"}]},
+            "status": {"containerStatuses": [{"name": "trainer", "state": state}]},
+        }
+        cache.put(PODS, body)
+    cache.drop(PODS, "p")
+    assert wakes == [("job", False), ("job", True), ("job", True), ("job", False)]

@@ -28,8 +28,8 @@ class Entry:
 
 
 class Cache:
-    def __init__(self, wake: Callable[[str], None]) -> None:
-        """`wake` is called with the UID of each job that a change concerns."""
+    def __init__(self, wake: Callable[[str, bool], None]) -> None:
+        """`wake` is called with the UID of each job that a change concerns, and whether it may end an epoch."""
         self.entries: dict[Resource, dict[str, Entry]] = {resource: {} for resource in WATCHED}
         self._wake = wake
         self._nodes: dict[str, Node] = {}
@@ -76,8 +76,9 @@ class Cache:
             self._owned[resource, new.job][uid] = new
             if resource == PODS and new.view.node_name:
                 self._jobs_on[new.view.node_name][new.job] += 1
+        running = resource == PODS and any(entry.view.running for entry in (old, new) if entry)
         for job in {entry.job for entry in (old, new) if entry and entry.job}:
-            self._wake(job)
+            self._wake(job, running or resource == TRAINING_JOBS)
 
     def _index_node(self, uid: str, old: Entry | None, new: Entry | None) -> None:
         name = next(entry.view.name for entry in (new, old) if entry)
@@ -86,7 +87,7 @@ class Cache:
         elif name in self._nodes and self._nodes[name].uid == uid:
             del self._nodes[name]
         for job in list(self._jobs_on.get(name, ())):
-            self._wake(job)
+            self._wake(job, True)
 
     def was_deleted(self, uid: str) -> bool:
         return uid in self._tombstones

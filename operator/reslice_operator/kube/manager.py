@@ -86,10 +86,10 @@ class Manager:
             task.cancel()
         self._running.clear()
 
-    def _wake(self, uid: str) -> None:
+    def _wake(self, uid: str, urgent: bool = True) -> None:
         exists = self.cache.training_job(uid) is not None
         if uid in self._running:
-            self._running[uid][0].wake()
+            self._running[uid][0].wake(urgent=urgent)
             if not exists:
                 del self._running[uid]
         elif self.serving and exists:

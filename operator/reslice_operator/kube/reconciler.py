@@ -24,6 +24,7 @@ from reslice_operator.plan.planner import Plan, plan
 
 _log = logging.getLogger(__name__)
 _RETRY = 1.0
+_SOON = 0.5
 _REPEAT_AFTER = 3.0
 """The cache shows an action's effect only after a moment. Until then the planner asks for it again."""
 
@@ -54,6 +55,7 @@ class Reconciler:
     def __init__(self, uid: str, secret: str, services: Services) -> None:
         self._uid, self._services = uid, services
         self._woken = asyncio.Event()
+        self._soon: asyncio.TimerHandle | None = None
         self.mailbox = Mailbox(secret, self.wake, time.time())
         self.latest: JobStatus | None = None
         self._stored: _Stored | None = None
@@ -62,12 +64,19 @@ class Reconciler:
         self._tried: dict[Action, float] = {}
         self._chores: set[asyncio.Task[None]] = set()
 
-    def wake(self) -> None:
-        self._woken.set()
+    def wake(self, *, urgent: bool = True) -> None:
+        """Replacing a slice changes a dozen objects, which need not each be a write of the status."""
+        if urgent:
+            self._woken.set()
+        elif self._soon is None:
+            self._soon = asyncio.get_running_loop().call_later(_SOON, self._woken.set)
 
     async def run(self) -> None:
         while (body := self._services.cache.training_job(self._uid)) is not None:
             self._woken.clear()
+            if self._soon:
+                self._soon.cancel()
+                self._soon = None
             wake_at = await self._attempt(body)
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if wake_at is None else max(0.0, wake_at - time.time())):

@@ -6,6 +6,8 @@ from reslice.protocol import AUDIENCE
 from reslice_operator.api.model import Json
 from reslice_operator.api.spec import Spec
 
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""On CPU, arrays come from malloc, and a new trainer's page faults would be much of its recovery."""
 _TOKEN_DIRECTORY = "/var/run/reslice"
 _TOKEN_SOURCE = {"serviceAccountToken": {"audience": AUDIENCE, "expirationSeconds": 3600, "path": "token"}}
 TOKEN_VOLUME = {"name": "reslice-token", "projected": {"sources": [_TOKEN_SOURCE]}}
@@ -50,7 +52,7 @@ def runtime_env(spec: Spec) -> list[Json]:
             }
         )
     if spec.shape.kind == "cpu":
-        return _literal({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": spec.shape.chips_per_host})
+        return _literal({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": spec.shape.chips_per_host, **HUGE_PAGES})
     return []
 
 

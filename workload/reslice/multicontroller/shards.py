@@ -58,17 +58,10 @@ class Shards:
         _copy([(shard.view(buffer), np.asarray(source)) for shard, source in zip(self._shards, sources, strict=True)])
 
     def load(self, buffer: memoryview) -> list[jax.Array]:
-        # On CPU, device_put would alias the slot, which the next snapshot overwrites.
-        on_cpu = any(shard.devices[0].platform == "cpu" for shard in self._shards)
-        sources = [shard.view(buffer) for shard in self._shards]
-        if on_cpu:
-            copies = [_aligned_like(source) for source in sources]
-            _copy(list(zip(copies, sources, strict=True)))
-            sources = copies
         pieces: list[list[jax.Array]] = [[] for _ in self._layout.arrays]
         with jax.set_mesh(None):
-            for shard, source in zip(self._shards, sources, strict=True):
-                pieces[shard.leaf] += [jax.device_put(source, device) for device in shard.devices]
+            for shard in self._shards:
+                pieces[shard.leaf] += [_put(shard.view(buffer), device) for device in shard.devices]
         arrays = [
             jax.make_array_from_single_device_arrays(leaf.raw.shape, leaf.raw.sharding, parts)
             for leaf, parts in zip(self._layout.arrays, pieces, strict=True)
@@ -76,10 +69,10 @@ class Shards:
         return list(jax.block_until_ready(arrays))
 
 
-def _aligned_like(source: np.ndarray) -> np.ndarray:
-    """XLA adopts an aligned buffer, and would copy any other a second time."""
-    memory = np.empty(source.nbytes + _ALIGNMENT, np.uint8)
-    return np.ndarray(source.shape, source.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+def _put(source: np.ndarray, device: jax.Device) -> jax.Array:
+    """On CPU, the first put aliases the slot: the next snapshot would overwrite it, and no step could be donated it."""
+    array: jax.Array = jax.device_put(source, device)
+    return jax.device_put(array, may_alias=False) if device.platform == "cpu" else array
 
 
 def _copy(pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:

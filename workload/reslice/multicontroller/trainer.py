@@ -100,6 +100,15 @@ def _await_agent() -> NoReturn:
         threading.Event().wait()
 
 
+def _warm_up(script: Script) -> None:
+    """All that a recovery would otherwise wait for, and that needs no backend."""
+    if script.settings.checkpoint_directory:
+        importlib.import_module("reslice._checkpoints.checkpoints")
+    with suppress(Exception):  # It imports MLIR's dialects, and is no stable interface.
+        importlib.import_module("jax.interpreters.mlir").make_ir_context()
+    gc.freeze()  # A full collection over the imported modules would stall some step.
+
+
 def train(script: Script) -> Any:
     descriptors = os.environ[DESCRIPTORS]
     if not descriptors:
@@ -107,9 +116,7 @@ def train(script: Script) -> Any:
     os.environ[DESCRIPTORS] = ""
     first, *others = map(int, descriptors.split(","))
     link, slots = AgentLink(first), [Slot(descriptor) for descriptor in others]
-    if script.settings.checkpoint_directory:
-        importlib.import_module("reslice._checkpoints.checkpoints")
-    gc.freeze()  # A full collection over the imported modules would stall some step.
+    _warm_up(script)
     release = link.stand_by()
     try:
         world = TrainerWorld(script, link, release, slots)
