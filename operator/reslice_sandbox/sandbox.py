@@ -1,18 +1,14 @@
-"""Bringing a sandbox up and down, and talking to it."""
+"""Bringing a sandbox up and down."""
 
 import json
 import os
 import secrets
 import shutil
 import signal
-import ssl
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -21,6 +17,7 @@ from reslice_operator.api.accelerators import SHAPES, Shape
 from reslice_operator.api.model import Json
 from reslice_operator.kube.client import NODES, PODS
 from reslice_sandbox import SandboxError, bundled, credentials, nodes, processes, tools
+from reslice_sandbox.client import Client
 from reslice_sandbox.config import FILE_NAME, Config
 from reslice_sandbox.jobset.admission import definitions
 
@@ -38,9 +35,9 @@ def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 120)
     return result
 
 
-class Sandbox:
+class Sandbox(Client):
     def __init__(self, config: Config) -> None:
-        self.config = config
+        super().__init__(config)
         self._supervisor: subprocess.Popen[bytes] | None = None
 
     @classmethod
@@ -142,52 +139,6 @@ class Sandbox:
             if "deletionTimestamp" not in pod["metadata"]
             and any(container["ready"] for container in pod["status"].get("containerStatuses", ()))
         ]
-
-    def is_serving(self) -> bool:
-        try:
-            return bool(self.read("/readyz"))
-        except SandboxError:
-            return False
-
-    @cached_property
-    def _opener(self) -> urllib.request.OpenerDirector:
-        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.config.pki("ca.crt")))
-        return urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
-
-    def read(self, path: str, method: str = "GET", body: Json | None = None) -> str:
-        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Authorization": f"Bearer {self.config.token}", "Content-Type": content_type}
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.config.server + path, data, headers, method=method)
-        try:
-            with self._opener.open(request, timeout=30) as response:
-                return str(response.read().decode(errors="replace"))
-        except urllib.error.HTTPError as error:
-            raise SandboxError(f"{method} {path}: {error.read().decode()}") from None
-        except OSError as error:
-            raise SandboxError(f"{method} {path}: {error}") from None
-
-    def request(self, method: str, path: str, body: Json | None = None) -> Json:
-        return dict(json.loads(self.read(path, method, body)))
-
-    def apply(self, *objects: Json) -> None:
-        self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
-
-    def kubectl(self, *arguments: str, stdin: str = "") -> str:
-        return self._tool("kubectl", *arguments, stdin=stdin)
-
-    def helm(self, *arguments: str, stdin: str = "") -> str:
-        return self._tool("helm", *arguments, stdin=stdin)
-
-    def _tool(self, program: str, *arguments: str, stdin: str) -> str:
-        cache = str(self.config.directory / "cache")
-        # A bare environment, so that nothing of the user's own clusters can leak in.
-        env = {"KUBECONFIG": str(self.config.kubeconfig), "HOME": cache, "PATH": os.environ.get("PATH", "")}
-        command = processes.tethered([self.config.tools / program, *arguments])
-        result = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True)
-        if result.returncode:
-            raise SandboxError(f"{program} {arguments[0]} failed: {result.stderr.strip()}")
-        return result.stdout
 
 
 def _prepare(directory: Path, *, jobset_stand_in: bool) -> Config:

@@ -1,0 +1,64 @@
+"""Talking to a sandbox's API server, and to no other: directly, or through kubectl and Helm."""
+
+import json
+import os
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+from functools import cached_property
+
+from reslice_operator.api.model import Json
+from reslice_sandbox import SandboxError, processes
+from reslice_sandbox.config import Config
+
+
+class Client:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def is_serving(self) -> bool:
+        try:
+            return bool(self.read("/readyz"))
+        except SandboxError:
+            return False
+
+    @cached_property
+    def _opener(self) -> urllib.request.OpenerDirector:
+        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.config.pki("ca.crt")))
+        return urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
+
+    def read(self, path: str, method: str = "GET", body: Json | None = None) -> str:
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self.config.token}", "Content-Type": content_type}
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.config.server + path, data, headers, method=method)
+        try:
+            with self._opener.open(request, timeout=30) as response:
+                return str(response.read().decode(errors="replace"))
+        except urllib.error.HTTPError as error:
+            raise SandboxError(f"{method} {path}: {error.read().decode()}") from None
+        except OSError as error:
+            raise SandboxError(f"{method} {path}: {error}") from None
+
+    def request(self, method: str, path: str, body: Json | None = None) -> Json:
+        return dict(json.loads(self.read(path, method, body)))
+
+    def apply(self, *objects: Json) -> None:
+        self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+
+    def kubectl(self, *arguments: str, stdin: str = "") -> str:
+        return self._tool("kubectl", *arguments, stdin=stdin)
+
+    def helm(self, *arguments: str, stdin: str = "") -> str:
+        return self._tool("helm", *arguments, stdin=stdin)
+
+    def _tool(self, program: str, *arguments: str, stdin: str) -> str:
+        cache = str(self.config.directory / "cache")
+        # A bare environment, so that nothing of the user's own clusters can leak in.
+        env = {"KUBECONFIG": str(self.config.kubeconfig), "HOME": cache, "PATH": os.environ.get("PATH", "")}
+        command = processes.tethered([self.config.tools / program, *arguments])
+        result = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True)
+        if result.returncode:
+            raise SandboxError(f"{program} {arguments[0]} failed: {result.stderr.strip()}")
+        return result.stdout
