@@ -15,6 +15,10 @@ def uids(pods):
     return {pod["metadata"]["uid"] for pod in pods}
 
 
+def count_crashes(job):
+    return sum(resize.cause in ("Crash", "Hang") for resize in job.status().resizes)
+
+
 class TestThreeSlices:
     """One job takes these faults one after another, and grows back after each."""
 
@@ -26,8 +30,9 @@ class TestThreeSlices:
 
     @pytest.fixture
     def job(self, shared):
-        shared.training(3)
-        return shared
+        restarts, crashes = shared.training(3).restarts, count_crashes(shared)
+        yield shared
+        assert shared.status().restarts - restarts == count_crashes(shared) - crashes, "only a crash spends the budget"
 
     def test_the_next_smaller_size_is_compiled_ahead_and_loaded_after_a_loss(self, job):
         leader = job.hosts(0)[0]
@@ -92,9 +97,6 @@ class TestThreeSlices:
 
         assert job.resize(failed_growth).steps_lost == 0
 
-    def test_none_of_that_spent_the_failure_budget(self, job):
-        assert job.status().restarts == 0
-
     def test_a_dead_trainer_restarts_in_place_from_the_snapshot(self, job):
         pods = job.hosts(0) + job.hosts(1) + job.hosts(2)
         resize = job.resize(job.trainer(1).kill)
@@ -152,6 +154,50 @@ def test_a_backend_started_before_main_is_refused_with_its_line(launch, tmp_path
     message = launch(slices=(1, 1), command=["python", str(script)], maxRestarts=0).failure().message
     assert "started a JAX backend before main()" in message
     assert 'early.py", line 2' in message
+
+
+def test_too_little_memory_for_the_snapshots_is_found_before_step_0(launch):
+    job = launch(slices=(1, 1), container={"resources": {"limits": {"memory": "1Ki"}}})
+    assert "set spec.snapshot.copies to 1" in job.failure().message
+    assert not job.steps()
+
+
+SLOW_LEADER = """
+import pathlib, sys, time, jax.numpy as jnp, reslice
+
+class SlowToSave:
+    def __init__(self, run): self.run = run
+    def set_state(self, state): pass
+    def get_state(self): time.sleep(600 * (self.run.is_leader and self.run.step == 5))
+
+@reslice.elastic
+def main(run):
+    state, evaluated = run.restore(lambda: jnp.zeros(())), pathlib.Path(sys.argv[1]).exists()
+    run.track("slow", SlowToSave(run))
+    step = run.jit(lambda state, batch: state + batch.sum())
+    for batch in run.batches([1.0], global_batch=2, steps=10):
+        state = step(state, batch)
+        run.commit(state)
+        if not evaluated:
+            with run.phase("eval", timeout=3):
+                pathlib.Path(sys.argv[1]).touch()
+                time.sleep(600)
+main()
+"""
+
+
+def test_an_evaluation_and_the_leaders_slow_save_outlast_the_step_deadline_on_every_rank(launch, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_LEADER)
+    job = launch(
+        slices=(2, 2),
+        command=["python", str(tmp_path / "slow.py"), str(tmp_path / "evaluated")],
+        checkpoint={"everySteps": 5},
+        timeouts={"stepSeconds": 2, "saveSeconds": 4},
+        maxRestarts=1,
+    )
+    status = job.failure()
+    assert "run.phase('eval') took more than 3 s" in status.resizes[0].detail
+    assert "save phase took more than 4 s" in status.message
 
 
 def test_signals_output_and_the_exit_code_pass_through_the_agent(launch, tmp_path):

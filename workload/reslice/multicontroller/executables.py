@@ -53,12 +53,8 @@ def key_of(lowered: Lowered, mesh: Mesh, options: Any) -> str | None:
 class Executables:
     def __init__(self, release: Release, board: BoardClient, stores: Sequence[Address]) -> None:
         """`stores` are agents in different slices, so that no one loss takes every copy."""
-        self._agent, self._directive, self._board, self._stores = (
-            release.agent,
-            release.directive,
-            board,
-            stores,
-        )
+        self._agent, self._directive = release.agent, release.directive
+        self._board, self._stores = board, stores
 
     def _dial(self, address: Address) -> Wire:
         return Wire.dial(address, self._directive.secret, self._directive.deadlines.heartbeat)
@@ -79,18 +75,17 @@ class Executables:
     def load(self, key: str | None, lowered: Lowered) -> tuple[Compiled, bytes] | None:
         """For all ranks to call together. They all get an executable, or all get None."""
 
-        def pick(votes: list[list[Any]]) -> list[Any] | None:
-            same_program = key is not None and all(vote[0] == key for vote in votes)
-            return next((vote[1:] for vote in votes if vote[1] and same_program), None)
+        def pick(votes: list[dict[str, Any]]) -> dict[str, Any] | None:
+            same_program = key is not None and all(vote["key"] == key for vote in votes)
+            return next((vote for vote in votes if vote["digest"] and same_program), None)
 
         own = self._digest(key)
-        picked = self._board.agree("executable", [key, own, self._agent.model_dump()], pick)
+        picked = self._board.agree("executable", {"key": key, "digest": own, "agent": self._agent.model_dump()}, pick)
         if key is None or picked is None:
             return None
-        digest, holder = picked
-        loaded = None
+        digest, loaded = picked["digest"], None
         try:
-            executable = self._fetch(self._agent if own == digest else Address(**holder), key, digest)
+            executable = self._fetch(self._agent if own == digest else Address(**picked["agent"]), key, digest)
             compiled = serialize_executable.deserialize_and_load(
                 executable, lowered.in_tree, lowered.out_tree, execution_devices=jax.devices()
             )

@@ -1,0 +1,34 @@
+"""What `reslice drill` does before and between its requests."""
+
+import asyncio
+from unittest import mock
+
+import pytest
+
+from reslice_cli import CliError
+from reslice_cli.cluster import Cluster
+from reslice_cli.drill import pick_victim
+from reslice_cli.job import TrainingJob
+from reslice_operator.kube.client import ApiError
+from tests.support.manifests import manifest
+from tests.support.model import Toy
+
+
+def test_a_drill_is_refused_if_the_batch_divides_over_no_smaller_size():
+    toy = Toy().start()
+    assert pick_victim(TrainingJob({}, toy.spec, toy.status), None, below_min=False).index == 2
+    odd = TrainingJob(manifest(), toy.spec, toy.status.noting(divides=9))
+    with pytest.raises(CliError, match="would leave 2 of the 3 slices"):
+        pick_victim(odd, None, below_min=False)
+
+
+def test_once_the_api_server_has_answered_a_read_outlasts_its_restart_but_a_deletion_is_not_repeated():
+    away = ApiError(0, "connection refused")
+    kube = mock.Mock(request=mock.AsyncMock(side_effect=[away, {"n": 1}, away, {"n": 2}, away]))
+    with asyncio.Runner() as runner:
+        cluster = Cluster("default", kube, runner)
+        with pytest.raises(CliError, match="connection refused"):
+            cluster.request("GET", "/")
+        assert [cluster.request("GET", "/")["n"] for _ in range(2)] == [1, 2]
+        with pytest.raises(CliError, match="connection refused"):
+            cluster.request("DELETE", "/")

@@ -1,0 +1,49 @@
+"""What the ranks of one epoch agree on."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from reslice.multicontroller.board import DRAIN, BoardClient
+from reslice.multicontroller.joining import megascale_environment
+from reslice.multicontroller.stopping import StopAgreement
+from reslice.multicontroller.wire import PeerError
+from reslice.protocol import Address, Directive
+
+
+def directive(server, rank, ranks, epoch=1):
+    return Directive(epoch=epoch, secret="secret", leader=server.address, rank=rank, slices=tuple(range(ranks)))
+
+
+def test_all_ranks_stop_at_one_step_however_far_apart_they_are(serve):
+    server = serve()
+    boards = [BoardClient(directive(server, rank, 3)) for rank in range(3)]
+    agreements = [StopAgreement(board) for board in boards]
+    assert not any(agreement.reached(step) for agreement, step in zip(agreements, (5, 7, 6), strict=True))
+    boards[1].raise_flags(DRAIN)
+
+    def loop(agreement, step):
+        while not agreement.reached(step := step + 1):
+            pass
+        return step
+
+    with ThreadPoolExecutor(3) as threads:
+        assert len(set(threads.map(loop, agreements, (5, 7, 6)))) == 1
+
+
+def test_the_board_refuses_an_old_epoch_and_releases_whoever_waits_on_it(serve):
+    server = serve()
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(BoardClient(directive(server, 1, 2)).agree, "topic", None, len)
+        server.board.advance(2)
+        with pytest.raises(PeerError, match="epoch 1 is over"):
+            waiting.result()
+
+
+def test_slices_are_renumbered_for_libtpu_without_gaps():
+    leader = Address(host="192.0.2.7", port=1)
+    assert megascale_environment(Directive(epoch=4, slices=(1, 3), hosts_per_slice=4, rank=5, leader=leader)) == {
+        "MEGASCALE_NUM_SLICES": "2",
+        "MEGASCALE_SLICE_ID": "1",
+        "MEGASCALE_COORDINATOR_ADDRESS": "192.0.2.7",
+    }
