@@ -1,25 +1,28 @@
-"""Runs Python's full garbage collection when the heap has grown, and not merely because it has turned over.
+"""Schedules Python's garbage collection, whose own schedule suits thousands of long polls badly.
 
-Python starts one after enough objects have survived the young generations. Every long poll does survive them, so
-with thousands of pods it would stop the operator every few seconds, for a walk of the heap that finds nothing.
+Python collects the young generations when allocations outnumber deallocations. Polls replace each other, so a second's
+worth would pile up for one long pause; they are collected by the clock instead. Python collects everything once enough
+objects have survived that. Every poll does, so that is done only when the heap has really grown.
 """
 
 import asyncio
 import gc
 import sys
 
-_NEVER = 2**30
+_YOUNG_SECONDS = 0.1
+_YOUNG_ROUNDS = 50
 _GROWTH = 1.25
-_CHECK_SECONDS = 5.0
 
 
-async def collect_as_heap_grows() -> None:
+async def collect_garbage() -> None:
     gc.freeze()  # The imported modules.
-    gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
+    gc.disable()
     least = sys.getallocatedblocks()
     while True:
-        await asyncio.sleep(_CHECK_SECONDS)
-        if sys.getallocatedblocks() > _GROWTH * least:
+        for _ in range(_YOUNG_ROUNDS):
+            await asyncio.sleep(_YOUNG_SECONDS)
+            gc.collect(1)
+        if (blocks := sys.getallocatedblocks()) > _GROWTH * least:
             gc.collect()
             least = sys.getallocatedblocks()
-        least = min(least, sys.getallocatedblocks())
+        least = min(least, blocks)

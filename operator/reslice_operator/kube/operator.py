@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import kopf
 
-from reslice_operator.garbage import collect_as_heap_grows
+from reslice_operator.garbage import collect_garbage
 from reslice_operator.kube.cache import WATCHED, Cache
 from reslice_operator.kube.client import JOBSETS, ApiError, Kube, Resource
 from reslice_operator.kube.manager import Manager
@@ -72,7 +72,7 @@ async def run(settings: Settings) -> None:
         )
 
     async with AsyncExitStack() as stack:
-        stack.callback(asyncio.create_task(collect_as_heap_grows()).cancel)
+        stack.callback(asyncio.create_task(collect_garbage()).cancel)
         stack.push_async_callback(kube.close)
         await stack.enter_async_context(listening(kube, manager, settings))
         await _await_jobset(kube)
