@@ -1,5 +1,6 @@
 """Kubernetes' own signals, on a running job with a hot spare."""
 
+import itertools
 import signal
 
 import psutil
@@ -91,5 +92,8 @@ def test_growth_and_a_warning_in_the_middle_of_constant_saving_lose_no_step(laun
     job.training(2)
     job.resize(lambda: delete(job, job.hosts(0)[0]))
     job.training(2)
-    assert [(resize.to, resize.steps_lost) for resize in job.finish().resizes] == [(1, 0), (2, 0)]
+    assert job.finish().steps_lost == 0
+    steps = job.steps()
+    assert [size for size, _ in itertools.groupby(entry["slices"] for entry in steps)] == [2, 1, 2]
+    assert [entry["step"] for entry in steps] == list(range(1, len(steps) + 1))
     assert not job.events("CheckpointFailed")
