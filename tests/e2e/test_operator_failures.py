@@ -41,7 +41,9 @@ class TestOneJobThroughItAll:
     @pytest.fixture(scope="class")
     @classmethod
     def shared(cls, launch_shared, sandbox):
-        yield launch_shared(slices=(1, 2), timeouts={"heartbeatSeconds": 4}, checkpoint={"everySteps": 50})
+        yield launch_shared(
+            slices=(1, 2), timeouts={"heartbeatSeconds": 4}, checkpoint={"everySteps": 20}, options={"pace": 0.1}
+        )
         before = sandbox.ready_operators()
         sandbox.install_chart()
         await_operators(sandbox, 1, other_than=before if len(before) > 1 else ())

@@ -13,13 +13,17 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import reslice
+from reslice.multicontroller.child import is_child
+
+if os.environ.get("RESLICE_RUNTIME") == "MultiController" and not is_child():
+    reslice.elastic(lambda run: None)()  # An agent needs nothing below, and imports are most of the tests' time.
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-
-import reslice
 
 ROWS, WIDTH = 101, 12
 
