@@ -154,7 +154,7 @@ def assert_levels_off(samples):
     for name in samples[0]:
         middle, late = (max(sample[name] for sample in part) for part in (samples[:-third], samples[-third:]))
         print(f"  {name}: at most {middle} in the first two thirds, {late} in the last")
-        assert late <= 1.15 * middle + 6, f"{name} keeps growing"
+        assert late <= 1.15 * middle + 6, f"{name} keeps growing: {[sample[name] for sample in samples]}"
 
 
 def soak(runtime, count, seed, directory):
