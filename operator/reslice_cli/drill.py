@@ -8,6 +8,7 @@ from reslice_cli.cluster import Cluster
 from reslice_cli.job import TrainingJob
 from reslice_operator.api import JOB_UID_LABEL
 from reslice_operator.api.status import Resize, Slice
+from reslice_operator.api.wording import counted
 from reslice_operator.kube.client import PODS
 from reslice_operator.plan.membership import allowed_sizes
 
@@ -66,4 +67,5 @@ def _judge(job: TrainingJob, resize: Resize, warned: bool) -> Verdict:
     if resize.steps_lost is None:
         return Verdict(True, "the operator dropped the slice; a selfManaged script does not report the cost", resize)
     allowed = 0 if warned else 2 * job.spec.snapshot.every_steps  # One interval, and the copy in flight.
-    return Verdict(resize.steps_lost <= allowed, f"{resize.steps_lost} steps lost, of {allowed} allowed", resize)
+    reason = f"{counted(resize.steps_lost, 'step')} lost, of {allowed} allowed"
+    return Verdict(resize.steps_lost <= allowed, reason, resize)

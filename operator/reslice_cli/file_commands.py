@@ -10,6 +10,7 @@ import yaml
 from reslice_cli import files, manifest, rendering
 from reslice_cli.options import Namespace, Output, inherited, wants_json
 from reslice_cli.output import err, out, plain, print_json
+from reslice_operator.api.wording import counted
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON; - for standard input.")]
 
@@ -30,9 +31,9 @@ def validate(context: typer.Context, file: File, namespace: Namespace = None, ou
         _print_problems(file, jobs)
         for job in jobs:
             if spec := job.spec:
-                slices, hosts = spec.slices, spec.slices.total * spec.shape.hosts
-                size = f"{slices.min} to {slices.max} slices of {spec.accelerator}, {slices.spares} spares"
-                out.print(f"{job.name} is valid: {spec.runtime}, {size}, {hosts} hosts in all", soft_wrap=True)
+                slices, hosts = spec.slices, counted(spec.slices.total * spec.shape.hosts, "host")
+                size = f"{slices.min} to {slices.max} slices of {spec.accelerator}, {counted(slices.spares, 'spare')}"
+                out.print(f"{job.name} is valid: {spec.runtime}, {size}, {hosts} in all", soft_wrap=True)
     raise typer.Exit(0 if valid else 1)
 
 

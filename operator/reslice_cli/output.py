@@ -29,6 +29,7 @@ def table(*headers: str, title: str | None = None) -> Table:
         title=title,
         title_justify="left",
         title_style="bold",
+        collapse_padding=True,
         pad_edge=False,
         show_edge=False,
     )

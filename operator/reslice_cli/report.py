@@ -9,6 +9,7 @@ from reslice_cli.job import TrainingJob
 from reslice_cli.output import duration
 from reslice_operator.api.model import parse_time
 from reslice_operator.api.status import Status
+from reslice_operator.api.wording import counted
 from reslice_operator.plan.summary import MOST_TRANSITIONS
 
 _PAGES = jinja2.Environment(
@@ -57,6 +58,7 @@ def page(job: TrainingJob) -> str:
     return _PAGES.get_template("report.html.j2").render(
         job=job,
         status=status,
+        counted=counted,
         duration=duration,
         lanes=lanes,
         states=sorted({span.state for lane in lanes.values() for span in lane}),

@@ -73,7 +73,8 @@ def ca_bundle(config: Config) -> str:
 
 
 def kubeconfig(config: Config, token: str, namespace: str = "default") -> str:
-    cluster = {"server": config.server, "certificate-authority-data": ca_bundle(config)}
+    # A path, since the Python client copies inline data to a temporary file, which a killed process leaves behind.
+    cluster = {"server": config.server, "certificate-authority": str(config.pki("ca.crt"))}
     context = {"cluster": "sandbox", "user": "sandbox", "namespace": namespace}
     return json.dumps(
         {

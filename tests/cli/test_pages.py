@@ -7,6 +7,7 @@ from rich.console import Console
 
 from reslice_cli import report, status
 from reslice_cli.job import TrainingJob
+from reslice_operator.api.status import ResizeSeconds
 from tests.support.manifests import manifest
 from tests.support.model import Toy
 
@@ -26,8 +27,8 @@ def hurt_by(text):
     return job_with(status=toy.status.but(message=text).to_json())
 
 
-def shown(view):
-    console = Console(file=io.StringIO(), markup=False, width=200)
+def shown(view, width=200):
+    console = Console(file=io.StringIO(), markup=False, width=width)
     console.print(view)
     return console.file.getvalue()
 
@@ -48,6 +49,13 @@ def test_the_report_keeps_text_as_text_and_fetches_nothing():
 def test_status_keeps_text_as_text():
     for view in (status.detail(hurt_by(NASTY)), status.overview([hurt_by(NASTY)])):
         assert r"[red]{{ 7 * 7 }}[/bold] \x1b[2J" in shown(view)
+
+
+def test_no_word_of_a_resize_is_broken_at_80_columns():
+    seconds = ResizeSeconds(total=3, detect=1, swap=1, resume=1)
+    widest = {"step": 100_000, "cause": "NonFiniteLoss", "restored_from": "checkpoint", "seconds": seconds}
+    resize = hurt_by("").status.resizes[0].but(**widest)
+    assert re.search("100000 .* NonFiniteLoss +checkpoint", shown(status.resize_table([resize]), width=80))
 
 
 def test_a_job_that_no_operator_has_seen_says_so():

@@ -44,12 +44,8 @@ class Keeper:
             self._snapshot_step = None if source == "checkpoint" else frozen.step
             self._world.measured(self._transfer("load", frozen.step, started))
             if self._world.is_leader:
-                log.info(
-                    "resuming at step %d from a %s, on %d slices",
-                    frozen.step,
-                    source,
-                    len(self._world.slices),
-                )
+                size = len(self._world.slices)
+                log.info("resuming at step %d from a %s, on %d slice%s", frozen.step, source, size, "s" * (size > 1))
         return found
 
     def _find(self, ceiling: int | None, checkpoint_step: int) -> tuple[Frozen, Source] | None:

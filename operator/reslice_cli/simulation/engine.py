@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from reslice_cli.simulation.failures import Failures
+from reslice_operator.api.wording import counted
 from reslice_operator.plan.membership import Candidate, allowed_sizes, choose
 
 
@@ -127,7 +128,7 @@ def simulate(policy: Policy, failures: Failures, costs: Costs) -> Result:
 
 def policies(slices: int, minimum: int, most_spares: int) -> list[Policy]:
     """Waiting and shrinking are the two policies with no spares."""
-    spares = [(count, f"{count} spare{'s' * (count > 1)}") for count in range(1, most_spares + 1)]
+    spares = [(count, counted(count, "spare")) for count in range(1, most_spares + 1)]
     fixed = [
         Policy("restart from checkpoint", slices, slices, snapshots=False),
         Policy("wait for a replacement", slices, slices),

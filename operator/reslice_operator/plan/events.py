@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from reslice.protocol import Notice
 from reslice_operator.api.status import Resize, Status
+from reslice_operator.api.wording import counted
 from reslice_operator.plan.situation import Situation
 
 _MOST_NOTICES = 32
@@ -55,7 +56,7 @@ def between(before: Status, after: Status) -> Iterator[Event]:
     if after.resize_count > before.resize_count:
         yield Event("Resized", f"{_cost(after.resizes[-1])}; goodput {after.goodput.by_time:.1%}")
     if after.epoch > before.epoch and after.active_slices:
-        yield Event("NewEpoch", f"epoch {after.epoch} has {after.active_slices} slices")
+        yield Event("NewEpoch", f"epoch {after.epoch} has {counted(after.active_slices, 'slice')}")
     if after.checkpoint and after.checkpoint != before.checkpoint:
         saved = after.checkpoint
         size = f"{saved.gigabytes:.3g} GB at {saved.gigabytes_per_second:.3g} GB/s"
@@ -76,5 +77,5 @@ def _cost(resize: Resize) -> str:
         return text
     return (
         f"{text} in {resize.seconds.total:.2f} s, from {resize.restored_from or 'the start'}"
-        f" at step {resize.step}, {resize.steps_lost} steps lost"
+        f" at step {resize.step}, {counted(resize.steps_lost or 0, 'step')} lost"
     )

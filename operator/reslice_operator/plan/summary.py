@@ -3,6 +3,7 @@
 from typing import Literal
 
 from reslice_operator.api.status import Condition, Phase, Slice, SliceState, Status, Transition
+from reslice_operator.api.wording import counted
 from reslice_operator.plan.epochs import reason_to_stop
 from reslice_operator.plan.fleet import holds_only_copy
 from reslice_operator.plan.situation import Situation
@@ -79,7 +80,7 @@ def _phase(situation: Situation, status: Status) -> tuple[Phase, str]:
             return "Running", f"training on {size} of {situation.spec.slices.max} slices"
         if control.resize:
             return "Resizing", f"{control.resize.from_} to {size} slices; {control.resize.detail}"
-        return "Pending", f"starting on {size} slices"
+        return "Pending", f"starting on {counted(size, 'slice')}"
 
     if not situation.sizes(status):
         return "Waiting", f"no size that spec.slices allows divides {control.divides}, as the batch requires"
