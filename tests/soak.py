@@ -5,6 +5,7 @@ import collections
 import os
 import random
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -150,11 +151,13 @@ def usage(job):
 
 
 def assert_levels_off(samples):
+    """By medians: a sample that falls inside a save sees the dozen descriptors that Orbax has open just then."""
     third = max(1, len(samples) // 3)
     for name in samples[0]:
-        middle, late = (max(sample[name] for sample in part) for part in (samples[:-third], samples[-third:]))
-        print(f"  {name}: at most {middle} in the first two thirds, {late} in the last")
-        assert late <= 1.15 * middle + 6, f"{name} keeps growing: {[sample[name] for sample in samples]}"
+        series = [sample[name] for sample in samples]
+        early, late = statistics.median_high(series[:-third]), statistics.median_high(series[-third:])
+        print(f"  {name}: {early} in the first two thirds, {late} in the last, at most {max(series)}")
+        assert late <= 1.15 * early + 6, f"{name} keeps growing: {series}"
 
 
 def soak(runtime, count, seed, directory):
