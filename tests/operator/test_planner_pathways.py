@@ -1,5 +1,6 @@
 """The Pathways head's own ways of going wrong."""
 
+from reslice._progress import Progress
 from reslice.protocol import Fault, Report, Resumed
 from reslice_operator.api.status import Status
 from reslice_operator.plan.observed import Exit, Heard, Job, JobSet, Node, Observed, Pod
@@ -12,7 +13,7 @@ class Cluster:
     """A running job with a head and two workers, whose pods each test changes."""
 
     def __init__(self, **changes):
-        self.spec = spec(runtime="Pathways", slices={"min": 2, "max": 2}, **changes)
+        self.spec = spec(**{"runtime": "Pathways", "slices": {"min": 2, "max": 2}} | changes)
         self.now, self.status, self.report, self.changes = START, Status(), {"ready": True}, {}
         self.name = plan(self.spec, Observed("job", "uid"), self.status, self.now).status.control.head.job_set
         self.run(), self.run()
@@ -63,3 +64,15 @@ def test_a_job_that_waits_long_for_unresponsive_slices_starts_again_from_its_che
     assert (cluster.run(800, epoch=2).phase, cluster.relaunched) == ("Waiting", False)
     cluster.run(200)
     assert cluster.relaunched
+
+
+def test_steps_that_the_head_took_while_the_operator_was_away_are_not_counted_as_lost():
+    cluster = Cluster(slices={"min": 1, "max": 2})
+    cluster.changes["worker-1"] = {"exit": Exit(137), "running": False}
+    recovery = Resumed(step=20, source="snapshot", reached=22, downtime=3)
+    epoch = cluster.run(step=60, resumed=recovery).epoch
+    head = Progress("uid", lambda: None)
+    head.announce(resumed=recovery)
+    head.adopt(epoch, resized=True)
+    (resize,) = cluster.run(epoch=epoch, resumed=head.current.resumed).resizes
+    assert (resize.to, resize.step, resize.steps_lost) == (1, 20, 2)

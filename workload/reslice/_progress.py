@@ -78,9 +78,10 @@ class Progress:
         """The loop is running on the right slices already. `resized` if it got there ahead of the operator."""
         with self._lock:
             resumed = self.current.resumed
-            if resumed and not resized:
-                step = self.current.step or 0
-                resumed = Resumed(step=step, source=None, downtime=0)
+            if resumed and resized:
+                resumed = resumed.model_copy(update={"ahead": True})
+            elif resumed:
+                resumed = Resumed(step=self.current.step or 0, source=None, downtime=0)
             self.announce(epoch=epoch, resumed=resumed)
 
     def apply(self, event: events.Event) -> None:

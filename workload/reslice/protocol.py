@@ -67,6 +67,8 @@ class Resumed(Message):
     """From that step to the first of this epoch. Unknown to a host that has just joined."""
     detect: Seconds = 0
     resume: Seconds = 0
+    ahead: bool = False
+    """A Pathways head recovered before the operator knew of the loss, and has trained on since."""
 
 
 class Transfer(Message):

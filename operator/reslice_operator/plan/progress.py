@@ -88,9 +88,10 @@ def _cost(resize: Resize, reports: Sequence[Resumed], now: float) -> Resize:
     total = now - resize.time if witness.downtime is None else witness.downtime
     detect, resume = round(min(witness.detect, total), 3), round(witness.resume, 3)
     swap = round(max(0.0, total - detect - resume), 3)
+    reached = max(0 if witness.ahead else resize.step, *(report.reached for report in reports))
     return resize.but(
         step=step,
         restored_from="checkpoint" if any(r.source == "checkpoint" for r in reports) else reports[0].source,
-        steps_lost=max(0, resize.step - step, *(report.reached - step for report in reports)),
+        steps_lost=max(0, reached - step),
         seconds=ResizeSeconds(total=round(detect + swap + resume, 3), detect=detect, swap=swap, resume=resume),
     )
