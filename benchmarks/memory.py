@@ -14,6 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import psutil
 
+from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
 from reslice._layout import Frozen, Layout
 from reslice._mesh import build_mesh
@@ -98,7 +99,7 @@ def _transfer() -> Row:
     )
 
 
-def measure() -> Iterator[Row]:
+def _rows() -> Iterator[Row]:
     host = Host(SIZE, LEAVES)
     jax.block_until_ready(host.state)
     before = psutil.Process().memory_info().rss
@@ -136,3 +137,7 @@ def measure() -> Iterator[Row]:
     )
     host.close()
     yield _transfer()
+
+
+def measure() -> Iterator[Row]:
+    yield from as_in_a_new_trainer(_rows)

@@ -4,6 +4,7 @@ import os
 import tracemalloc
 from collections.abc import Callable, Iterator
 
+from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
 from benchmarks.memory import Host
 from reslice_operator.plan.planner import plan
@@ -38,7 +39,7 @@ def _memory(case: Case) -> int:
     return peak + case[1]
 
 
-def measure() -> Iterator[Row]:
+def _rows() -> Iterator[Row]:
     for what, build in {
         "the state (100 MB to 1 GB)": lambda scale: _state(scale * 10**8, 8),
         "the leaves (200 to 2,000)": lambda scale: _state(scale * 200 * 4096, scale * 200),
@@ -49,3 +50,7 @@ def measure() -> Iterator[Row]:
         yield Row(f"Time for 10× {what}", f"{less * 1e3:.1f} to {more * 1e3:.1f} ms", more / less, at_most=12)
         less, more = _memory(small), _memory(large)
         yield Row(f"Memory for 10× {what}", f"{less / 1e6:.2f} to {more / 1e6:.2f} MB", more / less, at_most=12)
+
+
+def measure() -> Iterator[Row]:
+    yield from as_in_a_new_trainer(_rows)
