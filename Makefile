@@ -22,7 +22,7 @@ demo: install
 	$(BIN)/reslice demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadscope
+	$(BIN)/pytest --numprocesses 2 --dist loadscope --no-loadscope-reorder
 
 # The only target that needs Go.
 test-upstream: install $(UPSTREAM)/jobset $(UPSTREAM)/kueue

@@ -78,6 +78,7 @@ def test_every_second_of_a_crash_is_accounted_for():
         "downtime": 6.5,
         "detect": 3,
         "resume": 3,
+        "ahead": False,
     }
 
 

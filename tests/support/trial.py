@@ -204,7 +204,9 @@ class Trial(JobHandle):
         """Every step that was ever taken, replays included, is the step of a run that nothing interrupted."""
         taken = [entry for entry in self.steps() if not np.isnan(entry["loss"])]
         plain = uninterrupted(self.options, max(entry["step"] for entry in taken))
-        assert {entry["step"] for entry in taken} == {entry["step"] for entry in plain}
+        # A leader that is killed between a step and its record leaves a gap. The next step's `uses` accounts for it.
+        unrecorded = {after["step"] - 1 for before, after in itertools.pairwise(taken) if before["pid"] != after["pid"]}
+        assert {entry["step"] for entry in plain} <= {entry["step"] for entry in taken} | unrecorded
         for entry in taken:
             expected, step = plain[entry["step"] - 1], entry["step"]
             for name in ("rows", "rate", "key", "stateKey", "half", "uses"):
