@@ -81,10 +81,10 @@ def test_a_checkpoint_of_format_1_as_first_released_still_opens(tmp_path):
 
 
 def flip_a_bit(step):
-    largest = max((path for path in step.rglob("d/*")), key=lambda path: path.stat().st_size)
-    data = bytearray(largest.read_bytes())
-    data[data.index(NOISE[2000:2002].tobytes())] ^= 1
-    largest.write_bytes(data)
+    """Which data file a chunk lands in differs from save to save."""
+    noise = NOISE[2000:2002].tobytes()
+    [path] = [path for path in step.rglob("d/*") if noise in path.read_bytes()]
+    path.write_bytes(path.read_bytes().replace(noise, bytes([noise[0] ^ 1]) + noise[1:]))
 
 
 DAMAGE = {
