@@ -1,7 +1,5 @@
 """The agent's child. It waits as a standby with its imports done, then runs `main` for one epoch."""
 
-import gc
-import importlib
 import os
 import re
 import socket
@@ -26,6 +24,7 @@ from reslice.multicontroller.joining import join
 from reslice.multicontroller.slots import Slot
 from reslice.multicontroller.snapshots import SlotSnapshots
 from reslice.multicontroller.stopping import StopAgreement
+from reslice.multicontroller.warm_up import warm_up
 from reslice.multicontroller.wire import PeerError
 from reslice.protocol import Fault
 
@@ -100,15 +99,6 @@ def _await_agent() -> NoReturn:
         threading.Event().wait()
 
 
-def _warm_up(script: Script) -> None:
-    """All that a recovery would otherwise wait for, and that needs no backend."""
-    if script.settings.checkpoint_directory:
-        importlib.import_module("reslice._checkpoints.checkpoints")
-    with suppress(Exception):  # It imports MLIR's dialects, and is no stable interface.
-        importlib.import_module("jax.interpreters.mlir").make_ir_context()
-    gc.freeze()  # A full collection over the imported modules would stall some step.
-
-
 def train(script: Script) -> Any:
     descriptors = os.environ[DESCRIPTORS]
     if not descriptors:
@@ -116,7 +106,7 @@ def train(script: Script) -> Any:
     os.environ[DESCRIPTORS] = ""
     first, *others = map(int, descriptors.split(","))
     link, slots = AgentLink(first), [Slot(descriptor) for descriptor in others]
-    _warm_up(script)
+    warm_up(script.settings)
     release = link.stand_by()
     try:
         world = TrainerWorld(script, link, release, slots)
