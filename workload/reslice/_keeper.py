@@ -97,9 +97,9 @@ class Keeper:
     def keep(self, step: int, state: Any, complete: Callable[[Extras], Extras], *, checkpoint: bool) -> None:
         """Snapshots the step, and starts its checkpoint if asked. What is kept already is not kept again."""
         snapshots = self._snapshots if self._snapshot_step != step else None
-        checkpoints = (
-            self.checkpoints if checkpoint and self.checkpoints and not self.checkpoints.has_saved(step) else None
-        )
+        checkpoints = self.checkpoints if checkpoint else None
+        if checkpoints and checkpoints.await_save_of(step):
+            checkpoints = None
         if not (snapshots or checkpoints):
             return
         self._watch_static_data(state)

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ from reslice._settings import Settings
 from reslice._world import World
 from reslice.protocol import Transfer
 
+T = TypeVar("T")
 _PAUSES = (0, 1, 4, 15, 40, 60)
 _TRANSIENT = re.compile(
     r"UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|PERMISSION_DENIED|(Timeout|Connection\w*|Permission|Refresh|Http)Error"
@@ -95,12 +97,14 @@ class Checkpoints:
     def load(self, *, newer_than: int | None, ceiling: int | None) -> Frozen | None:
         def candidates(_: object) -> list[int]:
             self._claim.result()  # After this, no older epoch changes the directory.
-            steps = self._list_patiently()
+            listing = f"list the checkpoints in {self._store.root}"
+            if isinstance(steps := self._patiently(listing, self._steps), str):
+                raise ResliceError(f"cannot {listing}: {steps}")
             return [s for s in steps if (newer_than is None or s > newer_than) and (ceiling is None or s <= ceiling)]
 
         problems = []
         for step in self._world.agree("checkpoints", None, candidates):
-            result = self._read_patiently(step)
+            result = self._patiently(f"read {self._store.path(step)}", partial(self._read, step))
             if isinstance(result, Frozen):
                 return result
             self._damaged.add(step)
@@ -110,25 +114,19 @@ class Checkpoints:
             raise ResliceError("\n".join([*problems, _NONE_READABLE]))
         return None
 
-    def _list_patiently(self) -> list[int]:
+    def _steps(self) -> list[int] | str:
         steps: list[int] = []
-        for pause in _PAUSES:
-            time.sleep(pause)
-            if (problem := _failure(lambda: steps.extend(self._store.steps()))) is None:
-                return steps
-            if not _TRANSIENT.search(problem):
-                break
-        raise ResliceError(f"cannot list the checkpoints in {self._store.root}: {problem}")
+        return _failure(lambda: steps.extend(self._store.steps())) or steps
 
-    def _read_patiently(self, step: int) -> Frozen | str:
-        """A store that is away is not a damaged checkpoint, and no reason to rewind further."""
+    def _patiently(self, what: str, attempt: Callable[[], T | str]) -> T | str:
+        """`attempt` returns a result or a problem. A store that is away is not damaged, and no reason to rewind."""
         for pause in _PAUSES:
             time.sleep(pause)
-            result = self._read(step)
-            if isinstance(result, Frozen) or not _TRANSIENT.search(result):
+            result = attempt()
+            if not (isinstance(result, str) and _TRANSIENT.search(result)):
                 return result
-            self._world.warn("CheckpointUnavailable", f"cannot read {self._store.path(step)} just now: {result}")
-        raise ResliceError(f"cannot read {self._store.path(step)}, which may well be whole: {result}")
+            self._world.warn("CheckpointUnavailable", f"cannot {what} just now: {result}")
+        raise ResliceError(f"cannot {what}, which may well be whole: {result}")
 
     def _read(self, step: int) -> Frozen | str:
         """The checkpoint, or what is wrong with it."""
@@ -162,8 +160,8 @@ class Checkpoints:
                     f" {ours.get(leaf, 'missing')} here. Give this job a checkpoint directory of its own"
                 )
 
-    def has_saved(self, step: int) -> bool:
-        """Waits for that step's save, if it is the one in flight."""
+    def await_save_of(self, step: int) -> bool:
+        """False if the latest save is of another step, or fails."""
         return self._saving is not None and self._saving[0] == step and self.wait() is None
 
     def save(self, frozen: Frozen) -> None:

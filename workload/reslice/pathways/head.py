@@ -62,6 +62,9 @@ class Head:
         self.progress.announce(unresponsive=tuple(sorted(self._prober.slices.keys() - self._prober.answering)))
         return answering
 
+    def is_mesh_whole(self) -> bool:
+        return self.probe(self.mesh) == set(self.mesh)
+
     def _probe_idle_slices(self) -> None:
         while self.progress.current.phase != "returned":
             time.sleep(_PROBE_EVERY)

@@ -35,7 +35,7 @@ class PathwaysWorld(World):
         return bool(directive and directive.save) or (self._head.must_exit and not self._head.channel.dismissed)
 
     def may_be_echo(self, error: BaseException) -> bool:
-        return self._head.probe(self._head.mesh) != set(self._head.mesh)
+        return not self._head.is_mesh_whole()
 
     def pause(self) -> NoReturn:
         self.tell(events.Entered(phase="paused"))
@@ -101,10 +101,9 @@ class _Controller:
 
     def _is_slice_loss(self, error: Exception) -> bool:
         """Judged by whether a member was lost, not by the error's type."""
-        head = self._head
-        if head.progress.current.resumed:
+        if self._head.progress.current.resumed:
             self._unexplained = 0
-        if head.probe(head.mesh) != set(head.mesh):
+        if not self._head.is_mesh_whole():
             return True
         self._unexplained += 1
         data_loss = isinstance(error, jax.errors.JaxRuntimeError) and "DATA_LOSS" in str(error)
