@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Self
+from urllib.request import getproxies
 
 import aiohttp
 from kubernetes.aio import client, config
@@ -49,6 +50,8 @@ class ApiError(Exception):
 
 class Kube:
     def __init__(self, configuration: client.Configuration) -> None:
+        # Otherwise aiohttp looks for a proxy at each request, in a thread that must wait for a busy interpreter.
+        configuration.client_session_kwargs = {"trust_env": bool(getproxies())}
         self.configuration = configuration
         self._api = client.ApiClient(configuration)
 
