@@ -85,8 +85,9 @@ def test_installing_without_jobset_says_so(tmp_path):
         Sandbox.up(Path(tmp_path), slices=0, install_jobset=Sandbox.install_chart)
 
 
-def test_the_certificate_names_the_host_of_a_url_of_your_own():
+def test_the_certificate_is_ecdsa_and_names_the_host_of_a_url_of_your_own():
     (secret,) = [made for made in objects("channel.url=https://ops.example:8443") if made["kind"] == "Secret"]
     certificate = x509.load_pem_x509_certificate(base64.b64decode(secret["data"]["tls.crt"]))
     names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     assert names.get_values_for_type(x509.DNSName) == ["reslice.ops.svc", "ops.example"]
+    assert certificate.public_key().curve.name == "secp256r1"

@@ -3,6 +3,7 @@
 import http.client
 import random
 import signal
+import socket
 import ssl
 import threading
 import time
@@ -16,13 +17,13 @@ from reslice._progress import Progress
 from reslice._settings import Settings
 from reslice.protocol import SYNC_PATH, Answer, Deadlines, Directive, Poll
 
+CONNECT_SECONDS = 2.0
 OPERATOR_PATIENCE = 2.0
 """After SIGTERM or a loss, how long the operator gets to answer before the pod acts by itself."""
 TERMINATED = 128 + signal.SIGTERM
 """The exit code of a pod that leaves because it was told to, which the operator does not count as a crash."""
 
 _LONGEST_PAUSE = 1.0
-_CONNECT_SECONDS = 2.0
 _COMPLAIN_AFTER = 30.0
 _IDLE_SECONDS = 5.0
 
@@ -78,9 +79,14 @@ class Channel:
             self._exchange(connection, None)
 
     def _connection(self) -> http.client.HTTPSConnection:
-        return http.client.HTTPSConnection(
-            urlsplit(self._settings.operator_url).netloc, timeout=_CONNECT_SECONDS, context=self._tls
-        )
+        return http.client.HTTPSConnection(urlsplit(self._settings.operator_url).netloc, context=self._tls)
+
+    def _dial(self, host: str, port: int) -> ssl.SSLSocket:
+        """Quick to give up on a dead address. Giving up on a busy operator would waste its work on the handshake."""
+        with socket.create_connection((host, port), CONNECT_SECONDS) as plain:
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            plain.settimeout(self.deadlines.answer)
+            return self._tls.wrap_socket(plain, server_hostname=host)
 
     def _exchange(self, connection: http.client.HTTPSConnection, seen: str | None) -> Answer | None:
         """Tries until there is an answer, or this pod is dismissed."""
@@ -104,8 +110,8 @@ class Channel:
     def _request(self, connection: http.client.HTTPSConnection, seen: str | None) -> Answer | None:
         report = self.progress.report()
         if connection.sock is None:
-            connection.connect()
-        connection.sock.settimeout(2 * self.deadlines.beat + 1)
+            connection.sock = self._dial(connection.host, connection.port)
+        connection.sock.settimeout(self.deadlines.answer)
         token = self._settings.token_path.read_text().strip()  # The kubelet rotates it.
         body = Poll(report=report, seen=seen).model_dump_json(exclude_none=True).encode()
         connection.request("POST", SYNC_PATH, body, {"Authorization": f"Bearer {token}"})

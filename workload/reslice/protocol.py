@@ -47,6 +47,11 @@ class Deadlines(Message):
         """Seconds between heartbeats: two may go missing before a host counts as silent."""
         return min(5.0, self.heartbeat / 4)
 
+    @property
+    def answer(self) -> float:
+        """How long a pod waits for the operator, which may hold its answer back for a beat."""
+        return 2 * self.beat + 1
+
 
 class Fault(Message):
     """Why a trainer stopped. The operator, who knows whether a member was lost, judges it."""

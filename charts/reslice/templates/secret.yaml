@@ -14,7 +14,8 @@ data:
   {{- else }}
   {{- $ca := genCA "reslice-ca" 3650 }}
   {{- $hosts := list (include "reslice.host" .) (urlParse .Values.channel.url).hostname | compact | uniq }}
-  {{- $certificate := genSignedCert "reslice" .Values.channel.extraIPs $hosts 3650 $ca }}
+  {{- /* After a restart every pod shakes hands at once, which costs the operator far less with ECDSA than with RSA. */}}
+  {{- $certificate := genSignedCertWithKey "reslice" .Values.channel.extraIPs $hosts 3650 $ca (genPrivateKey "ecdsa") }}
   ca.crt: {{ $ca.Cert | b64enc }}
   tls.crt: {{ $certificate.Cert | b64enc }}
   tls.key: {{ $certificate.Key | b64enc }}

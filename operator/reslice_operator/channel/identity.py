@@ -42,7 +42,7 @@ class Authenticator:
         self._review = review
         self._known: dict[bytes, tuple[str | None, float]] = {}
         self._reviews = Throttle(per_second=500, burst=1000)  # Made-up tokens must not flood the API server.
-        self._slots = asyncio.Semaphore(16)
+        self._slots = asyncio.Semaphore(32)  # Enough to keep up with the connections that are accepted.
 
     async def pod_of(self, token: str) -> str | None:
         """The UID of the token's pod; None if the token is not valid, not for us, or not bound to a pod."""

@@ -42,11 +42,12 @@ class Mailbox:
         self._changed = asyncio.Event()
 
     def receive(self, pod: str, report: Report, now: float) -> None:
-        # After a gap in all reports, whoever speaks first must not make the others look silent.
-        if now - self._last_heard > self.deadlines.heartbeat / 2:
+        earlier = self.heard.get(pod)
+        # After a gap in all reports, whoever speaks first must not make the others look silent. Nor must a pod
+        # that has only now got through from an earlier operator: others may be queueing behind it.
+        if now - self._last_heard > self.deadlines.heartbeat / 2 or (earlier is None and report.epoch):
             self.listening_since = now
         self._last_heard = now
-        earlier = self.heard.get(pod)
         if earlier and report.sequence < earlier.report.sequence:
             report = earlier.report
         fault_at = None

@@ -1,5 +1,6 @@
 """The operator's two listeners: the channel over TLS, and probes and metrics in the clear."""
 
+import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,6 +17,11 @@ from reslice_operator.kube.client import TOKEN_REVIEWS, ApiError, Kube
 from reslice_operator.kube.manager import Manager
 from reslice_operator.metrics import JobCollector
 from reslice_operator.settings import Settings
+
+_ACCEPTS_PER_TURN = 8
+"""libuv accepts one connection per descriptor in each turn of the loop, and a busy operator turns slowly."""
+_BACKLOG = 256
+"""Short, or the operator would spend itself on handshakes with pods that have tired of waiting."""
 
 
 async def _review(kube: Kube, token: str) -> Json | None:
@@ -46,21 +52,30 @@ def _monitoring(manager: Manager) -> web.Application:
 
 
 @asynccontextmanager
+async def serving(
+    application: web.Application, address: str, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with socket.create_server((address, port), family=family) as listener:
+            for _ in range(_ACCEPTS_PER_TURN):
+                await web.SockSite(runner, listener.dup(), ssl_context=tls, backlog=_BACKLOG).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
 async def listening(kube: Kube, manager: Manager, settings: Settings) -> AsyncIterator[None]:
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(settings.tls_directory / "tls.crt", settings.tls_directory / "tls.key")
+    tls.num_tickets = 0  # No pod resumes a session.
     channel = Channel(Authenticator(partial(_review, kube)), manager)
-    sites = [
-        (channel.application(), settings.channel_port, tls),
-        (_monitoring(manager), settings.metrics_port, None),
-    ]
-    runners = []
-    try:
-        for application, port, context in sites:
-            runners.append(web.AppRunner(application, access_log=None, shutdown_timeout=0.1))
-            await runners[-1].setup()
-            await web.TCPSite(runners[-1], settings.bind_address, port, ssl_context=context, backlog=4096).start()
+    address = settings.bind_address
+    async with (
+        serving(channel.application(), address, settings.channel_port, tls),
+        serving(_monitoring(manager), address, settings.metrics_port),
+    ):
         yield
-    finally:
-        for runner in runners:
-            await runner.cleanup()
