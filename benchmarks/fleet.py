@@ -7,9 +7,10 @@ import random
 import ssl
 import time
 from collections.abc import Awaitable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-from reslice.protocol import AUDIENCE, SYNC_PATH
+from reslice._channel import CONNECT_SECONDS
+from reslice.protocol import AUDIENCE, SYNC_PATH, Deadlines
 from reslice_operator.api import JOB_UID_LABEL
 from reslice_operator.api.model import Json
 from reslice_operator.kube.client import JOBS, NODES, PODS, TRAINING_JOBS, Kube
@@ -17,6 +18,8 @@ from reslice_sandbox.kubelet.volumes import bound_token
 from reslice_sandbox.sandbox import OPERATOR_NAMESPACE
 
 JOB_COUNT, SLICES, HOSTS, NODE_COUNT = 100, 5, 10, 2000
+_HEARTBEAT = 60  # A beat every 5 s.
+_PATIENCE = Deadlines(heartbeat=_HEARTBEAT).answer
 
 
 async def _eight_at_a_time(work: Iterable[Awaitable[object]]) -> None:
@@ -36,8 +39,13 @@ class Fleet:
         self.epochs: dict[str, dict[int, float]] = {}
         """For each job's UID, when a pod first heard of each epoch."""
         self.heartbeats = 0
-        self.stepping = True
+        self.answered: set[str] = set()
+        self.stepping = self.routed = True
         self._agents: list[asyncio.Task[None]] = []
+
+    @property
+    def epoch_count(self) -> int:
+        return sum(map(len, self.epochs.values()))
 
     async def build(self) -> None:
         kube, ready = self._kube, {"conditions": [{"type": "Ready", "status": "True"}]}
@@ -50,7 +58,7 @@ class Fleet:
             "accelerator": "cpu",
             "hostsPerSlice": HOSTS,
             "slices": {"min": SLICES - 1, "max": SLICES, "settleSeconds": 600},
-            "timeouts": {"heartbeatSeconds": 60},  # A beat every 5 s.
+            "timeouts": {"heartbeatSeconds": _HEARTBEAT},
             "template": {"spec": {"containers": [{"name": "trainer", "image": "none"}]}},
         }
         kind = {"apiVersion": "reslice.dev/v1alpha1", "kind": "ElasticTrainingJob", "spec": spec}
@@ -107,6 +115,15 @@ class Fleet:
         for agent in self._agents:
             agent.cancel()
 
+    async def _dial(self, tls: ssl.SSLContext) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """With the patience of a real pod, and like a Service, which routes only to an operator that is ready."""
+        if not self.routed:
+            raise ConnectionRefusedError
+        async with asyncio.timeout(CONNECT_SECONDS):
+            reader, writer = await asyncio.open_connection(self._operator_ip, 8443)
+        await writer.start_tls(tls, server_hostname="127.0.0.1", ssl_handshake_timeout=_PATIENCE)
+        return reader, writer
+
     async def _agent(self, pod: Json, tls: ssl.SSLContext) -> None:
         """HTTP by hand, since this load shares two cores with the operator."""
         report: Json = {
@@ -119,10 +136,9 @@ class Fleet:
         head = f"POST {SYNC_PATH} HTTP/1.1\r\nHost: operator\r\nAuthorization: Bearer {pod['token']}\r\n"
         seen, status = None, 0
         while status != 410:
-            with suppress(OSError, asyncio.IncompleteReadError):
-                reader, writer = await asyncio.open_connection(
-                    self._operator_ip, 8443, ssl=tls, server_hostname="127.0.0.1"
-                )
+            with suppress(OSError, asyncio.IncompleteReadError), ExitStack() as stack:
+                reader, writer = await self._dial(tls)
+                stack.callback(writer.transport.abort)
                 while True:
                     report["sequence"] += 1
                     if report["epoch"] and self.stepping:
@@ -133,15 +149,16 @@ class Fleet:
                         }
                     body = json.dumps({"report": report, "seen": seen})
                     writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-                    header = await reader.readuntil(b"\r\n\r\n")
+                    async with asyncio.timeout(_PATIENCE):
+                        header = await reader.readuntil(b"\r\n\r\n")
                     text = await reader.readexactly(int(header.partition(b"Content-Length: ")[2].split()[0]))
                     if (status := int(header[9:12])) != 200:
                         break
                     self.heartbeats += 1
+                    self.answered.add(pod["name"])
                     answer = json.loads(text)
                     seen, directive = answer["revision"], answer["directive"]
                     if directive and directive["epoch"] > report["epoch"]:
                         self.epochs.setdefault(pod["job"], {}).setdefault(directive["epoch"], time.time())
                         report |= {"epoch": directive["epoch"], "resumed": {"step": 0}}
-                writer.close()
-            await asyncio.sleep(random.uniform(0.5, 2))
+            await asyncio.sleep(random.uniform(0.5, 1))

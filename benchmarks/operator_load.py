@@ -16,10 +16,11 @@ import uvloop
 
 from benchmarks import jobs
 from benchmarks.figures import Row
-from benchmarks.fleet import JOB_COUNT, Fleet
+from benchmarks.fleet import HOSTS, JOB_COUNT, SLICES, Fleet
+from reslice_operator.api.model import Json
 from reslice_operator.kube.client import Kube
 from reslice_sandbox import processes
-from reslice_sandbox.faults import process_id
+from reslice_sandbox.faults import process_id, signal_pod
 from reslice_sandbox.sandbox import Sandbox, wait_for
 
 _WRITES = ('verb="POST"', 'verb="PUT"', 'verb="PATCH"', 'verb="DELETE"')
@@ -37,6 +38,24 @@ async def _until(condition: Callable[[], object]) -> None:
     async with asyncio.timeout(300):
         while not condition():
             await asyncio.sleep(0.05)
+
+
+def _await_successor(sandbox: Sandbox, operator: Json) -> None:
+    old = process_id(operator)
+    wait_for(lambda: [pod for pod in sandbox.ready_operators() if process_id(pod) != old], "the new operator", 300)
+
+
+async def _restart(sandbox: Sandbox, fleet: Fleet, operator: Json) -> Row:
+    """The pods that are left all knock at once, and none may be taken for silent."""
+    before, killed, fleet.routed = fleet.epoch_count, time.monotonic(), False
+    signal_pod(operator)
+    await asyncio.to_thread(_await_successor, sandbox, operator)
+    ready, fleet.routed = time.monotonic(), True
+    fleet.answered.clear()
+    pods = JOB_COUNT * (SLICES - 1) * HOSTS
+    await _until(lambda: len(fleet.answered) >= pods or fleet.epoch_count > before)
+    how = f"ready after {ready - killed:.0f} s; {pods} pods are back {time.monotonic() - ready:.0f} s later"
+    return Row("Resizes when the operator is killed", how, fleet.epoch_count - before, at_most=0)
 
 
 async def _measure(sandbox: Sandbox, log: Path) -> list[Row]:
@@ -78,10 +97,11 @@ async def _measure(sandbox: Sandbox, log: Path) -> list[Row]:
         for line in Path(f"/proc/{operator.pid}/status").read_text().splitlines()
         if "VmHWM" in line
     )
-    gc.enable()
-    fleet.stop_agents()
     bare.kill()
     bare.wait()
+    gc.enable()
+    restart = await _restart(sandbox, fleet, pod)
+    fleet.stop_agents()
     await kube.close()
 
     theirs = [float(done) - sent[name] for name, done in map(str.split, log.read_text().splitlines())]
@@ -91,6 +111,7 @@ async def _measure(sandbox: Sandbox, log: Path) -> list[Row]:
         Row("Pod event to epoch, over bare kopf", latency, our_p99 / p99, at_most=4),
         Row("The operator's peak memory, MB", load, peak * 1024 / 1e6, at_most=400),
         Row("Writes while nothing changes", "in 20 s of heartbeats", writes, at_most=0),
+        restart,
     ]
 
 
@@ -100,12 +121,9 @@ def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory(prefix="reslice-bench-") as name:
         sandbox = Sandbox.up(Path(name, "sandbox"), slices=0)
         try:
-            old = sandbox.ready_operators()[0]["metadata"]["uid"]
+            (old,) = sandbox.ready_operators()
             sandbox.install_chart({"progressSeconds": 10})  # The chart's default.
-            wait_for(
-                lambda: [pod for pod in sandbox.ready_operators() if pod["metadata"]["uid"] != old],
-                "the operator",
-            )
+            _await_successor(sandbox, old)
             # These would add pods of their own, and condemn nodes that have no kubelet.
             for process in processes.members(sandbox.config.id):
                 if process.name() in ("kube-controller-manager", "kube-scheduler"):
