@@ -6,7 +6,7 @@ UPSTREAM := build/upstream
 JOBSET := sigs.k8s.io/jobset@v0.12.0
 KUEUE := sigs.k8s.io/kueue/cmd/kueue@v0.17.0
 
-.PHONY: install demo test test-upstream lint generate soak bench constraints
+.PHONY: install demo test test-slow test-upstream lint generate soak bench constraints
 
 install: $(INSTALLED)
 
@@ -22,7 +22,10 @@ demo: install
 	$(BIN)/reslice demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadscope --no-loadscope-reorder
+	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadscope --no-loadscope-reorder
+
+test-slow: install
+	$(BIN)/pytest -m slow --numprocesses 2
 
 # The only target that needs Go.
 test-upstream: install $(UPSTREAM)/jobset $(UPSTREAM)/kueue

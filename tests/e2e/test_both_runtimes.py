@@ -48,6 +48,7 @@ def test_a_batch_that_does_not_divide_parks_a_slice_which_then_serves_as_a_spare
     job.assert_same_experiment()
 
 
+@pytest.mark.slow
 def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(launch, sandbox, runtime):
     job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 20, "keep": 2}, options={"exact": True})
     job.until(lambda status: status.checkpoint and status.checkpoint.step >= 40)
@@ -70,6 +71,7 @@ def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(launch
 
 
 @pytest.mark.upstream
+@pytest.mark.slow
 def test_suspending_and_scaling_lose_no_step(launch, sandbox, runtime):
     job = launch(runtime=runtime, slices=(1, 1), room=2, checkpoint={}, ttlSecondsAfterFinished=3600)
     job.training(1)
@@ -95,6 +97,7 @@ def test_with_no_checkpoint_losing_everything_fails_loudly(launch, runtime):
     assert [entry["step"] for entry in job.steps()].count(1) == 1
 
 
+@pytest.mark.slow
 def test_state_that_is_sharded_across_slices_warns_and_comes_back_from_the_checkpoint(launch, runtime):
     job = launch(runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 10}, options={"sharding": "across"})
     job.until(lambda status: status.checkpoint)
@@ -105,6 +108,7 @@ def test_state_that_is_sharded_across_slices_warns_and_comes_back_from_the_check
     job.assert_same_experiment()
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_rolls_back_once_and_fails_if_it_repeats(launch, runtime):
     job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 10, "keep": 100})
     (job.directory / "nan-once").write_text("11")

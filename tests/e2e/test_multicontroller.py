@@ -136,6 +136,7 @@ class TestThreeSlices:
 
 
 @pytest.mark.upstream
+@pytest.mark.slow
 def test_one_host_takes_its_whole_slice_and_fsdp_state_comes_back_from_peers(launch):
     job = launch(slices=(1, 2), hostsPerSlice=2, devicesPerHost=2, options={"sharding": "fsdp"})
     job.training(2)

@@ -61,6 +61,7 @@ def test_a_frozen_worker_is_dropped_and_rejoins_when_it_answers_again(launch):
 
 
 @pytest.mark.upstream
+@pytest.mark.slow
 def test_the_head_resumes_from_a_checkpoint_and_loses_no_step_when_it_is_warned(launch, sandbox):
     job = launch(**PATHWAYS, slices=(1, 2), checkpoint={"everySteps": 20})
     job.until(lambda status: status.checkpoint)
