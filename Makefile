@@ -5,6 +5,8 @@ INSTALLED := $(VENV)/.installed
 UPSTREAM := build/upstream
 JOBSET := sigs.k8s.io/jobset@v0.12.0
 KUEUE := sigs.k8s.io/kueue/cmd/kueue@v0.17.0
+# Inlining and debug information are much of these builds' time, and the tests need neither.
+GO_INSTALL := GOBIN="$(abspath $(UPSTREAM))" go install -gcflags='all=-l -dwarf=false' -ldflags='-s -w'
 
 .PHONY: install demo test test-slow test-upstream lint generate soak bench constraints
 
@@ -32,10 +34,10 @@ test-upstream: install $(UPSTREAM)/jobset $(UPSTREAM)/kueue
 	$(BIN)/pytest --upstream -m upstream --numprocesses 2 --dist loadscope
 
 $(UPSTREAM)/jobset:
-	GOBIN="$(abspath $(UPSTREAM))" go install $(JOBSET)
+	$(GO_INSTALL) $(JOBSET)
 
 $(UPSTREAM)/kueue:
-	GOBIN="$(abspath $(UPSTREAM))" go install $(KUEUE)
+	$(GO_INSTALL) $(KUEUE)
 
 lint: install
 	$(BIN)/ruff check .
