@@ -25,7 +25,6 @@ TERMINATED = 128 + signal.SIGTERM
 
 _LONGEST_PAUSE = 1.0
 _COMPLAIN_AFTER = 30.0
-_IDLE_SECONDS = 5.0
 
 
 class _Refused(Exception):
@@ -43,7 +42,7 @@ class Channel:
         self.progress = Progress(settings.job_uid, self._news.set)
         self._settings, self._changed = settings, changed
         self._tls = ssl.create_default_context(cadata=settings.operator_ca)
-        self._delivered = 0
+        self._delivered = self._polls = 0
         self._delivery = threading.Condition()
 
     @property
@@ -64,15 +63,17 @@ class Channel:
     def _poll(self) -> None:
         connection, seen = self._connection(), None
         while answer := self._exchange(connection, seen):
-            seen, directive = answer.revision, answer.directive
+            seen, directive, self._polls = answer.revision, answer.directive, self._polls + 1
             if directive and not (self.directive and directive.epoch < self.directive.epoch):
                 self.directive = directive
                 self._changed()
 
     def _push(self) -> None:
+        """A new operator that has had news expects heartbeats, while the poll may still hang on the old one."""
         connection = self._connection()
         while not self.dismissed:
-            if not self._news.wait(_IDLE_SECONDS):
+            polls = self._polls
+            if not self._news.wait(self.deadlines.beat) and self._polls > polls:
                 connection.close()  # Each open connection costs the operator 50 KB.
                 self._news.wait()
             self._news.clear()
