@@ -2,7 +2,7 @@
 
 import pytest
 
-from reslice.protocol import Fault, Notice
+from reslice.protocol import Fault, Notice, Resumed
 from reslice_operator.plan.actions import Delete
 from tests.support.model import START, Toy
 
@@ -26,6 +26,18 @@ def test_an_error_is_no_verdict_while_a_member_may_be_dead():
     toy.say(0, fault=BUG), toy.say(2, fault=BUG)
     status = toy.run(20)
     assert (status.phase, status.restarts, status.resizes[0].cause) == ("Running", 0, "SliceLost")
+
+
+def test_a_rollback_is_recorded_although_one_host_is_slow_to_say_that_it_had_started():
+    toy = Toy()
+    toy.run(2, train=False)
+    toy.now += 1
+    toy.say(0, step=10, resumed=Resumed(step=0), fault=Fault(kind="nonfinite", message="nan", step=11))
+    toy.plan()
+    for index in (1, 2):
+        toy.say(index, step=10, resumed=Resumed(step=0))
+    toy.plan()
+    assert [resize.cause for resize in toy.run(2).resizes] == ["NonFiniteLoss"]
 
 
 def test_a_fault_of_an_old_epoch_is_ignored():

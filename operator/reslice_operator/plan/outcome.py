@@ -76,10 +76,10 @@ def judge(situation: Situation, status: Status) -> tuple[Status, Trigger | None]
     pod, fault = found[0]
     if fault.kind == "indivisible":
         return status, Trigger("BatchSize", fault.message)
-    if fault.kind == "nonfinite":
-        return _roll_back(situation, status, fault)
     if not _all_members_accounted_for(situation, status, fault):
         return status, None
+    if fault.kind == "nonfinite":
+        return _roll_back(situation, status, fault)
     message = f"pod {pod.name}: {fault.message}"
     if fault.kind == "error":
         return finish(situation, status, "Failed", message), None
