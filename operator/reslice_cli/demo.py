@@ -74,13 +74,13 @@ def _tell_story(sandbox: Sandbox, runtime: str, directory: Path) -> TrainingJob:
 
             return wait_for(poll, what, timeout=300)
 
-        until(
-            lambda status: status.active_slices == 3 and status.step >= _STEPS_BETWEEN,
-            "three slices to train",
-        )
+        def is_whole(status: Status) -> bool:
+            return status.phase == "Running" and status.active_slices == 3
+
+        before = until(lambda status: is_whole(status) and status.step >= _STEPS_BETWEEN, "three slices to train")
         err.print("Killing slice 0 with SIGKILL ...")
         handle.kill(0)
-        grown = until(lambda s: s.resizes and s.resizes[-1].cause == "Growth" and s.resizes[-1].to == 3, "growth")
+        grown = until(lambda status: is_whole(status) and status.epoch > before.status.epoch, "growth")
         # The script reads the last step from a file. It lies far enough ahead for every rank to see it in time.
         (directory / "next").write_text(
             str(max(_losses(directory / "elastic"), default=grown.status.step) + _STEPS_BETWEEN)
