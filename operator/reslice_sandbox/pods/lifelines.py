@@ -20,11 +20,14 @@ class Lifelines:
                     os.mkfifo(directory / f"{index}-{host}")
                 self._slice_of[os.open(directory / f"{index}-{host}", os.O_RDONLY | os.O_NONBLOCK)] = index
         self._heard: dict[int, float] = {}
+        self._watched = 0.0
+        """Seconds spent listening. A pause of this process, or of the machine, is no silence of the workers."""
 
     def down(self) -> set[int]:
         """The slices with a worker that is dead or frozen, after waiting a moment for news."""
+        started = time.monotonic()
         select.select(list(self._heard), [], [], _POLL)
-        now = time.monotonic()
+        now = self._watched = self._watched + min(time.monotonic() - started, 2 * _POLL)
         for pipe in self._slice_of:
             with suppress(BlockingIOError):
                 if os.read(pipe, 65536):

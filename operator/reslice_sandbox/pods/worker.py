@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _BEAT = 0.1
-_LINGER = 5.0
-"""After SIGTERM, the devices stay usable for this long. What a real worker does is not documented."""
+_LINGER = 12.0
+"""After SIGTERM, the devices stay usable for most of spot's 15 s. What a real worker does is not documented."""
 
 
 def beat(lifeline: Path) -> None:
