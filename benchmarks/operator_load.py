@@ -21,7 +21,7 @@ from reslice_operator.api.model import Json
 from reslice_operator.kube.client import Kube
 from reslice_sandbox import processes
 from reslice_sandbox.faults import process_id, signal_pod
-from reslice_sandbox.sandbox import Sandbox, wait_for
+from reslice_sandbox.sandbox import Sandbox
 
 _WRITES = ('verb="POST"', 'verb="PUT"', 'verb="PATCH"', 'verb="DELETE"')
 _OURS = tuple(f'resource="{name}"' for name in ("elastictrainingjobs", "jobsets", "jobs", "pods", "events"))
@@ -40,16 +40,11 @@ async def _until(condition: Callable[[], object]) -> None:
             await asyncio.sleep(0.05)
 
 
-def _await_successor(sandbox: Sandbox, operator: Json) -> None:
-    old = process_id(operator)
-    wait_for(lambda: [pod for pod in sandbox.ready_operators() if process_id(pod) != old], "the new operator", 300)
-
-
 async def _restart(sandbox: Sandbox, fleet: Fleet, operator: Json) -> Row:
     """The pods that are left all knock at once, and none may be taken for silent."""
     before, killed, fleet.routed = fleet.epoch_count, time.monotonic(), False
     signal_pod(operator)
-    await asyncio.to_thread(_await_successor, sandbox, operator)
+    await asyncio.to_thread(sandbox.await_operators, other_than=[operator], timeout=300)
     ready, fleet.routed = time.monotonic(), True
     fleet.answered.clear()
     pods = JOB_COUNT * (SLICES - 1) * HOSTS
@@ -121,12 +116,12 @@ def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory(prefix="reslice-bench-") as name:
         sandbox = Sandbox.up(Path(name, "sandbox"), slices=0)
         try:
-            (old,) = sandbox.ready_operators()
+            before = sandbox.ready_operators()
             sandbox.install_chart({"progressSeconds": 10})  # The chart's default.
-            _await_successor(sandbox, old)
+            sandbox.await_operators(other_than=before)
             # These would add pods of their own, and condemn nodes that have no kubelet.
-            for process in processes.members(sandbox.config.id):
-                if process.name() in ("kube-controller-manager", "kube-scheduler"):
+            for program in ("kube-controller-manager", "kube-scheduler"):
+                for process in processes.members(sandbox.config.id, program):
                     process.suspend()
             yield from uvloop.run(_measure(sandbox, Path(name, "bare")))
         finally:

@@ -15,7 +15,7 @@ from benchmarks import jobs
 from benchmarks.figures import Row
 from reslice_operator.manifests.trainer import HUGE_PAGES
 from reslice_sandbox.faults import signal_pod
-from reslice_sandbox.processes import free_ports, tethered
+from reslice_sandbox.processes import free_port, tethered
 
 ROUNDS = 7
 TORCHFT = Path(os.environ.get("TORCHFT_VENV", Path(__file__).parents[1] / "build" / "torchft"))
@@ -64,7 +64,7 @@ def _new_processes() -> list[float]:
                 jobs.SCRIPTS / "with_restarts.py",
                 log,
                 Path(name, "checkpoint"),
-                *map(str, (*free_ports(1), size)),
+                *map(str, (free_port(), size)),
             ]
             started = time.time()
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -23,7 +23,7 @@ from reslice_cli.simulation import failures, traces
 from reslice_operator.kube.client import JOBS, JOBSETS, NODES, PODS
 from reslice_sandbox import SandboxError
 from reslice_sandbox.faults import process_id, set_power, signal_pod
-from reslice_sandbox.sandbox import Sandbox, wait_for
+from reslice_sandbox.sandbox import Sandbox
 from tests.support.trial import Trial
 
 TRACE = Path(__file__).parents[2] / "shared" / "data" / "traces" / "bamboo-p3.csv"
@@ -75,7 +75,7 @@ def node_loss(job, pods):
 
 
 def operator_kill(job, pods):
-    signal_pod(wait_for(job.sandbox.ready_operators, "the operator")[0])
+    signal_pod(job.sandbox.await_operators()[0])
     signal_pod(pods[0])  # A loss that it must find when it is back.
 
 
@@ -138,10 +138,7 @@ def usage(job):
     """Of the processes that outlive resizes: the operator, and the agents or the Pathways head."""
     keepers = [job.head()] if job.manifest["spec"]["runtime"] == "Pathways" else running_slices(job)
     sample = {}
-    for name, pods in (
-        ("operator", wait_for(job.sandbox.ready_operators, "the operator")),
-        ("workload", keepers),
-    ):
+    for name, pods in (("operator", job.sandbox.await_operators()), ("workload", keepers)):
         processes = [psutil.Process(process_id(pod)) for pod in pods]
         sample[f"{name} MB"] = max(process.memory_info().rss for process in processes) >> 20
         sample[f"{name} descriptors"] = max(process.num_fds() for process in processes)
@@ -150,8 +147,16 @@ def usage(job):
     return sample | {"objects": sum(map(len, listed))}
 
 
+def usage_at_rest(job):
+    """The least of several readings: one that falls inside a save sees the dozen descriptors that Orbax has open."""
+    readings = []
+    for _ in range(3):
+        job.training(SLICES)
+        readings.append(usage(job))
+    return {name: min(reading[name] for reading in readings) for name in readings[0]}
+
+
 def assert_levels_off(samples):
-    """By medians: a sample that falls inside a save sees the dozen descriptors that Orbax has open just then."""
     third = max(1, len(samples) // 3)
     for name in samples[0]:
         series = [sample[name] for sample in samples]
@@ -188,7 +193,7 @@ def soak(runtime, count, seed, directory):
             print(f"{runtime} {number}/{count}: {fault.__name__} during {moment}", flush=True)
             strike(job, fault, moment, draw)
             resizes |= {resize.epoch: resize for resize in job.training(SLICES).resizes}
-            samples.append(usage(job))
+            samples.append(usage_at_rest(job))
         status = job.finish()
         job.assert_same_experiment()
         for resize in resizes.values():

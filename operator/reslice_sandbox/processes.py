@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -36,11 +36,13 @@ def tethered(command: Sequence[str | Path], death_signal: int = signal.SIGKILL) 
     ]
 
 
-def members(sandbox_id: str) -> list[psutil.Process]:
+def members(sandbox_id: str, program: str | None = None) -> list[psutil.Process]:
+    """All of a sandbox's processes, or those of one program or Python module."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.pid != os.getpid() and process.environ().get(MARKER) == sandbox_id:
+            ours = process.pid != os.getpid() and process.environ().get(MARKER) == sandbox_id
+            if ours and (program is None or program in (process.name(), *process.cmdline()[2:3])):
                 found.append(process)
     return found
 
@@ -58,7 +60,8 @@ def signal_group(pid: int, number: int) -> None:
         os.killpg(pid, number)
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in sockets]
+def free_port() -> int:
+    """It is left in TIME_WAIT: for a minute, a server can have it by name, and nobody gets it by chance."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return int(listener.getsockname()[1])

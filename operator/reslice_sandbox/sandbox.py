@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -106,7 +106,7 @@ class Sandbox(Client):
         self.install_chart()
         self.await_definitions()
         (self.config.directory / "installed").touch()
-        wait_for(self.ready_operators, "the operator")
+        self.await_operators()
 
     def await_definitions(self) -> None:
         """Until every CRD is served. `kubectl wait` fails on one that has no conditions yet."""
@@ -140,6 +140,19 @@ class Sandbox(Client):
             and any(container["ready"] for container in pod["status"].get("containerStatuses", ()))
         ]
 
+    def await_operators(self, count: int = 1, *, other_than: Iterable[Json] = (), timeout: float = 120) -> list[Json]:
+        """Until so many are ready, none of them the container that one of `other_than` had."""
+
+        def containers(pods: Iterable[Json]) -> set[str]:
+            return {pod["status"]["containerStatuses"][0]["containerID"] for pod in pods}
+
+        def ready() -> list[Json] | None:
+            pods = self.ready_operators()
+            return pods if len(pods) == count and not gone & containers(pods) else None
+
+        gone = containers(other_than)
+        return wait_for(ready, "the operator", timeout)
+
 
 def _prepare(directory: Path, *, jobset_stand_in: bool) -> Config:
     programs = tools.install()
@@ -150,7 +163,6 @@ def _prepare(directory: Path, *, jobset_stand_in: bool) -> Config:
     if taken := [name for name in _OWN_FILES if (directory / name).exists()]:
         raise SandboxError(f"{directory / taken[0]} is in the way; give the sandbox a directory of its own")
     directory.mkdir(parents=True, exist_ok=True)
-    names = [name for name in Config.model_fields if name.endswith("_port")]
     config = Config.model_validate(
         {
             "id": secrets.token_hex(16),
@@ -159,7 +171,7 @@ def _prepare(directory: Path, *, jobset_stand_in: bool) -> Config:
             "working_directory": Path.cwd(),
             "token": secrets.token_urlsafe(32),
             "jobset_stand_in": jobset_stand_in,
-            **dict(zip(names, processes.free_ports(len(names)), strict=True)),
+            **{name: processes.free_port() for name in Config.model_fields if name.endswith("_port")},
         }
     )
     (directory / FILE_NAME).touch(mode=0o600)

@@ -2,6 +2,7 @@
 
 import re
 
+import psutil
 import pytest
 
 from reslice_sandbox.faults import signal_pod
@@ -23,8 +24,10 @@ def test_4_3_2_4_with_an_uneven_batch_is_the_same_experiment(launch, runtime):
     job.training(3)
     job.resize(lambda: job.kill(2))
     job.training(2)
-    job.edit({"slices": {"settleSeconds": 2}})
+    job.edit({"slices": {"settleSeconds": 600}})
     job.cordon(False)
+    job.until(lambda status: [record.state for record in status.slices].count("Settling") == 2)
+    job.edit({"slices": {"settleSeconds": 0}})
     job.training(4)
     status = job.finish()
 
@@ -100,7 +103,7 @@ def test_with_no_checkpoint_losing_everything_fails_loudly(launch, runtime):
 @pytest.mark.slow
 def test_state_that_is_sharded_across_slices_warns_and_comes_back_from_the_checkpoint(launch, runtime):
     job = launch(runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 10}, options={"sharding": "across"})
-    job.until(lambda status: status.checkpoint)
+    job.until(lambda status: status.checkpoint and status.phase == "Running" and job.events("ShardedAcrossSlices"))
     assert "['params']['v'] is sharded across slices" in job.events("ShardedAcrossSlices")[0]
     assert job.resize(lambda: job.kill(1)).restored_from == "checkpoint"
     assert job.training(2).resizes[-1].steps_lost == 0
@@ -141,8 +144,11 @@ def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(launch
     job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 10, "keep": 100})
     job.until(lambda status: status.checkpoint)
     terms = job.checkpoints / ".reslice"
+    job.hold("save")  # Or a write in flight could make the directory again.
+    job.await_held("save")
     terms.rename(job.directory / "moved")
     terms.write_text("a file, where a directory is needed")
+    job.let_go("save")
     job.until(lambda status: job.events("CheckpointFailed"))
     saved = job.saved_steps()
     job.training(2)
@@ -153,15 +159,16 @@ def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(launch
 
 def test_with_one_copy_a_loss_during_that_copy_falls_back_to_the_checkpoint(launch, runtime):
     job = launch(runtime=runtime, slices=(1, 2), snapshot={"everySteps": 7, "copies": 1}, checkpoint={"everySteps": 20})
-    job.until(lambda status: status.checkpoint)
+    job.until(lambda status: status.checkpoint and status.phase == "Running")
 
     def kill_during_the_copy():
-        job.hold("snapshot")
-        holders = 1 if runtime == "Pathways" else 2
-        job.until(lambda _: len(list(job.directory.glob("held-snapshot-*"))) == holders)
+        job.hold("snapshot-0")
+        (copier,) = job.await_held("snapshot-0")
         job.kill(1)
         job.until(lambda status: status.phase == "Resizing")
-        job.let_go("snapshot")
+        if runtime == "MultiController":  # Its copy needs no other slice, so it would still succeed.
+            wait_for(lambda: not psutil.pid_exists(copier), "the trainer to be ended")
+        job.let_go("snapshot-0")
 
     assert job.resize(kill_during_the_copy).restored_from == "checkpoint"
     job.assert_same_experiment()

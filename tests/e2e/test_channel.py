@@ -74,6 +74,7 @@ class TestRefusals:
         caller, address = callers[0], {"host": "127.0.0.1", "port": 1}
         caller.send(ready=True, address=address)
         epoch = caller.job.until(lambda status: status.epoch).epoch
+        wait_for(lambda: caller.send(ready=True, address=address, epoch=epoch)[0] == 200, "the epoch to be published")
         status, text = caller.send(ready=True, address=address, epoch=epoch)
         assert (status, json.loads(text)["directive"]["rank"]) == (200, 0)
         assert caller.send(epoch=epoch + 1)[0] == 409

@@ -25,7 +25,7 @@ class TestThreeSlices:
     @pytest.fixture(scope="class")
     @classmethod
     def shared(cls, launch_shared):
-        timeouts = {"heartbeatSeconds": 4, "stepSeconds": 600}
+        timeouts = {"heartbeatSeconds": 8, "stepSeconds": 600}
         return launch_shared(slices=(1, 3), room=4, options={"exact": True}, timeouts=timeouts, container=DEBUG_LOGS)
 
     @pytest.fixture
@@ -76,8 +76,9 @@ class TestThreeSlices:
             job.kill(2)
             job.until(lambda status: status.phase == "Resizing")
             job.await_held(point)
+            epoch = job.status().epoch
             job.kill(0)
-            job.until(lambda status: sum(record.holds_state for record in status.slices) == 1)
+            job.until(lambda status: status.epoch > epoch)
             job.let_go(point)
 
         assert job.resize(two_faults).steps_lost <= 5

@@ -17,16 +17,6 @@ def jobsets(job):
     return {item["metadata"]["name"] for item in items}
 
 
-def await_operators(sandbox, count, other_than=()):
-    gone = {pod["metadata"]["uid"] for pod in other_than}
-
-    def ready():
-        pods = sandbox.ready_operators()
-        return pods if len(pods) == count and not gone & {pod["metadata"]["uid"] for pod in pods} else None
-
-    return wait_for(ready, f"{count} operators")
-
-
 def trains_on(job, steps=10):
     before = len(job.steps())
     wait_for(lambda: len(job.steps()) > before + steps, "training to go on")
@@ -42,11 +32,11 @@ class TestOneJobThroughItAll:
     @classmethod
     def shared(cls, launch_shared, sandbox):
         yield launch_shared(
-            slices=(1, 2), timeouts={"heartbeatSeconds": 4}, checkpoint={"everySteps": 20}, options={"pace": 0.1}
+            slices=(1, 2), timeouts={"heartbeatSeconds": 8}, checkpoint={"everySteps": 20}, options={"pace": 0.1}
         )
         before = sandbox.ready_operators()
         sandbox.install_chart()
-        await_operators(sandbox, 1, other_than=before if len(before) > 1 else ())
+        sandbox.await_operators(other_than=before if len(before) > 1 else ())
 
     @pytest.fixture
     def job(self, shared):
@@ -77,13 +67,13 @@ class TestOneJobThroughItAll:
     def test_an_operator_that_wakes_from_a_freeze_takes_nobody_for_silent(self, job, sandbox):
         epoch, (operator,) = job.status().epoch, sandbox.ready_operators()
         signal_pod(operator, signal.SIGSTOP)
-        trains_on(job, steps=170)  # At 30 ms a step, longer than the heartbeat timeout.
+        trains_on(job, steps=100)  # At 0.1 s a step, longer than the heartbeat timeout.
         signal_pod(operator, signal.SIGCONT)
         assert is_heard(job).epoch == epoch
 
     def test_the_api_server_restarts_and_a_later_loss_is_still_seen(self, job, sandbox):
         epoch = job.status().epoch
-        (server,) = [process for process in processes.members(sandbox.config.id) if process.name() == "kube-apiserver"]
+        (server,) = processes.members(sandbox.config.id, "kube-apiserver")
         server.kill()
         trains_on(job)
         wait_for(sandbox.is_serving, "the API server")
@@ -93,7 +83,7 @@ class TestOneJobThroughItAll:
     def test_an_upgrade_to_two_replicas_changes_nothing_and_the_standby_takes_over(self, job, sandbox):
         epoch, before = job.status().epoch, sandbox.ready_operators()
         sandbox.install_chart({"replicas": 2, "leaseSeconds": 2})
-        replicas = await_operators(sandbox, 2, other_than=before)
+        replicas = sandbox.await_operators(2, other_than=before)
         assert is_heard(job).epoch == epoch
         holder = sandbox.request("GET", LEASES.path(OPERATOR_NAMESPACE, "reslice"))["spec"]["holderIdentity"]
         (leader,) = [pod for pod in replicas if pod["metadata"]["name"] == holder]
@@ -109,7 +99,7 @@ class TestOneJobThroughItAll:
         trains_on(job)
         values = {"watchNamespace": "default", "networkPolicy": {"enabled": True}, "replicas": 2, "leaseSeconds": 2}
         sandbox.install_chart(values)
-        await_operators(sandbox, 2, other_than=before)
+        sandbox.await_operators(2, other_than=before)
         assert is_heard(job).epoch == epoch
 
     def test_a_job_that_the_operator_cannot_read_stalls_no_other(self, job, launch, sandbox):

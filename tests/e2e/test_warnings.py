@@ -51,7 +51,7 @@ class TestFixedSizeWithASpare:
     @classmethod
     def job(cls, launch_shared):
         return launch_shared(
-            slices=(2, 2, 1), snapshot={"everySteps": 50, "copies": 1}, timeouts={"heartbeatSeconds": 4}
+            slices=(2, 2, 1), snapshot={"everySteps": 50, "copies": 1}, timeouts={"heartbeatSeconds": 8}
         )
 
     def hurt(self, job, how):

@@ -10,12 +10,12 @@ from aiohttp import web
 from reslice.protocol import Report
 from reslice_operator.channel.mailbox import Mailbox
 from reslice_operator.kube.servers import serving
-from reslice_sandbox.processes import free_ports
+from reslice_sandbox.processes import free_port
 
 
 def test_a_queue_of_connections_takes_few_turns_of_the_loop():
     async def turns_to_answer(count):
-        answered, turns, (port,) = [], 0, free_ports(1)
+        answered, turns, port = [], 0, free_port()
 
         async def answer(request):
             answered.append(request)

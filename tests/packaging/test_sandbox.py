@@ -42,8 +42,8 @@ def test_up_leaves_a_kubeconfig_and_a_crash_leaves_no_process(tmp_path):
             "-c",
             "setsid sleep 777 & sleep 778",
         )
-        wait_for(lambda: any(p.name() == "sleep" for p in processes.members(sandbox.config.id)), "the pod")
-        (supervisor,) = [p for p in processes.members(sandbox.config.id) if "reslice_sandbox.supervisor" in p.cmdline()]
+        wait_for(lambda: processes.members(sandbox.config.id, "sleep"), "the pod")
+        (supervisor,) = processes.members(sandbox.config.id, "reslice_sandbox.supervisor")
         supervisor.kill()
         wait_for(lambda: not processes.members(sandbox.config.id), "every process to end")
     finally:

@@ -45,19 +45,14 @@ def test_a_pull_moves_to_another_donor_when_one_fails(serve, bad):
 
 
 def test_a_pull_draws_on_its_donors_at_the_same_time(serve):
-    both = threading.Barrier(2, timeout=30)
-
     class Meeting(Slot):
-        first = None
-
         def send(self, *arguments):
-            if vars(self).setdefault("first", arguments) is arguments:
-                both.wait()
+            asked[self].set()
+            assert all(event.wait(30) for event in asked.values())
             super().send(*arguments)
 
-    assert transfer.pull(
-        Slot(), HEADER, [serve(filled(Meeting())).address, serve(filled(Meeting())).address], "secret", 60
-    )
+    asked = {filled(Meeting()): threading.Event() for _ in range(2)}
+    assert transfer.pull(Slot(), HEADER, [serve(slot).address for slot in asked], "secret", 60)
 
 
 def test_a_host_of_another_job_gets_nothing(serve):

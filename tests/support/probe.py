@@ -92,6 +92,7 @@ def add_holds_inside_copies(directory):
         def call(*arguments):
             if arguments[1] != -1:  # That is a Snapshotter being emptied.
                 wait_if_held(directory, point)
+                wait_if_held(directory, f"{point}-{jax.process_index()}")
             return function(*arguments)
 
         return call
@@ -143,10 +144,10 @@ def train(run, directory, options):
 
     def flags():
         """Every host has a say, and the step combines them, so that all ranks act alike."""
-        poison = [directory / "nan", directory / "nan-once"]
+        poison = [directory / "nan", directory / "nan-once"] if run.is_leader else []
         nan = any(path.exists() and path.read_text() == str(run.step + 1) for path in poison)
-        if nan and poison[1].exists() and run.is_leader:
-            poison[1].unlink()
+        if nan:
+            poison[1].unlink(missing_ok=True)
         mine = np.tile([(directory / "finish").exists(), nan], (12, 1))
         return jax.make_array_from_callback(mine.shape, NamedSharding(run.mesh, P("slice")), mine.__getitem__)
 

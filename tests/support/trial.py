@@ -175,7 +175,9 @@ class Trial(JobHandle):
         (self.directory / f"hold-{point}").touch()
 
     def await_held(self, point):
+        """Returns the IDs of the processes that are held there."""
         self.until(lambda _: any(self.directory.glob(f"held-{point}-*")), f"the script to reach {point}")
+        return [int(path.name.rpartition("-")[2]) for path in self.directory.glob(f"held-{point}-*")]
 
     def let_go(self, point):
         (self.directory / f"hold-{point}").unlink()

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from reslice_sandbox import SandboxError, credentials
-from reslice_sandbox.processes import MARKER, free_ports, tethered
+from reslice_sandbox.processes import MARKER, free_port, tethered
 from reslice_sandbox.sandbox import wait_for
 
 PROGRAMS = Path(__file__).parents[2] / "build" / "upstream"
@@ -30,7 +30,7 @@ def _source(program):
 
 
 def _start(sandbox, program, group, configuration, wanted_hook=lambda _: True, wrapper=()):
-    config, source, (port,) = sandbox.config, _source(program), free_ports(1)
+    config, source, port = sandbox.config, _source(program), free_port()
     sandbox.kubectl("apply", "--server-side", "-f", str(source / "config/components/crd/bases"))
     sandbox.await_definitions()
     settings = {
