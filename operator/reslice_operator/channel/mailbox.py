@@ -3,9 +3,9 @@
 import asyncio
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
 
 from reslice.protocol import Answer, Deadlines, Report
+from reslice_operator.channel.pacer import Hold, Pacer, release
 from reslice_operator.plan.directives import Orders
 from reslice_operator.plan.observed import Heard
 
@@ -39,7 +39,7 @@ class Mailbox:
         self._wake = wake
         self._last_heard = now
         self._revision = ""
-        self._changed = asyncio.Event()
+        self._polls: dict[Hold, str] = {}
 
     def receive(self, pod: str, report: Report, now: float) -> None:
         earlier = self.heard.get(pod)
@@ -62,23 +62,29 @@ class Mailbox:
         self.deadlines = deadlines
         if orders == self.orders:
             return
-        before, self.orders = (self._revision, self.orders and self.orders.admitted), orders
+        before, self.orders = self._revision, orders
         known = orders.admitted | orders.dropped
         self.heard = {pod: heard for pod, heard in self.heard.items() if pod in known}
         # Progress rides along with the next heartbeat: it is no reason to answer every poll at once.
         essence = orders.common and orders.common.model_dump_json(exclude={"reached", "checkpoint_step"})
         text = f"{essence}{sorted(orders.ranks.items())}{sorted(orders.holders)}"
         self._revision = hashlib.sha256(text.encode()).hexdigest()[:16]
-        if (self._revision, orders.admitted) != before:
-            self._changed.set()
-            self._changed = asyncio.Event()
+        for poll, pod in self._polls.items():
+            if self._revision != before or pod not in orders.admitted:
+                release(poll)
 
-    async def wait(self, pod: str, seen: str | None) -> None:
+    async def wait(self, pod: str, seen: str | None, pacer: Pacer) -> None:
         """Until there is a revision other than `seen`, the pod is dropped, or one beat has passed."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self.deadlines.beat):
-                while seen == self._revision and self.orders and pod in self.orders.admitted:
-                    await self._changed.wait()
+        if seen != self._revision:
+            return
+        poll = asyncio.get_running_loop().create_future()
+        self._polls[poll] = pod
+        timer = pacer.after(self.deadlines.beat, poll)
+        try:
+            await poll
+        finally:
+            timer.cancel()
+            del self._polls[poll]
 
     def answer(self, pod: str) -> Answer:
         directive = self.orders.for_pod(pod) if self.orders else None

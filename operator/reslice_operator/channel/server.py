@@ -11,6 +11,7 @@ from reslice.protocol import MAX_REPORT_BYTES, SYNC_PATH, Poll, Report
 from reslice_operator.api.model import first_problem
 from reslice_operator.channel.identity import Authenticator, Throttle, Unavailable
 from reslice_operator.channel.mailbox import Mailbox
+from reslice_operator.channel.pacer import Pacer
 
 REQUESTS_PER_SECOND = 50
 REQUEST_BURST = 100
@@ -32,7 +33,7 @@ class Jobs(Protocol):
 
 class Channel:
     def __init__(self, authenticator: Authenticator, jobs: Jobs) -> None:
-        self._authenticator, self._jobs = authenticator, jobs
+        self._authenticator, self._jobs, self._pacer = authenticator, jobs, Pacer()
         self._throttles: WeakKeyDictionary[Mailbox, dict[str, Throttle]] = WeakKeyDictionary()
 
     def application(self) -> web.Application:
@@ -57,7 +58,7 @@ class Channel:
         self._authorize(mailbox, pod, poll.report)
         self._throttle(mailbox, pod)
         mailbox.receive(pod, poll.report, time.time())
-        await mailbox.wait(pod, poll.seen)
+        await mailbox.wait(pod, poll.seen, self._pacer)
         self._authorize(mailbox, pod, poll.report)
         return web.Response(text=mailbox.answer(pod).model_dump_json(), content_type="application/json")
 
