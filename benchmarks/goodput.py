@@ -9,7 +9,7 @@ from benchmarks import jobs
 from benchmarks.figures import Row
 from reslice_sandbox.sandbox import wait_for
 
-MINUTES = 3
+MINUTES = 6
 
 
 def measure() -> Iterator[Row]:
