@@ -8,6 +8,7 @@ from tests.support.model import START, Toy
 
 LINK = Fault(kind="link", message="connection closed")
 BUG = Fault(kind="error", message="Traceback ...\nZeroDivisionError")
+NAN = Fault(kind="nonfinite", message="nan", step=11)
 CRASH = Fault(kind="crash", message="signal 11")
 
 
@@ -32,12 +33,22 @@ def test_a_rollback_is_recorded_although_one_host_is_slow_to_say_that_it_had_sta
     toy = Toy()
     toy.run(2, train=False)
     toy.now += 1
-    toy.say(0, step=10, resumed=Resumed(step=0), fault=Fault(kind="nonfinite", message="nan", step=11))
+    toy.say(0, step=10, resumed=Resumed(step=0), fault=NAN)
     toy.plan()
     for index in (1, 2):
         toy.say(index, step=10, resumed=Resumed(step=0))
     toy.plan()
     assert [resize.cause for resize in toy.run(2).resizes] == ["NonFiniteLoss"]
+
+
+@pytest.mark.parametrize("resumed", [True, False])
+@pytest.mark.parametrize("hurt", [lambda toy: toy.kill(1), lambda toy: toy.say(1, terminating=True)])
+def test_a_loss_or_a_warning_at_the_same_time_does_not_put_a_rollback_off(hurt, resumed):
+    toy = Toy(slices={"min": 3, "max": 3}, checkpoint={"directory": "/c"})
+    toy.run(2, train=resumed)
+    toy.say(0, fault=NAN), hurt(toy)
+    status = toy.plan()
+    assert (status.epoch, status.control.ceiling) == (2, 9)
 
 
 def test_a_fault_of_an_old_epoch_is_ignored():

@@ -76,10 +76,10 @@ def judge(situation: Situation, status: Status) -> tuple[Status, Trigger | None]
     pod, fault = found[0]
     if fault.kind == "indivisible":
         return status, Trigger("BatchSize", fault.message)
+    if fault.kind == "nonfinite":
+        return (status, None) if _is_resuming(situation, status, fault) else _roll_back(situation, status, fault)
     if not _all_members_accounted_for(situation, status, fault):
         return status, None
-    if fault.kind == "nonfinite":
-        return _roll_back(situation, status, fault)
     message = f"pod {pod.name}: {fault.message}"
     if fault.kind == "error":
         return finish(situation, status, "Failed", message), None
@@ -89,6 +89,12 @@ def judge(situation: Situation, status: Status) -> tuple[Status, Trigger | None]
     if situation.spec.on_pathways:  # A controller that hangs cannot be told to restart.
         status = head.retire(status, "Released", message)
     return status, Trigger("Hang" if fault.kind == "hang" else "Crash", message)
+
+
+def _is_resuming(situation: Situation, status: Status, fault: Fault) -> bool:
+    """Whether word that the epoch had started may still be on its way. Without it, a resize goes unrecorded."""
+    whole = {record.name for record in status.slices if record.healthy} >= set(status.control.members)
+    return whole and not status.control.resumed and not _all_members_accounted_for(situation, status, fault)
 
 
 def _all_members_accounted_for(situation: Situation, status: Status, fault: Fault) -> bool:
