@@ -23,6 +23,7 @@ def test_4_3_2_4_with_an_uneven_batch_is_the_same_experiment(launch, runtime):
     job.resize(lambda: job.kill(0))
     job.training(3)
     job.resize(lambda: job.kill(2))
+    job.until(lambda _: not any("deletionTimestamp" in pod["metadata"] for pod in job.pods()), "the old pods to go")
     job.training(2)
     job.edit({"slices": {"settleSeconds": 600}})
     job.cordon(False)
@@ -41,7 +42,8 @@ def test_4_3_2_4_with_an_uneven_batch_is_the_same_experiment(launch, runtime):
 
 def test_a_batch_that_does_not_divide_parks_a_slice_which_then_serves_as_a_spare(launch, runtime):
     job = launch(runtime=runtime, slices=(1, 3), options={"batch": 16, "stream": True})
-    status = job.training(2)
+    job.training(2)
+    status = job.until(lambda status: any(record.state == "Parked" for record in status.slices))
     (parked,) = [record for record in status.slices if record.state == "Parked"]
     assert "does not divide over 3 slices" in parked.reason
     resize = job.resize(lambda: job.kill(0))
@@ -60,9 +62,11 @@ def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(launch
 
     job.training(2)
     job.cordon()
-    sandbox.kubectl("delete", "pod", job.hosts(0)[0]["metadata"]["name"], "--wait=false")
+    (victim,) = job.hosts(0)
+    sandbox.kubectl("delete", "pod", victim["metadata"]["name"], "--wait=false")
     waiting = job.until(lambda s: s.phase == "Waiting" and not s.control.members, "a checkpoint before waiting")
     assert job.saved_steps()[-1] == waiting.step == job.steps()[-1]["step"]
+    signal_pod(victim)  # It may still be inside its grace period.
     kill_everything(job)
     warned = job.resize(lambda: job.cordon(False))
     assert (warned.restored_from, warned.steps_lost) == ("checkpoint", 0)
