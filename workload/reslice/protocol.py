@@ -49,7 +49,7 @@ class Deadlines(Message):
 
     @property
     def answer(self) -> float:
-        """How long a pod waits for the operator, which may hold its answer back for a beat."""
+        """How long a pod waits for the operator, which holds its answer back for a beat, or longer when busy."""
         return 2 * self.beat + 1
 
 
