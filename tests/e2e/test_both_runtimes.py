@@ -144,6 +144,7 @@ def test_a_users_error_fails_the_job_with_its_traceback_and_is_not_retried(launc
     wait_for(lambda: not any(pod["status"]["phase"] == "Running" for pod in job.pods()), "the slices to be freed")
 
 
+@pytest.mark.slow
 def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(launch, runtime):
     job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 10, "keep": 100})
     job.until(lambda status: status.checkpoint)

@@ -188,6 +188,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_an_evaluation_and_the_leaders_slow_save_outlast_the_step_deadline_on_every_rank(launch, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_LEADER)
     job = launch(

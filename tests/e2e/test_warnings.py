@@ -86,6 +86,7 @@ def test_the_only_member_hands_its_state_to_a_spare(launch):
     assert (resize.restored_from, resize.steps_lost) == ("peer", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["MultiController", "Pathways"])
 def test_growth_and_a_warning_in_the_middle_of_constant_saving_lose_no_step(launch, runtime):
     job = launch(runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 1}, snapshot={"everySteps": 1000})
