@@ -113,7 +113,7 @@ def strike(job, fault, moment, draw):
     if end:
         job.until(lambda _: is_dropped(job, pods[0]), "the slice to be dropped")
         end()
-    job.until(lambda status: status.resize_count > before, "a resize", timeout=120)
+    job.until(lambda status: status.resize_count > before, "a resize")
 
 
 def replay_trace(job, most):

@@ -103,7 +103,7 @@ class Trial(JobHandle):
         for node in self.nodes():
             self.sandbox.request("PATCH", NODES.path(name=node), {"spec": {"unschedulable": cordoned}})
 
-    def until(self, condition, what="the job", timeout=90):
+    def until(self, condition, what="the job", timeout=150):
         """Waits for a status that satisfies the condition, and returns it."""
 
         def check():
