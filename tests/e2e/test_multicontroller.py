@@ -19,6 +19,12 @@ def count_crashes(job):
     return sum(resize.cause in ("Crash", "Hang") for resize in job.status().resizes)
 
 
+def kill_and_await_epoch(job, index):
+    epoch = job.status().epoch
+    job.kill(index)
+    job.until(lambda status: status.epoch > epoch)
+
+
 class TestThreeSlices:
     """One job takes these faults one after another, and grows back after each."""
 
@@ -76,9 +82,7 @@ class TestThreeSlices:
             job.kill(2)
             job.until(lambda status: status.phase == "Resizing")
             job.await_held(point)
-            epoch = job.status().epoch
-            job.kill(0)
-            job.until(lambda status: status.epoch > epoch)
+            kill_and_await_epoch(job, 0)
             job.let_go(point)
 
         assert job.resize(two_faults).steps_lost <= 5
@@ -91,9 +95,7 @@ class TestThreeSlices:
             job.hold("restore")
             job.cordon(False)
             job.await_held("restore")
-            epoch = job.status().epoch
-            job.kill(2)
-            job.until(lambda status: status.epoch > epoch)
+            kill_and_await_epoch(job, 2)
             job.let_go("restore")
 
         assert job.resize(failed_growth).steps_lost == 0
