@@ -1,8 +1,12 @@
 """How jobs end, what spends the failure budget, and where the time goes."""
 
+import re
+
 import pytest
 
-from reslice.protocol import Fault, Notice, Resumed
+from reslice._errors import fault_of
+from reslice._text import shorten
+from reslice.protocol import Fault, Notice, Resumed, Transfer
 from reslice_operator.plan.actions import Delete
 from tests.support.model import START, Toy
 
@@ -49,6 +53,31 @@ def test_a_loss_or_a_warning_at_the_same_time_does_not_put_a_rollback_off(hurt, 
     toy.say(0, fault=NAN), hurt(toy)
     status = toy.plan()
     assert (status.epoch, status.control.ceiling) == (2, 9)
+
+
+def test_a_checkpoint_from_before_a_rollback_does_not_count_as_the_jobs_newest():
+    toy = Toy(checkpoint={"directory": "/c"}).start()
+    toy.say(0, save=Transfer(kind="save", step=10, gigabytes=1, seconds=1, epoch=1))
+    assert toy.run(1).checkpoint.step == 10
+    toy.say(0, fault=NAN)
+    status = toy.run(2)
+    assert (status.checkpoint, status.control.ceiling, toy.last.orders.common.rollback_epoch) == (None, None, 2)
+    toy.say(1, save=Transfer(kind="save", step=5, gigabytes=1, seconds=1, epoch=2))
+    assert toy.run(1).checkpoint.step == 5
+
+
+def test_a_long_exception_keeps_its_pod_its_type_and_its_place_in_the_status_and_the_event():
+    def descend(depth):
+        return {}["start" + "x" * 50_000 + "end"] if depth == 0 else (lambda: descend(depth - 1))()
+
+    with pytest.raises(KeyError) as caught:
+        descend(50)
+    toy = Toy().start()
+    toy.say(1, fault=fault_of(caught.value))
+    message = toy.run(1).message
+    for text in (message, shorten(message, 1024)):
+        assert re.match(r"pod pod\d+: KeyError at test_planner_outcomes.py:\d+: 'start", text)
+        assert text.endswith("end'\n")
 
 
 def test_a_fault_of_an_old_epoch_is_ignored():

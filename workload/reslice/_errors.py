@@ -1,8 +1,14 @@
 """The SDK's exceptions."""
 
+import sysconfig
 import traceback
+from pathlib import Path
 
-from reslice.protocol import MAX_TEXT, Fault
+from reslice._text import shorten
+from reslice.protocol import Fault
+
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent))
+_SUMMARY_LENGTH = 300
 
 
 class ResliceError(Exception):
@@ -24,9 +30,18 @@ def fault_of(error: BaseException) -> Fault:
         return Fault(kind="nonfinite", message=str(error), step=error.step)
     if isinstance(error, IndivisibleBatch):
         return Fault(kind="indivisible", message=str(error))
-    return Fault(kind="error", message=clipped("".join(traceback.format_exception(error))))
+    return Fault(kind="error", message=clipped(describe(error)))
+
+
+def describe(error: BaseException) -> str:
+    """The traceback, after a line with the type and the place, which survives however much is cut from the middle."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    place = "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in (own or frames)[-1:])
+    summary = shorten(str(error).partition("\n")[0], _SUMMARY_LENGTH)
+    return f"{type(error).__name__}{place}: {summary}\n{''.join(traceback.format_exception(error))}"
 
 
 def clipped(text: str) -> str:
-    """Text that fits a report: its end, where a traceback has the cause."""
-    return text.encode(errors="backslashreplace").decode()[-MAX_TEXT:]
+    """Text that fits a report."""
+    return shorten(text.encode(errors="backslashreplace").decode())

@@ -83,6 +83,8 @@ class Transfer(Message):
     step: Count
     gigabytes: float = Field(ge=0)
     seconds: Seconds
+    epoch: Count | None = None
+    """The epoch that made it. Older SDKs do not say."""
 
     @property
     def rate(self) -> float:
@@ -168,6 +170,8 @@ class Directive(Message):
     checkpoint_step: int = 0
     ceiling: int | None = None
     """After a non-finite loss: restore nothing newer than this step."""
+    rollback_epoch: int = 0
+    """The epoch that began the latest rollback. Copies from before it may belong to the history that was abandoned."""
 
 
 class Poll(Message):

@@ -193,6 +193,8 @@ class Control(Model):
     divides: int | None = None
     nonfinite_step: int | None = None
     ceiling: int | None = None
+    rollback_epoch: int | None = None
+    """The epoch that began the latest rollback."""
     strikes: tuple[Strike, ...] = ()
     booked_epoch: int = 0
     booked: dict[Activity, float] = {}

@@ -3,6 +3,7 @@
 import logging
 import time
 
+from reslice._text import shorten
 from reslice_operator import api
 from reslice_operator.api.model import format_time
 from reslice_operator.api.spec import Spec
@@ -53,7 +54,7 @@ async def announce(kube: Kube, owner: Owner, event: Event, status: Status) -> No
         "involvedObject": subject | {"namespace": owner.namespace},
         "type": "Warning" if event.warning else "Normal",
         "reason": event.reason,
-        "message": event.message[-_MOST_EVENT_TEXT:],
+        "message": shorten(event.message, _MOST_EVENT_TEXT),
         "source": {"component": "reslice"},
         "firstTimestamp": now,
         "lastTimestamp": now,

@@ -50,6 +50,7 @@ def orders(situation: Situation, status: Status) -> Orders:
         reached=status.reached_step,
         checkpoint_step=status.checkpoint.step if status.checkpoint else 0,
         ceiling=control.ceiling,
+        rollback_epoch=control.rollback_epoch or 0,
     )
     complete = status.finished or spec.on_pathways or all(addresses)
 

@@ -1,5 +1,6 @@
 """Turns a change of membership into a new epoch: graceful when the old one is whole, abrupt when it is not."""
 
+from reslice._text import shorten
 from reslice_operator.api.status import Resize, Slice, Status
 from reslice_operator.plan.membership import Candidate, choose
 from reslice_operator.plan.outcome import Trigger
@@ -115,7 +116,7 @@ def _trigger(status: Status, records: dict[str, Slice], stop: Trigger | None, si
 def _open_resize(situation: Situation, status: Status, trigger: Trigger) -> Status:
     """Epochs that follow each other with no step between them make one resize."""
     control = status.control
-    cause = {"cause": trigger.cause, "detail": trigger.detail[-300:]}
+    cause = {"cause": trigger.cause, "detail": shorten(trigger.detail, 300)}
     if control.resize:
         interrupted = trigger.cause == "SliceLost" and control.resize.cause in ("Growth", "Scaled")
         return status.noting(resize=control.resize.but(**cause)) if interrupted else status

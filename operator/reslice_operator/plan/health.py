@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from reslice._text import shorten
 from reslice_operator.plan.observed import Job, Pod
 from reslice_operator.plan.signals import silence_since, trouble_of
 from reslice_operator.plan.situation import Situation
@@ -23,9 +24,8 @@ class Health:
 
 
 def abridged(reason: str) -> str:
-    """Each of a thousand slices may carry a traceback, and the status must fit in etcd. Both ends tell most."""
-    half = _MOST_REASON // 2
-    return reason if len(reason) <= _MOST_REASON else f"{reason[:half]}…{reason[-half:]}"
+    """Each of a thousand slices may carry a traceback, and the status must fit in etcd."""
+    return shorten(reason, _MOST_REASON)
 
 
 def fingerprint(pods: Sequence[Pod]) -> str:

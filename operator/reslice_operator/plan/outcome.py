@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from reslice.protocol import MAX_TEXT, Fault
+from reslice._text import shorten
+from reslice.protocol import Fault
 from reslice_operator.api.status import Cause, Phase, Status
 from reslice_operator.plan import head
 from reslice_operator.plan.observed import Pod
@@ -20,7 +21,7 @@ class Trigger:
 
 
 def finish(situation: Situation, status: Status, phase: Phase, message: str) -> Status:
-    return status.but(phase=phase, message=message[-MAX_TEXT:], finished_at=situation.now)
+    return status.but(phase=phase, message=shorten(message), finished_at=situation.now)
 
 
 def has_succeeded(situation: Situation, status: Status) -> bool:
@@ -114,7 +115,7 @@ def _all_members_accounted_for(situation: Situation, status: Status, fault: Faul
 
 
 def spend_budget(situation: Situation, status: Status, message: str) -> Status:
-    status = status.noting(last_crash=message[-MAX_TEXT:], crashed_at=situation.now)
+    status = status.noting(last_crash=shorten(message), crashed_at=situation.now)
     if status.restarts >= situation.spec.max_restarts:
         spent = f"\nGiving up: spec.maxRestarts is {situation.spec.max_restarts}."
         return finish(situation, status, "Failed", message + spent)
@@ -126,5 +127,6 @@ def _roll_back(situation: Situation, status: Status, fault: Fault) -> tuple[Stat
     if earlier is not None and fault.step <= earlier:
         return finish(situation, status, "Failed", f"{fault.message}, again after a rollback"), None
     # The loss of step n is computed from the state after step n - 1, so that state is suspect too.
-    status = status.noting(nonfinite_step=fault.step, ceiling=max(0, fault.step - 2))
-    return status, Trigger("NonFiniteLoss", fault.message)
+    status = status.noting(nonfinite_step=fault.step, ceiling=max(0, fault.step - 2), rollback_epoch=status.epoch + 1)
+    # Only the trainers know how far back they will go, so the last checkpoint may be among those they abandon.
+    return status.but(checkpoint=None), Trigger("NonFiniteLoss", fault.message)

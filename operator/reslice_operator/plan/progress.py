@@ -54,6 +54,8 @@ def _absorb_steps(situation: Situation, status: Status) -> Status:
 def _absorb_checkpoints(situation: Situation, status: Status) -> Status:
     for heard in situation.heard:
         save = heard.report.save
+        if save and save.epoch is not None and save.epoch < (status.control.rollback_epoch or 0):
+            continue
         if save and (status.checkpoint is None or save.step > status.checkpoint.step):
             status = status.but(checkpoint=_copy(save, heard.at)).noting(save_error=None)
     for heard in situation.heard:
