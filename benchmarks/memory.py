@@ -16,13 +16,15 @@ import psutil
 
 from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
-from reslice._layout import Frozen, Layout
 from reslice._mesh import build_mesh
+from reslice._state import inspection
+from reslice._state.layout import Layout
+from reslice._world import Wanted
 from reslice.multicontroller import transfer
 from reslice.multicontroller.board import BoardClient
 from reslice.multicontroller.child import Release
 from reslice.multicontroller.server import PeerServer
-from reslice.multicontroller.slots import Slot
+from reslice.multicontroller.slots import Header, Slot
 from reslice.multicontroller.snapshots import SlotSnapshots
 from reslice.protocol import Directive
 
@@ -49,10 +51,12 @@ class Host:
 
     def snapshot(self) -> None:
         self._step += 1
-        self._snapshots.take(self.layout, Frozen(self._step, *self.layout.freeze(self.state)), lambda: None)
+        flat = self.layout.freeze(self._step, self.layout.flatten(self.state))
+        inspection.non_finite(self.layout.arrays, flat.arrays)
+        self._snapshots.take(self.layout, flat, lambda: None)
 
     def restore(self) -> object:
-        found = self._snapshots.load(self.layout, self._snapshots.newest(self.layout, None) or 0)
+        found = self._snapshots.load(self.layout, self._snapshots.newest(self.layout, Wanted()) or 0)
         return found and jax.block_until_ready(self.layout.thaw(found[0]))
 
     def close(self) -> None:
@@ -65,7 +69,7 @@ def _donor(pipe: Connection) -> None:
     """Another process, which serves the same bytes as an agent and over a bare socket."""
     slot = Slot()
     slot.data(SIZE)[:] = os.urandom(SIZE)
-    slot.seal(1, "layout", SIZE, b"{}")
+    slot.seal(Header(step=1, layout="layout", size=SIZE, metadata_size=2), b"{}")
     with socket.create_server(("127.0.0.1", 0)) as bare:
         pipe.send((PeerServer("127.0.0.1", [slot], lambda: "secret").address, slot.header, bare.getsockname()))
         while True:

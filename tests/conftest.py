@@ -16,6 +16,35 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--upstream", action="store_true", help="run the real JobSet controller in the sandbox")
+    parser.addoption("--gcs", action="store_true", help="keep checkpoints in the Cloud Storage emulator")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gcs: also runs against the Cloud Storage emulator, in `make test-gcs`")
+    if config.getoption("--gcs"):  # Before any test imports the clients, which read their settings once.
+        from tests.support.gcs import Emulator
+
+        config.emulator = Emulator()
+        os.environ.update(config.emulator.environment)
+        config.add_cleanup(config.emulator.close)
+
+
+@pytest.fixture(scope="session")
+def emulator(request):
+    if not request.config.getoption("--gcs"):
+        pytest.skip("needs the Cloud Storage emulator: make test-gcs")
+    return request.config.emulator
+
+
+@pytest.fixture
+def directory(request, tmp_path):
+    """For checkpoints: in a new bucket under --gcs, and otherwise on disk."""
+    from etils import epath
+
+    gcs = request.config.getoption("--gcs")
+    yield epath.Path(request.config.emulator.new_directory() if gcs else tmp_path)
+    if gcs:
+        request.config.emulator.faults.clear()
 
 
 @pytest.fixture(scope="session")

@@ -20,45 +20,19 @@ from flax.training.train_state import TrainState
 
 import reslice
 from reslice._checkpoints import arrays
-from reslice._checkpoints.store import Manifest, Store, Superseded
-from reslice._layout import Extras
+from reslice._checkpoints.store import Store, Term
 from reslice.pathways.snapshots import PinnedSnapshots
-from tests.support.worlds import Epoch
-
-NOISE = np.random.default_rng(0).integers(0, 2**32, 4096, dtype=np.uint32)
-
-
-def init():
-    return {"w": jnp.zeros(4), "noise": jnp.asarray(NOISE), "key": jax.random.key(3), "count": 0}
+from tests.support.counting import NOISE, init, train
+from tests.support.worlds import Epoch, saved
 
 
-def train(directory, steps, *, epoch=None, init=init, nan_at=None, **settings):
-    """Returns the step and the value that it started from."""
-
-    def main(run):
-        state = run.restore(init)
-        start = run.step, float(state["w"][0])
-        step = run.jit(lambda state: state | {"w": state["w"] + 1, "count": state["count"] + 1}, donate_argnums=0)
-        while run.step < steps:
-            state = step(state)
-            run.commit(state, loss=jnp.nan if run.step + 1 == nan_at else 1.0)
-        return start
-
-    return (epoch or Epoch(2)).run(
-        main, checkpoint_directory=str(directory), **{"checkpoint_every_steps": 10} | settings
-    )
-
-
-def saved(directory):
-    return Store(str(directory), (0, 0)).steps()
-
-
-def test_plain_orbax_reads_a_checkpoint_and_old_ones_are_pruned(tmp_path):
-    train(tmp_path, 35, checkpoint_keep=2)
-    with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(read_only=True)) as manager:
+@pytest.mark.gcs
+def test_plain_orbax_reads_a_checkpoint_and_old_ones_are_pruned(directory):
+    train(directory, 35, checkpoint_keep=2)
+    with ocp.CheckpointManager(directory, options=ocp.CheckpointManagerOptions(read_only=True)) as manager:
         assert sorted(manager.all_steps()) == [30, 35]
     target = {"w": np.zeros(4, "f"), "noise": NOISE * 0, "key": np.zeros(2, np.uint32), "count": 0}
-    state = ocp.StandardCheckpointer().restore(tmp_path / "30" / "state", target)
+    state = ocp.StandardCheckpointer().restore(directory / "30" / "state", target)
     assert (state["w"].tolist(), state["count"], state["key"].tolist()) == ([30] * 4, 30, [0, 3])
 
 
@@ -82,37 +56,45 @@ def test_a_checkpoint_of_format_1_as_first_released_still_opens(tmp_path):
     assert Epoch(3).run(main, checkpoint_directory=str(tmp_path)) == (1, [0, 1, 2, 3], [0, 5], 7)
 
 
+def data_files(step):
+    return [*step.glob("state/d/*"), *step.glob("state/*/d/*")]
+
+
 def flip_a_bit(step):
     """Which data file a chunk lands in differs from save to save."""
     noise = NOISE[2000:2002].tobytes()
-    [path] = [path for path in step.rglob("d/*") if noise in path.read_bytes()]
+    [path] = [path for path in data_files(step) if noise in path.read_bytes()]
     path.write_bytes(path.read_bytes().replace(noise, bytes([noise[0] ^ 1]) + noise[1:]))
 
 
 DAMAGE = {
     "a flipped bit": flip_a_bit,
-    "truncated data": lambda step: [path.write_bytes(path.read_bytes()[:50]) for path in step.rglob("d/*")],
-    "no arrays": lambda step: shutil.rmtree(step / "state"),
+    "truncated data": lambda step: [path.write_bytes(path.read_bytes()[:50]) for path in data_files(step)],
+    "no arrays": lambda step: (step / "state").rmtree(),
+    "a garbled tree": lambda step: (step / "state" / "_METADATA").write_text("{"),
+    "no data": lambda step: [path.unlink() for path in data_files(step)],
     "a garbled manifest": lambda step: (step / "reslice.json").write_text("{"),
     "no manifest": lambda step: (step / "reslice.json").unlink(),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_checkpoint_falls_back_loudly_and_is_replaced_when_its_step_is_replayed(tmp_path, damage):
-    train(tmp_path, 20)
-    DAMAGE[damage](tmp_path / "20")
+@pytest.mark.gcs
+def test_a_damaged_checkpoint_falls_back_loudly_and_is_replaced_when_its_step_is_replayed(directory, damage):
+    train(directory, 20)
+    DAMAGE[damage](directory / "20")
     epoch = Epoch(3, epoch=2)
-    assert train(tmp_path, 20, epoch=epoch) == (10, 10)
+    assert train(directory, 20, epoch=epoch) == (10, 10)
     assert "20 is damaged" in epoch.told("noticed")[0].notice.message
-    assert train(tmp_path, 20, epoch=Epoch(1, epoch=3)) == (20, 20)
+    assert train(directory, 20, epoch=Epoch(1, epoch=3)) == (20, 20)
 
 
-def test_if_every_checkpoint_is_damaged_training_does_not_start_afresh(tmp_path):
-    train(tmp_path, 10)
-    DAMAGE["no manifest"](tmp_path / "10")
+@pytest.mark.gcs
+def test_if_every_checkpoint_is_damaged_training_does_not_start_afresh(directory):
+    train(directory, 10)
+    DAMAGE["no manifest"](directory / "10")
     with pytest.raises(reslice.ResliceError, match="No checkpoint can be read"):
-        train(tmp_path, 20)
+        train(directory, 20)
 
 
 @pytest.mark.parametrize(
@@ -122,12 +104,13 @@ def test_if_every_checkpoint_is_damaged_training_does_not_start_afresh(tmp_path)
         (lambda: init() | {"bias": jnp.zeros(1)}, r"\['bias'\] is missing there"),
     ],
 )
-def test_a_different_model_is_refused_by_its_leaf_and_loses_nothing(tmp_path, other, message):
-    train(tmp_path, 10)
+@pytest.mark.gcs
+def test_a_different_model_is_refused_by_its_leaf_and_loses_nothing(directory, other, message):
+    train(directory, 10)
     with pytest.raises(reslice.ResliceError, match=message):
-        train(tmp_path, 20, init=other, epoch=Epoch(2, epoch=99))
-    assert train(tmp_path, 20) == (10, 10)
-    assert saved(tmp_path) == [20, 10], "the job that was refused has not taken the directory over"
+        train(directory, 20, init=other, epoch=Epoch(2, epoch=99))
+    assert train(directory, 20) == (10, 10)
+    assert saved(directory) == [20, 10], "the job that was refused has not taken the directory over"
 
 
 @pytest.mark.parametrize("error", [TimeoutError(), ValueError("RESOURCE_EXHAUSTED: HTTP 429")])
@@ -139,26 +122,29 @@ def test_a_read_that_fails_for_a_moment_is_tried_again_and_rewinds_nothing(tmp_p
 
 def test_a_listing_that_fails_for_a_moment_is_tried_again(tmp_path, monkeypatch):
     train(tmp_path, 20)
-    answers = itertools.chain([TimeoutError()] * 2, itertools.repeat([20, 10]))
-    monkeypatch.setattr(Store, "steps", mock.Mock(side_effect=answers))
+    entries = Store(str(tmp_path), Term(0, "", 0)).entries()
+    answers = itertools.chain([TimeoutError()] * 2, itertools.repeat(entries))
+    monkeypatch.setattr(Store, "entries", mock.Mock(side_effect=answers))
     assert train(tmp_path, 20) == (20, 20)
 
 
-def test_a_last_step_that_leaves_nan_in_the_state_does_not_push_out_the_good_checkpoint(tmp_path):
-    train(tmp_path, 10)
+@pytest.mark.gcs
+def test_a_last_step_that_leaves_nan_in_the_state_does_not_push_out_the_good_checkpoint(directory):
+    train(directory, 10)
 
     def main(run):
         run.commit(run.restore(init) | {"w": jnp.full(4, jnp.nan, "f")}, loss=1.0)
 
-    Epoch(2).run(main, checkpoint_directory=str(tmp_path), checkpoint_keep=1)
-    assert saved(tmp_path) == [11, 10]
+    Epoch(2).run(main, checkpoint_directory=str(directory), checkpoint_keep=1)
+    assert saved(directory) == [11, 10]
 
 
-def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
-    train(tmp_path, 20)
-    (tmp_path / "20" / "reslice.json").write_text(json.dumps({"format": 2}))
+@pytest.mark.gcs
+def test_a_newer_format_is_refused_and_not_taken_for_damage(directory):
+    train(directory, 20)
+    (directory / "20" / "reslice.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(reslice.ResliceError, match="from a newer Reslice"):
-        train(tmp_path, 30)
+        train(directory, 30)
 
 
 def test_a_store_that_cannot_be_written_is_an_error_before_step_0(tmp_path):
@@ -170,11 +156,11 @@ def test_a_store_that_cannot_be_written_is_an_error_before_step_0(tmp_path):
 def test_a_full_disk_is_reported_spares_earlier_checkpoints_and_saving_resumes(tmp_path, monkeypatch):
     write = arrays.start_writing
 
-    def full_at_20(directory, layout, frozen):
-        if frozen.step == 20:
+    def full_at_20(directory, layout, flat):
+        if flat.step == 20:
             (directory / "state" / "half").write_text("half")
             raise OSError(28, "No space left on device")
-        return write(directory, layout, frozen)
+        return write(directory, layout, flat)
 
     monkeypatch.setattr(arrays, "start_writing", full_at_20)
     epoch = Epoch(2)
@@ -185,24 +171,26 @@ def test_a_full_disk_is_reported_spares_earlier_checkpoints_and_saving_resumes(t
 
 
 @pytest.mark.parametrize("nan_at", [20, 21])
-def test_a_state_that_may_have_caused_a_non_finite_loss_is_never_committed(tmp_path, nan_at):
+@pytest.mark.gcs
+def test_a_state_that_may_have_caused_a_non_finite_loss_is_never_committed(directory, nan_at):
     with pytest.raises(reslice.ResliceError, match=f"the loss of step {nan_at} is nan"):
-        train(tmp_path, 30, nan_at=nan_at)
-    assert saved(tmp_path) == [10]
+        train(directory, 30, nan_at=nan_at)
+    assert saved(directory) == [10]
 
 
-def test_a_process_that_is_killed_in_the_middle_of_a_save_leaves_the_checkpoint_before(tmp_path):
+@pytest.mark.gcs
+def test_a_process_that_is_killed_in_the_middle_of_a_save_leaves_the_checkpoint_before(directory):
     script = f"""
 import os
 from reslice._checkpoints import arrays
-from tests.sdk.test_checkpoints import train
+from tests.support.counting import train
 finish = arrays.finish_writing
 arrays.finish_writing = lambda path, layout: os.kill(os.getpid(), 9) if path.name == "20" else finish(path, layout)
-train({str(tmp_path)!r}, 30)
+train({str(directory)!r}, 30)
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2]).returncode == -9
-    assert train(tmp_path, 30, epoch=Epoch(2, epoch=2)) == (10, 10)
-    assert saved(tmp_path) == [30, 20, 10]
+    assert train(directory, 30, epoch=Epoch(2, epoch=2)) == (10, 10)
+    assert saved(directory) == [30, 20, 10]
 
 
 def test_each_copy_is_reported_once_with_its_logical_size(tmp_path, caplog):
@@ -217,65 +205,6 @@ def test_each_copy_is_reported_once_with_its_logical_size(tmp_path, caplog):
     copies = [(e.transfer.kind, e.transfer.step, e.transfer.gigabytes) for e in epoch.told("copied")]
     assert copies == [("load", 10, size), ("save", 20, size)]
     assert f"saved step 20: {size:.4g} GB at" in caplog.text
-
-
-def put(store, step):
-    store.commit(store.stage(step), Manifest(step=step, leaves={}, checksums=[], extras=Extras()))
-
-
-@pytest.mark.parametrize("renames", [True, False], ids=["file system", "object store"])
-class TestTerms:
-    def test_an_old_epoch_can_neither_commit_nor_delete(self, tmp_path, renames):
-        old, new = (Store(str(tmp_path), (1, epoch), renames=renames) for epoch in (1, 2))
-        old.claim()
-        put(old, 10), put(old, 20)
-        staged = old.stage(30)
-        new.claim()
-        manifest = Manifest(step=30, leaves={}, checksums=[], extras=Extras())
-        for attempt in (
-            lambda: old.commit(staged, manifest),
-            lambda: old.prune(20, 1),
-            lambda: old.stage(40),
-            old.claim,
-        ):
-            with pytest.raises(Superseded):
-                attempt()
-        assert new.steps() == [20, 10]
-        put(new, 30)
-        new.prune(30, 2)
-        assert new.steps() == [30, 20]
-
-    def test_what_a_lost_writer_had_half_written_is_deleted(self, tmp_path, renames):
-        old, new = (Store(str(tmp_path), (1, epoch), renames=renames) for epoch in (1, 2))
-        old.claim()
-        (old.stage(10) / "state" / "half").write_text("half")
-        new.claim()
-        put(new, 20)
-        new.prune(20, 2)
-        assert (new.steps(), list(tmp_path.rglob("half"))) == ([20], [])
-
-    def test_a_recreated_job_supersedes_a_higher_epoch_of_the_job_before(self, tmp_path, renames):
-        Store(str(tmp_path), (1, 99), renames=renames).claim()
-        recreated = Store(str(tmp_path), (2, 1), renames=renames)
-        recreated.claim()
-        put(recreated, 10)
-        assert recreated.steps() == [10]
-
-
-def test_on_a_file_system_even_a_writer_frozen_after_its_check_changes_nothing(tmp_path, monkeypatch):
-    old = Store(str(tmp_path), (1, 1))
-    old.claim()
-    put(old, 10), put(old, 20)
-    staged = old.stage(30)
-    Store(str(tmp_path), (1, 2)).claim()
-    monkeypatch.setattr(old, "_require_term", lambda: None)
-    for attempt in (
-        lambda: old.commit(staged, Manifest(step=30, leaves={}, checksums=[], extras=Extras())),
-        lambda: old.prune(20, 1),
-    ):
-        with pytest.raises(FileNotFoundError):
-            attempt()
-    assert old.steps() == [20, 10]
 
 
 @pytest.mark.parametrize("value", [np.int64(3 * 10**9), np.uint64(2**63 + 1), np.float16(0.1), np.complex64(1j)])

@@ -1,5 +1,7 @@
 """Each step gets the same samples and key, whatever the size."""
 
+import collections
+
 import grain
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 
 import reslice
-from reslice._batches import BatchShape, Rows, stream
+from reslice._data.batches import BatchShape, Rows, stream
 from reslice._errors import IndivisibleBatch
 from reslice._mesh import build_mesh
 from reslice._run import enter
@@ -242,3 +244,52 @@ def test_an_iterator_that_outlives_main_is_rewound_with_a_loss_before_the_first_
         with pytest.raises(Paused):
             enter(script, Epoch(size, snapshots=snapshots))
     assert seen == [0, 0]
+
+
+def arrives(way, rows):
+    """The first batch, of rows that are dicts."""
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    return {
+        "batches of rows": lambda: first_batch(rows),
+        "batches of columns": lambda: first_batch(columns),
+        "shard of rows": lambda: Epoch(3).run(lambda run: run.shard(rows)),
+        "shard of columns": lambda: Epoch(3).run(lambda run: run.shard(collections.UserDict(columns))),
+    }[way]()
+
+
+WAYS = ["batches of rows", "batches of columns", "shard of rows", "shard of columns"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_field_of_a_batch_arrives_whole(way):
+    rows = [{"tokens": [row, 2, 3], "id": 2**31 - 1 - row, "weight": 0.1, "real": True} for row in range(12)]
+    batch = arrives(way, rows)
+    assert {name: (str(field.dtype), field.shape) for name, field in batch.items()} == {
+        "tokens": ("int32", (12, 3)),
+        "id": ("int32", (12,)),
+        "weight": ("float32", (12,)),
+        "real": ("bool", (12,)),
+    }
+    assert (batch["tokens"].tolist(), batch["id"].tolist()) == ([r["tokens"] for r in rows], [r["id"] for r in rows])
+    assert not batch["tokens"].is_fully_replicated
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("value", "why"),
+    [
+        (2**40, "has the value 1099511627776, which does not fit int32"),
+        (2**63, "has integers that no one type can hold"),
+        (2**70, "holds text or objects"),
+        ("text", "holds text or objects"),
+        ([1, 2], "differ in structure or shape"),
+    ],
+)
+def test_a_field_that_cannot_arrive_whole_is_refused_by_name(way, value, why):
+    with pytest.raises(reslice.ResliceError, match=rf"field \['id'\] .*{why}"):
+        arrives(way, [{"id": -1}] * 11 + [{"id": value}])
+
+
+def test_a_list_of_arrays_is_still_several_fields():
+    inputs, targets = Epoch(2).run(lambda run: run.shard([np.ones((8, 3)), np.ones(8)]))
+    assert (inputs.shape, targets.shape) == ((8, 3), (8,))

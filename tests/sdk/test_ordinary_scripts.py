@@ -12,16 +12,11 @@ import pytest
 from flax import nnx
 
 import reslice
-from reslice._checkpoints.store import Store
 from reslice._errors import NonFiniteLoss
 from reslice.pathways.snapshots import PinnedSnapshots
-from tests.support.worlds import Epoch
+from tests.support.worlds import Epoch, saved
 
 DATA = np.arange(64.0).reshape(32, 2)
-
-
-def saved(directory):
-    return Store(str(directory), (0, 0)).steps()
 
 
 def steps(run, count, poison=False):

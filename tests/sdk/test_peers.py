@@ -14,12 +14,12 @@ from reslice.protocol import Address
 DATA = os.urandom(5 * transfer.CHUNK + 123)
 
 
-HEADER = Header(step=10, layout="layout", size=len(DATA), extras_size=2)
+HEADER = Header(step=10, layout="layout", size=len(DATA), metadata_size=2)
 
 
 def filled(slot):
     slot.data(len(DATA))[:] = DATA
-    slot.seal(10, "layout", len(DATA), b"{}")
+    slot.seal(HEADER, b"{}")
     return slot
 
 
@@ -62,14 +62,14 @@ def test_a_host_of_another_job_gets_nothing(serve):
 
 def test_a_slot_whose_write_was_cut_short_holds_nothing():
     slot = Slot()
-    slot.seal(1, "layout", 0, b"{}")
+    slot.seal(Header(step=1, layout="layout", size=0, metadata_size=2), b"{}")
     slot.clear()
     assert Slot(slot.descriptor).header is None
 
 
 def test_members_resume_from_the_newest_step_that_they_all_can_get():
     def holds(host, layout, *steps):
-        return Address(host=host, port=1), [Header(step=s, layout=layout, size=1, extras_size=0) for s in steps]
+        return Address(host=host, port=1), [Header(step=s, layout=layout, size=1, metadata_size=0) for s in steps]
 
     holdings = [
         holds("a0", "first", 10, 20),
@@ -77,19 +77,21 @@ def test_members_resume_from_the_newest_step_that_they_all_can_get():
         holds("b0", "first", 20, 30),
         holds("b1", "second", 20),
     ]
-    offers = newest_complete({"first", "second"}, holdings, None)
+    offers = newest_complete({"first", "second"}, holdings, lambda _: True)
     assert [(o.header.step, [donor.host for donor in o.donors]) for o in offers] == [
         (20, ["a0", "b0"]),
         (20, ["b1"]),
     ]
-    assert {offer.header.step for offer in newest_complete({"first", "second"}, holdings, ceiling=19)} == {10}
-    assert newest_complete({"first", "third"}, holdings, None) == []
+    assert {offer.header.step for offer in newest_complete({"first", "second"}, holdings, lambda h: h.step <= 19)} == {
+        10
+    }
+    assert newest_complete({"first", "third"}, holdings, lambda _: True) == []
 
 
 def test_a_donor_touches_only_the_chunk_that_it_serves(serve):
     """Mapping 100 GB at once would stop the agent's heartbeats for longer than the operator waits."""
     slot = Slot()
-    slot.seal(10, "layout", 64 * transfer.CHUNK, b"{}")
+    slot.seal(Header(step=10, layout="layout", size=64 * transfer.CHUNK, metadata_size=2), b"{}")
     with Wire.dial(serve(slot).address, "secret", 10) as wire:
         wire.call("chunk", header=slot.header.model_dump(), start=0, end=transfer.CHUNK)
         wire.receive_into(memoryview(bytearray(transfer.CHUNK)))

@@ -13,12 +13,13 @@ from flax.training.train_state import TrainState
 from jax.sharding import PartitionSpec as P
 
 import reslice
-from reslice._layout import Frozen, Layout
 from reslice._mesh import build_mesh
+from reslice._state.flat import FlatState, StateMetadata
+from reslice._state.layout import Layout
 from reslice.multicontroller import transfer
 from reslice.multicontroller.server import PeerServer
 from reslice.multicontroller.shards import Shards
-from reslice.multicontroller.slots import Slot
+from reslice.multicontroller.slots import Header, Slot
 from reslice.pathways.snapshots import PinnedSnapshots
 from tests.support.worlds import Epoch, Paused
 
@@ -112,14 +113,15 @@ def test_state_comes_back_whole_at_another_size(name, source, tmp_path):
 def test_state_comes_back_whole_from_a_peer(name):
     layout = Layout(*STATES[name], build_mesh(Epoch(2).slices, {"fsdp": -1}))
     state, shards, donor, joiner = changed(layout.initial()), Shards(layout), Slot(), Slot()
-    arrays, extras = layout.freeze(state)
-    shards.store(arrays, donor.data(shards.size))
-    donor.seal(1, shards.digest, shards.size, extras.model_dump_json().encode())
+    flat = layout.freeze(1, layout.flatten(state))
+    shards.store(flat.arrays, donor.data(shards.size))
+    metadata = flat.metadata.model_dump_json().encode()
+    donor.seal(Header(step=1, layout=shards.digest, size=shards.size, metadata_size=len(metadata)), metadata)
     server = PeerServer("127.0.0.1", [donor], lambda: "secret")
     assert transfer.pull(joiner, donor.header, [server.address], "secret", 10)
     server.close()
-    extras = type(extras).model_validate_json(joiner.extras(joiner.header))
-    restored = layout.thaw(Frozen(1, shards.load(joiner.data(shards.size)), extras))
+    metadata = StateMetadata.model_validate_json(joiner.extras(joiner.header))
+    restored = layout.thaw(FlatState(1, shards.load(joiner.data(shards.size)), metadata))
     joiner.data(shards.size)[:] = bytes(shards.size)  # The restored arrays must not alias the slot.
     assert contents(restored) == contents(state)
 
@@ -214,3 +216,14 @@ def test_too_little_memory_is_found_before_step_0(tmp_path):
             memory_limit=10**6,
             checkpoint_directory=str(tmp_path),
         )
+
+
+def test_one_spec_covers_optimizers_that_hold_small_vectors_but_never_replicates_a_large_leaf_in_silence():
+    def init():
+        params = {"kernel": jnp.ones((256, 256))}
+        return params, optax.adafactor(0.01).init(params), optax.contrib.muon(0.01).init(params)
+
+    leaves = jax.tree.leaves(Epoch(2).run(lambda run: run.restore(init, P("fsdp"))))
+    assert {leaf.shape for leaf in leaves if leaf.is_fully_replicated} == {(), (1,), (3,)}
+    with pytest.raises(reslice.ResliceError, match=r"does not fit \[1\].*pass a function"):
+        Epoch(2).run(lambda run: run.restore(lambda: [jnp.ones(2), jnp.ones((1025, 1025))], P("fsdp")))

@@ -2,6 +2,7 @@
 
 import jax
 
+from reslice._checkpoints.store import Store, Term
 from reslice._local import LocalWorld
 from reslice._run import enter
 from reslice._script import Script
@@ -39,6 +40,17 @@ class Epoch(LocalWorld):
     def run(self, main, mesh=None, **settings):
         """Returns what `main` does, or None if it was paused."""
         try:
-            return enter(Script(main, mesh or {"fsdp": -1}, 0, Settings(job_created=1, **settings)), self)
+            return enter(Script(main, mesh or {"fsdp": -1}, 0, Settings(**{"job_created": 1} | settings)), self)
         except Paused:
             return None
+
+    def warnings(self, reason=None):
+        """The reasons, or the messages that have this reason."""
+        notices = [event.notice for event in self.told("noticed")]
+        return [n.message for n in notices if n.reason == reason] if reason else [n.reason for n in notices]
+
+
+def saved(directory):
+    """The steps that count, newest first."""
+    entries = Store(str(directory), Term(0, "", 0)).entries()
+    return [entry.step for entry in entries if not entry.is_half_written and not entry.is_abandoned]

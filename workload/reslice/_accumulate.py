@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from reslice._batches import batch_axes
+from reslice._data.batches import batch_axes
 from reslice._errors import ResliceError
 from reslice._mesh import SLICE_AXIS
 

@@ -1,20 +1,27 @@
-"""Keeps a run's state safe, and brings it back: from a snapshot, else a peer, else a checkpoint, else loudly not."""
+"""Takes a run's snapshots and checkpoints, and restores from a snapshot, a peer or a checkpoint."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from reslice._errors import ResliceError
-from reslice._layout import Extras, Frozen, Layout
 from reslice._log import log
 from reslice._settings import Settings
-from reslice._world import Snapshots, World
+from reslice._state.flat import FlatState
+from reslice._state.layout import Layout, Leaves
+from reslice._state.monitor import StateMonitor, listed
+from reslice._state.rehearsal import rehearse
+from reslice._world import Snapshots, Wanted, World
 from reslice.protocol import Source, Transfer
 
 if TYPE_CHECKING:
     from reslice._checkpoints.checkpoints import Checkpoints
+
+Captured = tuple[Leaves, Mapping[str, Any]]
+"""A step's state, and the fields of `StateMetadata` that do not come from it."""
 
 
 class Keeper:
@@ -25,48 +32,74 @@ class Keeper:
         self._copy_unfinished = False
         self._make_up_at: int | None = None
         """The step to checkpoint in place of one whose save a resize cut short."""
-        self._structure: Any = None
+        self.monitor = StateMonitor(layout, world.warn)
         self.checkpoints: Checkpoints | None = None
         if settings.checkpoint_directory:
             from reslice._checkpoints import checkpoints  # Orbax takes a second to import.
 
             self.checkpoints = checkpoints.Checkpoints(world, settings, layout)
 
-    def recover(self, reached: int, checkpoint_step: int) -> tuple[Frozen, Source] | None:
-        """None on a first start. `reached` and `checkpoint_step` are the highest known to be committed and saved."""
-        self._check_fitness()
-        started = time.perf_counter()
-        found = self._find(self._world.directive.ceiling, checkpoint_step)
-        if found is None and reached:
-            raise ResliceError(self._why_lost(reached))
-        if self.checkpoints:
-            self.checkpoints.resume_from(found[0].step if found else None)
-        if found:
-            frozen, source = found
-            jax.block_until_ready(frozen.arrays)
-            self._snapshot_step = None if source == "checkpoint" else frozen.step
-            every, between = self._settings.checkpoint_every_steps, self._settings.snapshot_every_steps
-            if source != "checkpoint" and frozen.step // every > checkpoint_step // every:
-                self._make_up_at = (frozen.step // between + 1) * between
-            self._world.measured(self._transfer("load", frozen.step, started))
-            if self._world.is_leader:
-                size = len(self._world.slices)
-                log.info("resuming at step %d from a %s, on %d slice%s", frozen.step, source, size, "s" * (size > 1))
-        return found
+    def recover(self, reached: int, checkpoint_step: int) -> tuple[FlatState, Source] | None:
+        """None on a first start. Raises if progress was lost.
 
-    def _find(self, ceiling: int | None, checkpoint_step: int) -> tuple[Frozen, Source] | None:
+        `reached` and `checkpoint_step` are the highest steps known to be committed and saved.
+        """
+        self._check_fitness()
+        started, ceiling = time.perf_counter(), self._world.directive.ceiling
+        # A leaf may turn NaN some steps before the loss does. With no clean copy, a suspect one is worth a try.
+        found = None if ceiling is None else self._find(Wanted(ceiling, clean=True), reached, checkpoint_step)
+        found = found or self._find(Wanted(ceiling), reached, checkpoint_step)
+        if found is None:
+            if reached:
+                raise ResliceError(self._why_lost(reached))
+            self._rehearse()
+            return None
+        flat, source = found
+        jax.block_until_ready(flat.arrays)
+        self._world.measured(self._transfer("load", flat.step, started))
+        return self._resume(flat, source, checkpoint_step), source
+
+    def _find(self, wanted: Wanted, reached: int, checkpoint_step: int) -> tuple[FlatState, Source] | None:
         snapshots = self._snapshots
         while True:  # Each round that fails has lost a donor, so this ends.
-            step = snapshots.newest(self.layout, ceiling) if snapshots else None
-            behind = step is None or checkpoint_step > step
-            if self.checkpoints and behind and (frozen := self.checkpoints.load(newer_than=step, ceiling=ceiling)):
+            step = snapshots.newest(self.layout, wanted) if snapshots else None
+            behind = step is None or checkpoint_step > step or wanted.ceiling is not None
+            checkpoints = self.checkpoints if behind else None
+            if checkpoints and (flat := checkpoints.load(wanted, newer_than=step, has_trained=reached > 0)):
                 if snapshots:
                     snapshots.forget()
-                return frozen, "checkpoint"
+                return flat, "checkpoint"
             if snapshots is None or step is None:
                 return None
             if found := snapshots.load(self.layout, step):
                 return found
+
+    def _resume(self, flat: FlatState, source: Source, checkpoint_step: int) -> FlatState:
+        if self.checkpoints:
+            self.checkpoints.resume_from(flat)
+        health = self.monitor.resume(flat)
+        flat = self._annotated(flat, {"health": health})
+        if self._world.is_leader:
+            size = len(self._world.slices)
+            log.info("resuming at step %d from a %s, on %d slice%s", flat.step, source, size, "s" * (size > 1))
+            if health.since:
+                log.info("in that state, %s is not finite", listed(health.since))
+        every, between = self._settings.checkpoint_every_steps, self._settings.snapshot_every_steps
+        if source != "checkpoint":
+            self._snapshot_step = flat.step
+            if flat.step // every > checkpoint_step // every:
+                self._make_up_at = (flat.step // between + 1) * between
+        elif self._snapshots:
+            self._take(self._snapshots, flat)
+        return flat
+
+    def _rehearse(self) -> None:
+        if self._snapshots:
+            rehearse(self._world, self.layout, "a snapshot", self._snapshots.round_trip, "Use another dtype")
+        if checkpoints := self.checkpoints:
+            checkpoints.require_writable()
+            remedy = "Every host must see that same directory, and be allowed to write, list, read and delete there"
+            rehearse(self._world, self.layout, f"a checkpoint in {checkpoints.root}", checkpoints.round_trip, remedy)
 
     def _why_lost(self, reached: int) -> str:
         ceiling, directory = self._world.directive.ceiling, self._settings.checkpoint_directory
@@ -101,32 +134,38 @@ class Keeper:
         due = step % self._settings.checkpoint_every_steps == 0 or step == self._make_up_at
         return due and self.checkpoints is not None
 
-    def keep(self, step: int, state: Any, complete: Callable[[Extras], Extras], *, checkpoint: bool) -> None:
-        """Snapshots the step, and starts its checkpoint if asked. What is kept already is not kept again."""
+    def keep(self, step: int, capture: Callable[[], Captured], *, checkpoint: bool) -> None:
+        """Examines the step's state, snapshots it, and starts its checkpoint if asked. No step is kept twice."""
         snapshots = self._snapshots if self._snapshot_step != step else None
-        checkpoints = self.checkpoints if checkpoint else None
-        if checkpoints and checkpoints.await_save_of(step):
-            checkpoints = None
-        if not (snapshots or checkpoints):
+        saver = self.checkpoints.saver if self.checkpoints and checkpoint else None
+        saver = None if saver and saver.is_saved(step) else saver
+        # The monitor must see init's state, to know which of its infinities are no fault.
+        if not (snapshots or saver or (self.checkpoints and not self.monitor.has_baseline)):
             return
-        self._watch_static_data(state)
-        arrays, extras = self.layout.freeze(state)
-        frozen = Frozen(step, jax.block_until_ready(arrays), complete(extras))
+        leaves, metadata = capture()
+        self.monitor.watch_static_data(leaves)
+        flat = self.layout.freeze(step, leaves)
+        jax.block_until_ready(flat.arrays)
+        flat = self._annotated(flat, {**metadata, "health": self.monitor.examine(flat)})
         if snapshots:
-            self._take(snapshots, frozen)
-        if checkpoints:
-            checkpoints.save(frozen)
+            self._take(snapshots, flat)
+        if saver:
+            saver.save(flat)
 
-    def _take(self, snapshots: Snapshots, frozen: Frozen) -> None:
+    def _annotated(self, flat: FlatState, metadata: Mapping[str, Any]) -> FlatState:
+        lineage = self.checkpoints.lineage if self.checkpoints else []
+        return replace(flat, metadata=flat.metadata.model_copy(update={**metadata, "lineage": lineage}))
+
+    def _take(self, snapshots: Snapshots, flat: FlatState) -> None:
         self.has_snapshot_failed()
-        step, started = frozen.step, time.perf_counter()
+        step, started = flat.step, time.perf_counter()
         self._snapshot_step, self._copy_unfinished = step, True
 
         def done() -> None:
             self._copy_unfinished = False
             self._world.measured(self._transfer("snapshot", step, started))
 
-        snapshots.take(self.layout, frozen, done)
+        snapshots.take(self.layout, flat, done)
 
     def has_snapshot_failed(self) -> bool:
         """Waits for the copy in flight, and warns if it came to nothing."""
@@ -140,25 +179,11 @@ class Keeper:
             )
         return self._copy_unfinished
 
-    def inspect(self, state: Any) -> list[Any]:
-        """Checks the first state that an epoch commits, and returns its leaves."""
-        self._structure = jax.tree.structure(state)
-        return self.layout.checked_leaves(state)
-
-    def _watch_static_data(self, state: Any) -> None:
-        if self._structure is not None and jax.tree.structure(state) != self._structure:
-            self._structure = None
-            self._world.warn(
-                "StaticDataChanged",
-                "a static field of the state, such as a plain attribute of an NNX module, changes as training goes"
-                " on. It is not saved, so a resize resets it; make it a leaf, such as an nnx.Variable",
-            )
-
     def settle(self) -> str | None:
         """Waits for the copies in flight. Returns why the last checkpoint failed, if it did."""
         if self._snapshots:
             self._snapshots.wait()
-        return self.checkpoints.wait() if self.checkpoints else None
+        return self.checkpoints.saver.wait() if self.checkpoints else None
 
     def _transfer(self, kind: Any, step: int, started: float) -> Transfer:
         return Transfer(kind=kind, step=step, gigabytes=self.layout.nbytes / 1e9, seconds=time.perf_counter() - started)

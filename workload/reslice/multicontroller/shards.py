@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from reslice._layout import Layout
+from reslice._state.layout import Layout
 
 _ALIGNMENT = 64
 _PARALLEL_FROM = 8 << 20
@@ -61,7 +61,8 @@ class Shards:
         pieces: list[list[jax.Array]] = [[] for _ in self._layout.arrays]
         with jax.set_mesh(None):
             for shard in self._shards:
-                pieces[shard.leaf] += [_put(shard.view(buffer), device) for device in shard.devices]
+                kind = self._layout.arrays[shard.leaf].raw.sharding.memory_kind
+                pieces[shard.leaf] += [_put(shard.view(buffer), device, kind) for device in shard.devices]
         arrays = [
             jax.make_array_from_single_device_arrays(leaf.raw.shape, leaf.raw.sharding, parts)
             for leaf, parts in zip(self._layout.arrays, pieces, strict=True)
@@ -69,10 +70,10 @@ class Shards:
         return list(jax.block_until_ready(arrays))
 
 
-def _put(source: np.ndarray, device: jax.Device) -> jax.Array:
+def _put(source: np.ndarray, device: jax.Device, memory_kind: str | None) -> jax.Array:
     """On CPU, the first put aliases the slot: the next snapshot would overwrite it, and no step could be donated it."""
-    array: jax.Array = jax.device_put(source, device)
-    return jax.device_put(array, may_alias=False) if device.platform == "cpu" else array
+    array: jax.Array = jax.device_put(source, jax.sharding.SingleDeviceSharding(device, memory_kind=memory_kind))
+    return jax.device_put(array, array.sharding, may_alias=False) if device.platform == "cpu" else array
 
 
 def _copy(pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:

@@ -1,6 +1,6 @@
 """Snapshot memory that outlives trainers: memfds, which the agent owns and each trainer inherits.
 
-A slot is a page with its header, the arrays' bytes, then the extras. The header is cleared before a write and
+A slot is a page with its header, the arrays' bytes, then the metadata. The header is cleared before a write and
 set after it, so a trainer that is killed at any moment leaves a whole snapshot or none.
 """
 
@@ -25,7 +25,11 @@ class Header(Message):
     layout: str
     """A digest of which shards these are. Hosts with the same layout can stand in for each other."""
     size: int
-    extras_size: int
+    metadata_size: int
+    suspect: bool = False
+    """A leaf has lately turned non-finite."""
+    rollback_epoch: int = 0
+    """The history that it belongs to: that which the rollback in this epoch began."""
 
 
 class Slot:
@@ -45,14 +49,15 @@ class Slot:
     def clear(self) -> None:
         os.pwrite(self.descriptor, _LENGTH.pack(0), 0)
 
-    def seal(self, step: int, layout: str, size: int, extras: bytes) -> None:
-        header = Header(step=step, layout=layout, size=size, extras_size=len(extras)).model_dump_json().encode()
-        os.pwrite(self.descriptor, extras, _DATA + size)
-        os.pwrite(self.descriptor, header, _LENGTH.size)
-        os.pwrite(self.descriptor, _LENGTH.pack(len(header)), 0)
+    def seal(self, header: Header, metadata: bytes) -> None:
+        encoded = header.model_dump_json().encode()
+        self.clear()
+        os.pwrite(self.descriptor, metadata, _DATA + header.size)
+        os.pwrite(self.descriptor, encoded, _LENGTH.size)
+        os.pwrite(self.descriptor, _LENGTH.pack(len(encoded)), 0)
 
     def extras(self, header: Header) -> bytes:
-        return os.pread(self.descriptor, header.extras_size, _DATA + header.size)
+        return os.pread(self.descriptor, header.metadata_size, _DATA + header.size)
 
     def data(self, size: int) -> memoryview:
         """With its pages in place, so that a copy runs at full speed."""

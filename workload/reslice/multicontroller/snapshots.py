@@ -7,8 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from reslice._layout import Extras, Frozen, Layout
-from reslice._world import Snapshots
+import jax
+
+from reslice._state.flat import FlatState, StateMetadata
+from reslice._state.layout import Layout
+from reslice._world import Snapshots, Wanted, to_overwrite
 from reslice.multicontroller import transfer
 from reslice.multicontroller.board import BoardClient
 from reslice.multicontroller.child import Release
@@ -26,18 +29,23 @@ class Offer(Message):
 
 
 def newest_complete(
-    needed: set[str], holdings: Sequence[tuple[Address, Sequence[Header]]], ceiling: int | None
+    needed: set[str], holdings: Sequence[tuple[Address, Sequence[Header]]], usable: Callable[[Header], bool]
 ) -> list[Offer]:
     """An offer for each needed layout, at the newest step at which somebody holds every one of them."""
     steps: defaultdict[int, dict[str, Offer]] = defaultdict(dict)
     for address, headers in holdings:
         for header in headers:
-            if header.layout in needed and (ceiling is None or header.step <= ceiling):
+            if header.layout in needed and usable(header):
                 offer = steps[header.step].setdefault(header.layout, Offer(header=header, donors=[]))
                 if offer.header == header and len(offer.donors) < _MOST_DONORS:
                     offer.donors.append(address)
     complete = [step for step, offers in steps.items() if offers.keys() == needed]
     return list(steps[max(complete)].values()) if complete else []
+
+
+def _is_same_snapshot(one: Header, other: Header) -> bool:
+    """Their metadata may differ from host to host, as a timestamp does."""
+    return one.model_copy(update={"metadata_size": other.metadata_size}) == other
 
 
 class SlotSnapshots(Snapshots):
@@ -57,15 +65,30 @@ class SlotSnapshots(Snapshots):
         """One more share passes through JAX's own host buffers, off an accelerator or into a checkpoint."""
         return self._shards_of(layout).size * (len(self._slots) + (checkpoints or not self._on_cpu))
 
-    def _oldest(self) -> Slot:
-        return min(self._slots, key=lambda slot: header.step if (header := slot.header) else -1)
+    def _slot_for(self, *, suspect: bool) -> Slot:
+        return self._slots[to_overwrite([slot.header for slot in self._slots], suspect=suspect)]
 
-    def take(self, layout: Layout, frozen: Frozen, done: Callable[[], None]) -> None:
-        shards, slot = self._shards_of(layout), self._oldest()
+    def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
+        shards, slot = self._shards_of(layout), self._slot_for(suspect=flat.is_suspect)
+        metadata = flat.metadata.model_dump_json().encode()
+        header = Header(
+            step=flat.step,
+            layout=shards.digest,
+            size=shards.size,
+            metadata_size=len(metadata),
+            suspect=flat.is_suspect,
+            rollback_epoch=self._release.directive.rollback_epoch,
+        )
         slot.clear()
-        shards.store(frozen.arrays, slot.data(shards.size))
-        slot.seal(frozen.step, shards.digest, shards.size, frozen.extras.model_dump_json().encode())
+        shards.store(flat.arrays, slot.data(shards.size))
+        slot.seal(header, metadata)
         done()
+
+    def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        shards = Shards(layout)
+        buffer = memoryview(bytearray(shards.size))
+        shards.store(arrays, buffer)
+        return shards.load(buffer)
 
     def prepare(self) -> None:
         """Maps every slot in the background, so that no snapshot waits for its pages."""
@@ -76,35 +99,40 @@ class SlotSnapshots(Snapshots):
     def wait(self) -> None:
         """The copy is made inside `take`."""
 
-    def newest(self, layout: Layout, ceiling: int | None) -> int | None:
+    def newest(self, layout: Layout, wanted: Wanted) -> int | None:
         digest = self._shards_of(layout).digest
         mine = {
             "layout": digest,
             "agent": self._release.agent.model_dump(),
             "headers": [header.model_dump() for slot in self._slots if (header := slot.header)],
         }
-        offer = self._board.agree("inventory", mine, partial(self._decide, ceiling), part=digest)
+        offer = self._board.agree("inventory", mine, partial(self._decide, wanted), part=digest)
         self._offer = Offer.model_validate(offer) if offer else None
         return self._offer.header.step if self._offer else None
 
-    def _decide(self, ceiling: int | None, members: list[dict[str, Any]]) -> dict[str, Any]:
+    def _is_usable(self, wanted: Wanted, header: Header) -> bool:
+        """Once a rollback is over, a host that took no part in it may still hold the steps that it abandoned."""
+        current = wanted.ceiling is not None or header.rollback_epoch == self._release.directive.rollback_epoch
+        return current and wanted.admits(header.step, header.suspect)
+
+    def _decide(self, wanted: Wanted, members: list[dict[str, Any]]) -> dict[str, Any]:
         directive = self._release.directive
         ask = partial(transfer.inventory, secret=directive.secret, epoch=directive.epoch, timeout=self._patience)
         with ThreadPoolExecutor(32) as threads:
             holdings = list(zip(directive.donors, threads.map(ask, directive.donors), strict=True))
         holdings[:0] = [(Address(**m["agent"]), [Header(**header) for header in m["headers"]]) for m in members]
-        offers = newest_complete({member["layout"] for member in members}, holdings, ceiling)
+        offers = newest_complete({member["layout"] for member in members}, holdings, partial(self._is_usable, wanted))
         return {offer.header.layout: offer.model_dump() for offer in offers}
 
     @property
     def _patience(self) -> float:
         return max(1.0, self._release.directive.deadlines.heartbeat)
 
-    def load(self, layout: Layout, step: int) -> tuple[Frozen, Source] | None:
+    def load(self, layout: Layout, step: int) -> tuple[FlatState, Source] | None:
         assert self._offer is not None
         shards, directive, header = self._shards_of(layout), self._release.directive, self._offer.header
-        held = [s for s in self._slots if (own := s.header) and (own.step, own.layout) == (step, shards.digest)]
-        slot, source = (held[0], "snapshot") if held else (self._oldest(), "peer")
+        held = [s for s in self._slots if (own := s.header) and _is_same_snapshot(own, header)]
+        slot, source = (held[0], "snapshot") if held else (self._slot_for(suspect=header.suspect), "peer")
         if not held:
             first = (directive.rank or 0) // directive.hosts_per_slice % len(self._offer.donors)
             donors = self._offer.donors[first:] + self._offer.donors[:first]  # Joiners spread over the donors.
@@ -118,10 +146,14 @@ class SlotSnapshots(Snapshots):
             self._failed.add(step)
             return None
         for other in self._slots:
-            if (own := other.header) and own.step > step:
+            if other is not slot and (own := other.header) and own.step >= step:
                 other.clear()
-        extras = Extras.model_validate_json(slot.extras(slot.header or header))
-        return Frozen(step, shards.load(slot.data(shards.size)), extras), "peer" if "peer" in sources else "snapshot"
+        header = slot.header or header
+        metadata = slot.extras(header)
+        if header.rollback_epoch != directive.rollback_epoch:  # The new history begins with this snapshot.
+            slot.seal(header.model_copy(update={"rollback_epoch": directive.rollback_epoch}), metadata)
+        flat = FlatState(step, shards.load(slot.data(shards.size)), StateMetadata.model_validate_json(metadata))
+        return flat, "peer" if "peer" in sources else "snapshot"
 
     def forget(self) -> None:
         for slot in self._slots:

@@ -31,7 +31,7 @@ def pull(slot: Slot, header: Header, donors: Sequence[Address], secret: str, tim
     slot.clear()
     data, wanted = slot.data(header.size), header.model_dump()
     todo = deque(range(0, header.size, CHUNK))
-    extras: list[str] = []
+    metadata: list[str] = []
     failed: set[Address] = set()
     lock = threading.Lock()
 
@@ -43,8 +43,8 @@ def pull(slot: Slot, header: Header, donors: Sequence[Address], secret: str, tim
         start = None
         try:
             with Wire.dial(donor, secret, timeout) as wire:
-                if not extras:
-                    extras.append(wire.call("extras", header=wanted)["extras"])
+                if not metadata:
+                    metadata.append(wire.call("extras", header=wanted)["extras"])
                 while (start := take()) is not None:
                     chunk = data[start : start + CHUNK]
                     wire.call("chunk", header=wanted, start=start, end=start + len(chunk))
@@ -57,11 +57,11 @@ def pull(slot: Slot, header: Header, donors: Sequence[Address], secret: str, tim
             if start is not None:
                 todo.append(start)
 
-    while todo or not extras:
+    while todo or not metadata:
         left = [donor for donor in donors if donor not in failed]
         if not left:
             return False
         with ThreadPoolExecutor(_STREAMS) as streams:
             list(streams.map(stream, (left * _STREAMS)[: min(_STREAMS, max(1, len(todo)))]))
-    slot.seal(header.step, header.layout, header.size, extras[0].encode())
+    slot.seal(header, metadata[0].encode())
     return True

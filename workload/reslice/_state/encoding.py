@@ -2,22 +2,28 @@
 
 import base64
 import hashlib
+import json
 import math
+import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 def encode(value: Any) -> Any:
     """Raises TypeError for what it cannot bring back. A JAX array comes back as NumPy's."""
     if isinstance(value, jax.Array) and (value.is_fully_replicated or value.is_fully_addressable):
         value = np.asarray(value)
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        name = value.dtype.name if value.dtype.kind in "fV" else value.dtype.str  # bfloat16 has only a name.
+    if isinstance(value, np.ndarray | np.generic) and not (value.dtype.hasobject or value.dtype.names):
+        name = value.dtype.name if value.dtype.isbuiltin == 2 else value.dtype.str  # bfloat16 has only a name.
         tag = "array" if isinstance(value, np.ndarray) else "scalar"
         return {tag: [name, list(value.shape), base64.b64encode(value.tobytes()).decode()]}
+    if type(value) is str and _SURROGATE.search(value):  # As in the name of a file that is not UTF-8.
+        return {"text": base64.b64encode(value.encode(errors="surrogatepass")).decode()}
     if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, float):
@@ -35,6 +41,14 @@ def encode(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be saved")
 
 
+def encode_exactly(value: Any) -> Any:
+    """Also refuses a subclass, which would come back as its base class."""
+    encoded = encode(value)
+    if type(decode(encoded)) is not type(value):
+        raise TypeError(f"a {type(value).__name__} would come back as a {type(decode(encoded)).__name__}")
+    return encoded
+
+
 def decode(data: Any) -> Any:
     if isinstance(data, list):
         return [decode(item) for item in data]
@@ -47,6 +61,8 @@ def decode(data: Any) -> Any:
         return array if tag == "array" else array[()]
     if tag == "dict":
         return {decode(key): decode(item) for key, item in content}
+    if tag == "text":
+        return base64.b64decode(content).decode(errors="surrogatepass")
     if tag == "tuple":
         return tuple(decode(content))
     return base64.b64decode(content) if tag == "bytes" else {"float": float, "complex": complex}[tag](content)
@@ -58,3 +74,7 @@ def digest(tree: Any) -> str:
     for leaf in map(np.asarray, jax.tree.leaves(tree)):
         hashed.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())
     return hashed.hexdigest()
+
+
+def digest_of_json(encoded: Any) -> str:
+    return hashlib.sha256(json.dumps(encoded).encode()).hexdigest()[:16]

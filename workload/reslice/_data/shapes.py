@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reslice import _events as events
-from reslice._batches import BatchShape
+from reslice._data import fields
+from reslice._data.batches import BatchShape
 from reslice._errors import IndivisibleBatch
 from reslice._mesh import place
 from reslice._world import World
@@ -35,7 +36,8 @@ class TrainingShapes:
     def shard(self, batch: Any, axes: Sequence[str] | None, *, may_be_training: bool) -> Any:
         """Splits each leaf by its rows, or replicates it if they do not divide."""
 
-        def put(leaf: np.ndarray) -> jax.Array:
+        def put(path: Any, field: np.ndarray) -> jax.Array:
+            leaf = fields.for_device(path, field)
             if leaf.ndim:
                 if may_be_training and not self.known:
                     self.add(BatchShape.on(self._mesh, len(leaf), axes, pad=False, remedy=_FOR_SHARD), _FOR_SHARD)
@@ -44,4 +46,4 @@ class TrainingShapes:
                     return place(leaf, shape.sharding(self._mesh))
             return place(leaf, NamedSharding(self._mesh, PartitionSpec()))
 
-        return jax.tree.map(lambda leaf: put(np.asarray(leaf)), batch)
+        return jax.tree.map_with_path(put, fields.from_batch(batch))

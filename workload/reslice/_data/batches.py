@@ -12,9 +12,10 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from reslice._encoding import digest
+from reslice._data import fields
 from reslice._errors import ResliceError
 from reslice._mesh import SLICE_AXIS, place
+from reslice._state.encoding import digest
 
 _PREFETCH = 2
 _SAMPLED = 8
@@ -68,14 +69,12 @@ class Rows:
     """Reads rows by their position in the endless, wrapping stream of a dataset."""
 
     def __init__(self, dataset: Any) -> None:
-        if isinstance(dataset, Mapping) and jax.tree_util.all_leaves([dataset]):  # Such as an .npz file.
-            dataset = dict(dataset)
         self._dataset = dataset
         arrays = isinstance(dataset, tuple) and all(isinstance(part, np.ndarray | jax.Array) for part in dataset)
         self._columns = arrays or isinstance(dataset, Mapping | np.ndarray | jax.Array)
         if self._columns:
-            self._dataset = jax.tree.map(np.asarray, dataset, is_leaf=lambda node: isinstance(node, list))
-            lengths = {len(column) for column in jax.tree.leaves(self._dataset)}
+            self._dataset = fields.from_columns(dataset)
+            lengths = {len(column) if column.ndim else 0 for column in jax.tree.leaves(self._dataset)}
         elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
             lengths = {len(dataset)}
         else:
@@ -85,13 +84,21 @@ class Rows:
             )
         if len(lengths) != 1 or 0 in lengths:
             raise ResliceError(f"run.batches: the dataset is empty, or its columns differ in length: {sorted(lengths)}")
-        self._length = lengths.pop()
+        self._length: int = lengths.pop()
 
-    def fingerprint(self) -> str:
-        """Enough to tell an unseeded shuffle of data in memory. Any other row is read only by its own host."""
-        in_memory = self._columns or type(self._dataset) is list
-        sample = self.read(np.linspace(0, self._length - 1, _SAMPLED, dtype=int)) if in_memory else ()
-        return f"{self._length}/{digest(sample)}"
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def in_memory(self) -> bool:
+        """Then any row is cheap to read. Otherwise a row is read only by its own host."""
+        return self._columns or type(self._dataset) is list
+
+    def sample(self) -> str | None:
+        """A digest of a few rows, which tells another dataset or shuffle. None if rows are augmented at random."""
+        spread = np.linspace(0, self._length - 1, _SAMPLED, dtype=int) if self.in_memory else np.arange(_SAMPLED)
+        digests = {digest([self.read(position) for position in spread[:, None]]) for _ in range(2 - self.in_memory)}
+        return digests.pop() if len(digests) == 1 else None
 
     def read(self, positions: np.ndarray) -> Any:
         indexes = positions % self._length
@@ -102,14 +109,10 @@ class Rows:
             if row is None:
                 raise ResliceError(f"row {index} of the dataset is None, as after a filter; filter the data beforehand")
         try:
-            return jax.tree.map(lambda *leaves: np.stack(leaves), *rows, is_leaf=_is_numbers)
-        except ValueError as error:
-            raise ResliceError(f"rows {indexes[0]} to {indexes[-1]} differ in structure or shape: {error}") from None
-
-
-def _is_numbers(node: Any) -> bool:
-    """A list of token IDs is one array, not a pytree of scalars."""
-    return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_numbers(node[0]))
+            return fields.from_rows(rows)
+        except (ValueError, ResliceError) as error:
+            how = "differ in structure or shape" if isinstance(error, ValueError) else "are no batch"
+            raise ResliceError(f"rows {indexes[0]} to {indexes[-1]} {how}: {error}") from None
 
 
 def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[Any]:
@@ -122,9 +125,8 @@ def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[
     local = {span[0]: part * (span[1] - span[0]) for part, span in enumerate(spans)}
     size = spans[0][1] - spans[0][0]
 
-    def spread(column: np.ndarray) -> jax.Array:
-        if column.dtype.kind in "OSU":
-            raise ResliceError(f"the dataset's rows hold text or objects ({column.dtype}); map them to numbers first")
+    def spread(path: Any, rows: np.ndarray) -> jax.Array:
+        column = fields.for_device(path, rows)
 
         def rows_at(index: Any) -> np.ndarray:
             return column[local[index[0].start or 0] :][:size]
@@ -132,7 +134,7 @@ def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[
         return jax.make_array_from_callback((total, *column.shape[1:]), sharding, rows_at)
 
     def read(step: int) -> Any:
-        return jax.tree.map(spread, rows.read(step * shape.global_batch + offsets))
+        return jax.tree.map_with_path(spread, rows.read(step * shape.global_batch + offsets))
 
     pending: deque[Future[Any]] = deque()
     reader, owner = ThreadPoolExecutor(1, "reslice-batches"), threading.current_thread()

@@ -1,0 +1,115 @@
+"""One writer at a time changes the checkpoint directory, on a disk, in a bucket, and in a mounted bucket."""
+
+import errno
+import os
+
+import pytest
+
+from reslice._checkpoints.manifest import Manifest
+from reslice._checkpoints.store import Store, Superseded, TakenOver, Term
+from reslice._state.flat import StateMetadata
+from tests.support.counting import train
+from tests.support.worlds import Epoch, saved
+
+
+def manifest(step):
+    return Manifest(step=step, leaves={}, checksums=[], extras=StateMetadata())
+
+
+def claimed(directory, epoch=1, created=1, job="a"):
+    store = Store(str(directory), Term(created, job, epoch))
+    store.claim()
+    return store
+
+
+def put(store, step):
+    store.commit(store.stage(step), manifest(step))
+
+
+def refuse_to_rename_directories(monkeypatch, most_files=0):
+    """As gcsfuse does on a flat bucket, where `most_files` is its rename-dir-limit."""
+    rename = os.rename
+
+    def limited(source, target):
+        if os.path.isdir(source) and sum(len(files) for *_, files in os.walk(source)) > most_files:  # noqa: PTH112
+            raise OSError(errno.EMFILE, "Too many open files")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", limited)
+
+
+@pytest.fixture(params=[pytest.param("plain", marks=pytest.mark.gcs), "no renames"])
+def place(request, directory, monkeypatch):
+    if request.param == "no renames":
+        refuse_to_rename_directories(monkeypatch)
+    return directory
+
+
+def test_an_old_epoch_can_neither_commit_nor_delete(place):
+    old = claimed(place)
+    put(old, 10), put(old, 20)
+    staged = old.stage(30)
+    new = claimed(place, epoch=2)
+    for attempt in (
+        lambda: old.commit(staged, manifest(30)),
+        lambda: old.prune(manifest(20), 1),
+        lambda: old.abandon(20),
+        lambda: old.stage(40),
+        old.claim,
+    ):
+        with pytest.raises(Superseded):
+            attempt()
+    assert saved(place) == [20, 10]
+    put(new, 30)
+    new.prune(manifest(30), 2)
+    assert saved(place) == [30, 20]
+
+
+def test_what_a_lost_writer_had_half_written_is_deleted(place):
+    half = claimed(place).stage(10) / "state" / "half"
+    half.write_text("half")
+    new = claimed(place, epoch=2)
+    put(new, 20)
+    new.prune(manifest(20), 2)
+    assert (saved(place), half.exists()) == ([20], False)
+
+
+def test_a_recreated_job_supersedes_a_higher_epoch_of_the_job_before(place):
+    claimed(place, epoch=99, job="z")
+    put(claimed(place, created=2), 10)
+    assert saved(place) == [10]
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_of_two_jobs_that_were_created_in_one_second_just_one_may_write(place, order):
+    with pytest.raises(TakenOver, match=r"another job \(b, created at 1970-01-01T00:00:01"):
+        stores = {job: claimed(place, job=job) for job in order}
+        put(stores["a"], 10)
+    put(claimed(place, job="b"), 20)
+    assert saved(place) == [20]
+
+
+def test_a_job_that_is_upgraded_takes_over_from_its_own_writer_of_format_1(tmp_path):
+    (tmp_path / ".reslice" / "000000000001-000000007").mkdir(parents=True)
+    put(claimed(tmp_path, epoch=8), 10)
+    assert len(list((tmp_path / ".reslice").iterdir())) == 1
+
+
+def test_on_a_file_system_even_a_writer_frozen_after_its_check_changes_nothing(tmp_path, monkeypatch):
+    old = claimed(tmp_path)
+    put(old, 10), put(old, 20)
+    staged = old.stage(30)
+    claimed(tmp_path, epoch=2)
+    monkeypatch.setattr(old, "require_term", lambda: None)
+    for attempt in (lambda: old.commit(staged, manifest(30)), lambda: old.prune(manifest(20), 1)):
+        with pytest.raises(FileNotFoundError):
+            attempt()
+    assert saved(tmp_path) == [20, 10]
+
+
+@pytest.mark.parametrize("most_files", [0, 2])
+def test_a_mounted_bucket_that_cannot_rename_saves_prunes_and_resumes(tmp_path, monkeypatch, most_files):
+    refuse_to_rename_directories(monkeypatch, most_files)
+    train(tmp_path, 30, epoch=(epoch := Epoch(2)), checkpoint_keep=2)
+    assert (saved(tmp_path), epoch.told("save-failed")) == ([30, 20], [])
+    assert train(tmp_path, 30, epoch=Epoch(2, epoch=2)) == (30, 30)

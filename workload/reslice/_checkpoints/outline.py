@@ -1,0 +1,44 @@
+"""The state's structure in plain dicts and lists, and the name under which Orbax stores each leaf."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.tree_util import PyTreeDef, keystr
+
+from reslice._state.layout import Layout
+
+
+def outline(layout: Layout) -> Any:
+    """With each leaf's position for a leaf.
+
+    Orbax would do this by itself, but fails on a node that has both attributes and indexes, as NNX has. It also joins
+    keys with dots, so `{"a.b": x, "a": {"b": y}}` would lose a leaf. Only in such a state are the keys escaped.
+    """
+    plain = _outline(layout.treedef, lambda key: keystr(key, simple=True))
+    if len(set(names(plain).values())) == len(layout.paths):
+        return plain
+    return _outline(layout.treedef, lambda key: keystr(key).replace("%", "%25").replace(".", "%2E"))
+
+
+def names(tree: Any) -> dict[int, str]:
+    """Of the leaves of an outline, by position."""
+    return {position: keystr(path, simple=True, separator=".") for path, position in jax.tree.leaves_with_path(tree)}
+
+
+def _outline(treedef: PyTreeDef, name: Callable[[Any], str]) -> Any:
+    positions = itertools.count()
+
+    def visit(node: PyTreeDef) -> Any:
+        if node.node_data() is None:
+            return next(positions)
+        children = [visit(child) for child in node.children()]
+        shell = node.unflatten(range(node.num_leaves))
+        if not children or type(shell) in (list, tuple):
+            return children or (shell if type(shell) in (list, tuple, dict) else None)
+        pairs, _ = jax.tree.flatten_with_path(shell, is_leaf=lambda child: child is not shell)
+        return {name(key): child for (key, _), child in zip(pairs, children, strict=True)}
+
+    tree = visit(treedef)
+    return {"state": tree} if isinstance(tree, int) else tree

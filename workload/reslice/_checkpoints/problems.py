@@ -1,0 +1,62 @@
+"""What can go wrong with a store, in a form that ranks can agree on."""
+
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+import jax
+
+from reslice._text import shorten
+
+T = TypeVar("T")
+_LONGEST = 1000
+_DAMAGE = re.compile(
+    r"\b(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): "
+    r"|\b(FAILED_PRECONDITION|INVALID_ARGUMENT): .*(decod|decompress|ZSTD|Truncated)"
+    r"|^(JSONDecodeError|UnicodeDecodeError|WrongChecksum)"
+)
+
+
+class WrongChecksum(Exception):
+    def __init__(self, path: str) -> None:
+        super().__init__(f"the checksum of {path} is wrong")
+
+
+def problem_of(work: Callable[[], object]) -> str | None:
+    """Storage fails in many types. A failure of the devices is not the store's, and is raised."""
+    try:
+        work()
+    except jax.errors.JaxRuntimeError:
+        raise
+    except Exception as error:
+        return describe(error)
+    return None
+
+
+def describe(error: Exception) -> str:
+    return shorten(f"{type(error).__name__}: {error}", _LONGEST)
+
+
+def shows_damage(problem: str) -> bool:
+    """Whether the store answered, and what it holds is wrong. Any other failure says nothing of the checkpoint."""
+    return bool(_DAMAGE.search(problem))
+
+
+def first(problems: Sequence[str | None]) -> str | None:
+    return next(filter(None, problems), None)
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """A daemon thread, because a store that hangs must not keep a failed script from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="reslice-checkpoint", daemon=True).start()
+    return future

@@ -1,0 +1,1 @@
+"""Batches and streams that are the same at every size and after every resume."""

@@ -1,0 +1,89 @@
+"""A step's state as plain arrays and a little JSON.
+
+Snapshots, peers and checkpoints all move a `FlatState`, so none of them knows of typed keys, Python scalars or
+the classes that the state is made of. `StateMetadata` is part of the checkpoint format, and names leaves by path.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import jax
+from pydantic import BaseModel, ConfigDict
+
+NonFinite = Literal["infinity", "NaN"]
+PROBATION_STEPS = 100
+"""A leaf that stays non-finite for this long without spoiling the loss is taken for a harmless metric."""
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Health(Stored):
+    """Which leaves are not finite."""
+
+    from_init: dict[str, NonFinite] = {}
+    """These are no fault: a mask may hold infinity, and a table of results NaN."""
+    since: dict[str, int] = {}
+    """The others, each with the step at which it was first seen to be so."""
+    reported: list[str] = []
+
+    def after(self, step: int, found: Mapping[str, NonFinite]) -> Self:
+        turned = [path for path, kind in found.items() if self.from_init.get(path) not in (kind, "NaN")]
+        since = {path: self.since.get(path, step) for path in turned}
+        return self.model_copy(update={"since": since, "reported": sorted({*self.reported, *turned})})
+
+
+class Experiment(Stored):
+    """What decides the samples and keys of a step. None is unknown."""
+
+    seed: str | None = None
+    global_batch: int | None = None
+    rows: int | None = None
+    sample: str | None = None
+    """A digest of a few of the dataset's rows."""
+    loop_end: int | None = None
+    """The `steps` of the `run.batches` that these describe."""
+    streams: dict[str, str] = {}
+    """A digest of the first item of each tracked iterator."""
+
+
+class StateMetadata(Stored):
+    """All that belongs to a step but its arrays. Format 1 has only the first four fields."""
+
+    values: dict[str, Any] = {}
+    """The leaves that are not arrays."""
+    weak: list[int] = []
+    """The arrays that are weakly typed, which changes how they promote."""
+    tracked: dict[str, Any] = {}
+    losses: list[tuple[int, float]] = []
+
+    ties: dict[str, str] = {}
+    """Each node that is the very same object as an earlier one, with that one."""
+    on_device: list[str] = []
+    """The values that were committed as JAX arrays, as a counter is once it has been through jit."""
+    as_numpy: dict[str, str] = {}
+    """The arrays that were committed as NumPy's, with their dtypes."""
+    memory_kinds: dict[str, str] = {}
+    """The arrays that were committed in another memory than `init` put them in."""
+    health: Health | None = None
+    experiment: Experiment = Experiment()
+    lineage: list[str] = []
+    """The jobs that trained this state, oldest first."""
+
+
+@dataclass(frozen=True)
+class FlatState:
+    step: int
+    arrays: Sequence[jax.Array]
+    metadata: StateMetadata
+
+    @property
+    def is_suspect(self) -> bool:
+        return is_suspect(self.step, self.metadata)
+
+
+def is_suspect(step: int, metadata: StateMetadata) -> bool:
+    """Whether a leaf has lately turned non-finite, and may yet spoil the loss. A rollback avoids such a copy."""
+    return metadata.health is not None and any(step - s < PROBATION_STEPS for s in metadata.health.since.values())

@@ -1,0 +1,267 @@
+"""Takes the user's state apart into a `FlatState`, and puts it together again exactly as it was."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Number
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import KeyPath, PyTreeDef
+
+from reslice._errors import ResliceError
+from reslice._mesh import SLICE_AXIS, place
+from reslice._state import sharing
+from reslice._state.encoding import decode, encode_exactly
+from reslice._state.flat import FlatState, StateMetadata
+from reslice._state.specs import LeafSpec, spread
+
+
+@dataclass(frozen=True)
+class ArrayLeaf:
+    position: int
+    path: str
+    shape: tuple[int, ...]
+    dtype: Any
+    """As the user sees it. For a typed key, `raw` describes its data."""
+    raw: jax.ShapeDtypeStruct
+
+    @property
+    def is_key(self) -> bool:
+        return jnp.issubdtype(self.dtype, jax.dtypes.prng_key)
+
+    @property
+    def description(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Leaves:
+    """A state's leaves as the script has them. Changing the state's containers afterwards does not change these."""
+
+    values: list[Any]
+    treedef: PyTreeDef
+    ties: dict[str, str]
+
+
+class Layout:
+    def __init__(self, init: Callable[[], Any], specs: Any, mesh: Mesh) -> None:
+        """Traces `init` for the shapes, and refuses a leaf that cannot be saved. It runs for real only in `initial`."""
+        traced: list[Any] = []
+
+        def init_arrays() -> list[Any]:
+            pairs, treedef, ties = sharing.flatten(init())
+            paths, leaves = [_name(path) for path, _ in pairs], [leaf for _, leaf in pairs]
+            for path, leaf in zip(paths, leaves, strict=True):
+                if isinstance(leaf, np.ndarray):
+                    _narrowed(path, leaf)
+            others = {position: leaf for position, leaf in enumerate(leaves) if not _is_array(leaf)}
+            offloaded = {position for position, leaf in enumerate(leaves) if _is_offloaded(leaf)}
+            traced[:] = treedef, ties, paths, others, offloaded
+            return [leaf for leaf in leaves if _is_array(leaf)]
+
+        self.mesh, self._init_arrays = mesh, init_arrays
+        arrays = iter(jax.eval_shape(init_arrays))
+        self.treedef: PyTreeDef
+        self.initial_values: dict[int, Any]
+        """The leaves that are not arrays, by position."""
+        self.treedef, self.ties, self.paths, self.initial_values, offloaded = traced
+        _require_lasting_names(self.paths)
+        shapes = [self.initial_values[i] if i in self.initial_values else next(arrays) for i in range(len(self.paths))]
+        self.arrays = [
+            self._array_leaf(position, shapes[position], spec, position in offloaded)
+            for position, spec in enumerate(spread(specs, self.treedef.unflatten(shapes)))
+            if position not in self.initial_values
+        ]
+        self.initial_metadata = StateMetadata(values=self._encode(self.initial_values))
+        self.nbytes = sum(math.prod(leaf.raw.shape) * leaf.raw.dtype.itemsize for leaf in self.arrays)
+        """By logical shapes, so the same on every runtime and at every size."""
+
+    def _array_leaf(self, position: int, shaped: Any, spec: LeafSpec, offloaded: bool) -> ArrayLeaf:
+        path, is_key = self.paths[position], jnp.issubdtype(shaped.dtype, jax.dtypes.prng_key)
+        raw = jax.eval_shape(jax.random.key_data, shaped) if is_key else shaped
+        sharding = spec.sharding(path, shaped.shape, self.mesh)
+        sharding = sharding.with_memory_kind("pinned_host") if offloaded else sharding
+        raw = jax.ShapeDtypeStruct(raw.shape, raw.dtype, sharding=sharding)
+        return ArrayLeaf(position, path, shaped.shape, shaped.dtype, raw)
+
+    @property
+    def spanning(self) -> str | None:
+        """A leaf that is sharded across slices, and so has no copy that survives the loss of one."""
+        return next(
+            (leaf.path for leaf in self.arrays if SLICE_AXIS in jax.tree.leaves(tuple(leaf.raw.sharding.spec))),
+            None,
+        )
+
+    def describe(self) -> dict[str, str]:
+        described = {self.paths[position]: "a Python value" for position in self.initial_values}
+        return described | {leaf.path: leaf.description for leaf in self.arrays}
+
+    def with_shapes(self, shapes: Sequence[tuple[int, ...]]) -> Self:
+        """The layout of a state that differs only in the sizes of its arrays. It can be stored, but not thawed."""
+        other = copy.copy(self)
+        other.arrays = [
+            replace(leaf, raw=leaf.raw.update(shape=shape)) for leaf, shape in zip(self.arrays, shapes, strict=True)
+        ]
+        return other
+
+    def initial(self) -> Any:
+        arrays = jax.jit(self._init_arrays, out_shardings=[leaf.raw.sharding for leaf in self.arrays])()
+        return self._assemble(arrays, self.initial_values, self.ties)
+
+    def initial_arrays(self, indexes: Sequence[int]) -> list[jax.Array]:
+        """Some of `init`'s arrays. The compiler leaves out the work and the memory of the others."""
+
+        def some() -> list[Any]:
+            made = self._init_arrays()
+            return [made[index] for index in indexes]
+
+        arrays: list[jax.Array] = jax.jit(some, out_shardings=[self.arrays[i].raw.sharding for i in indexes])()
+        return arrays
+
+    def _assemble(self, arrays: Sequence[Any], values: dict[int, Any], ties: dict[str, str]) -> Any:
+        leaves = {leaf.position: array for leaf, array in zip(self.arrays, arrays, strict=True)} | values
+        return sharing.tie(self.treedef.unflatten([leaves[position] for position in range(len(self.paths))]), ties)
+
+    def flatten(self, state: Any) -> Leaves:
+        """Refuses a state that does not have the structure, shapes and types that `init` made."""
+        pairs, treedef, ties = sharing.flatten(state)
+        if treedef != self.treedef and (paths := [_name(path) for path, _ in pairs]) != self.paths:
+            odd = sorted(set(paths) ^ set(self.paths)) or ["the order of its leaves"]
+            raise ResliceError(f"run.commit: the state differs from what run.restore returned, in {odd[0]}")
+        values = [value for _, value in pairs]
+        for leaf in self.arrays:
+            value = values[leaf.position]
+            kind = jax.typeof(value) if _is_array(value) or isinstance(value, np.generic | Number) else None
+            if kind is None or (kind.shape, kind.dtype) != (leaf.shape, leaf.dtype):
+                found = f"a {type(value).__name__}" if kind is None else f"{kind.dtype}{list(kind.shape)}"
+                raise ResliceError(f"run.commit: {leaf.path} is {found}, but init made it {leaf.description}")
+        return Leaves(values, treedef, ties)
+
+    def freeze(self, step: int, leaves: Leaves) -> FlatState:
+        values = {position: leaves.values[position] for position in self.initial_values}
+        on_device = [self.paths[position] for position, value in values.items() if isinstance(value, jax.Array)]
+        arrays, weak, as_numpy, memory_kinds = [], [], {}, {}
+        for index, leaf in enumerate(self.arrays):
+            value, sharding = leaves.values[leaf.position], leaf.raw.sharding
+            if not isinstance(value, jax.Array):
+                narrow = _narrowed(leaf.path, np.asarray(value))
+                if isinstance(value, np.ndarray) and (narrow is value or np.array_equal(narrow, value, True)):
+                    as_numpy[leaf.path] = value.dtype.name
+                else:  # JAX would round it or change its type, so it is kept as a value too.
+                    values[leaf.position] = value
+                arrays.append(place(narrow, sharding))
+                continue
+            if leaf.is_key:
+                value = jax.random.key_data(value)
+            elif value.weak_type:
+                weak.append(index)
+            if value.sharding.memory_kind != sharding.memory_kind:
+                memory_kinds[leaf.path] = str(value.sharding.memory_kind)
+            arrays.append(_placed(value, sharding))
+        metadata = StateMetadata(
+            values=self._encode(values),
+            weak=weak,
+            ties=leaves.ties,
+            on_device=on_device,
+            as_numpy=as_numpy,
+            memory_kinds=memory_kinds,
+        )
+        return FlatState(step, arrays, metadata)
+
+    def _encode(self, values: dict[int, Any]) -> dict[str, Any]:
+        encoded = {}
+        for position, value in values.items():
+            try:
+                if isinstance(value, jax.Array):
+                    value = value.item() if value.weak_type and not value.ndim else np.asarray(value)[()]
+                if not callable(value):  # A function is part of the model's definition: init brings it.
+                    encoded[self.paths[position]] = encode_exactly(value)
+            except TypeError as error:
+                remedy = "use arrays and plain values, or run.track"
+                raise ResliceError(f"{self.paths[position]} in the state: {error}; {remedy}") from None
+        return encoded
+
+    def values(self, metadata: StateMetadata) -> dict[int, Any]:
+        """The leaves that are not restored from arrays, by position."""
+        saved = metadata.values
+        return self.initial_values | {i: decode(saved[path]) for i, path in enumerate(self.paths) if path in saved}
+
+    def thaw(self, flat: FlatState) -> Any:
+        metadata, weak, arrays = flat.metadata, set(flat.metadata.weak), list[Any]()
+        for index, (leaf, array) in enumerate(zip(self.arrays, flat.arrays, strict=True)):
+            sharding = leaf.raw.sharding
+            if leaf.path in metadata.as_numpy:
+                arrays.append(np.array(_placed(array, self._replicated), jnp.dtype(metadata.as_numpy[leaf.path])))
+                continue
+            array = _weakly_typed(array) if index in weak else array
+            array = jax.random.wrap_key_data(array, dtype=leaf.dtype) if leaf.is_key else array
+            kind = metadata.memory_kinds.get(leaf.path, sharding.memory_kind)
+            moved = array.sharding.memory_kind != kind
+            arrays.append(jax.device_put(array, sharding.with_memory_kind(kind)) if moved else array)
+        values, on_device = self.values(metadata), set(metadata.on_device)
+        for position, value in values.items():
+            if self.paths[position] in on_device:
+                array = place(np.asarray(value, jax.typeof(value).dtype), self._replicated)
+                values[position] = _weakly_typed(array) if jax.typeof(value).weak_type else array
+        # Format 1 knows of no ties, and its tied weights have been trained apart.
+        return self._assemble(arrays, values, metadata.ties)
+
+    @property
+    def _replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+
+def _name(path: KeyPath[Any]) -> str:
+    return jax.tree_util.keystr(path) or "state"
+
+
+def _is_array(leaf: Any) -> bool:
+    """A NumPy scalar is kept as a value, since JAX would narrow it to 32 bits."""
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _is_offloaded(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
+
+
+def _require_lasting_names(paths: list[str]) -> None:
+    """A leaf is found again by its path, in another process."""
+    for path, count in Counter(paths).items():
+        if count > 1 or " at 0x" in path:
+            why = "names several leaves" if count > 1 else "has a key that will read differently in another process"
+            raise ResliceError(f"{path} in the state {why}; use strings or numbers as keys")
+
+
+def _narrowed(path: str, value: np.ndarray) -> np.ndarray:
+    if type(value) is np.ma.MaskedArray or (not jnp.issubdtype(value.dtype, jnp.number) and value.dtype != bool):
+        raise ResliceError(f"{path} in the state is no plain array of numbers; keep it with run.track")
+    narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    if narrow is not value and jnp.issubdtype(value.dtype, jnp.integer) and not np.array_equal(narrow, value):
+        raise ResliceError(f"{path} in the state has values that do not fit {narrow.dtype}; keep it with run.track")
+    return narrow
+
+
+def _placed(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """The compiler may have chosen another sharding for a step's output."""
+    if isinstance(array.sharding, NamedSharding) and array.sharding.is_equivalent_to(sharding, array.ndim):
+        return array
+    if array.is_fully_addressable and not sharding.is_fully_addressable:  # Each host made its own, and they may differ.
+        return place(np.asarray(array), sharding)
+    moved: jax.Array = jax.device_put(array, sharding)
+    return moved
+
+
+def _weakly_typed(array: jax.Array) -> jax.Array:
+    weak: jax.Array = jax.jit(_weaken, out_shardings=array.sharding)(array)
+    return weak
+
+
+def _weaken(array: jax.Array) -> jax.Array:
+    array, zero = jax.device_put(array, jax.memory.Space.Device), np.zeros((), array.dtype).item()
+    return jax.vmap(lambda element: jnp.full_like(zero, element))(array.ravel()).reshape(array.shape)

@@ -1,0 +1,93 @@
+"""Watches the states that a loop commits, and warns once of each thing in them that a resume cannot put right."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from reslice._state import inspection
+from reslice._state.flat import FlatState, Health, NonFinite, StateMetadata
+from reslice._state.layout import Layout, Leaves
+
+_MOST_NAMED = 3
+
+
+def listed(paths: Iterable[str]) -> str:
+    names = list(paths)
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+
+
+class StateMonitor:
+    def __init__(self, layout: Layout, warn: Callable[[str, str], None]) -> None:
+        self._layout, self._warn = layout, warn
+        self._health: Health | None = None
+        self._static: Any = None
+
+    @property
+    def has_baseline(self) -> bool:
+        return self._health is not None
+
+    def resume(self, flat: FlatState) -> Health:
+        self._health = flat.metadata.health or self._health_of_format_1(flat)
+        return self._health
+
+    def _health_of_format_1(self, flat: FlatState) -> Health:
+        """It does not say what `init` put there, so `init` is asked for the arrays that are in question."""
+        layout, found = self._layout, self._non_finite(flat)
+        indexes = [index for index, leaf in enumerate(layout.arrays) if leaf.path in found]
+        arrays = layout.initial_arrays(indexes) if indexes else []
+        from_init = inspection.non_finite([layout.arrays[index] for index in indexes], arrays)
+        return Health(from_init=from_init | self._non_finite_values(layout.initial_metadata))
+
+    def examine(self, flat: FlatState) -> Health:
+        """For all hosts to call together. Unless the run has resumed, the first state must be `init`'s."""
+        found = self._non_finite(flat)
+        before = self._health or Health(from_init=found)
+        self._health = before.after(flat.step, found)
+        reported = set(before.reported)
+        if new := [path for path in self._health.since if path not in reported]:
+            kinds = " or ".join(sorted({found[path] for path in new}))
+            self._warn(
+                "NonFiniteState",
+                f"by step {flat.step}, {listed(new)} in the state had turned to {kinds}. Training goes on, and the last"
+                " checkpoint from before that is never pruned",
+            )
+        return self._health
+
+    def _non_finite(self, flat: FlatState) -> dict[str, NonFinite]:
+        return inspection.non_finite(self._layout.arrays, flat.arrays) | self._non_finite_values(flat.metadata)
+
+    def _non_finite_values(self, metadata: StateMetadata) -> dict[str, NonFinite]:
+        found: dict[str, NonFinite] = {}
+        for position, value in self._layout.values(metadata).items():
+            inexact = isinstance(value, np.generic | np.ndarray) and jnp.issubdtype(value.dtype, jnp.inexact)
+            if (inexact or isinstance(value, float | complex)) and not np.isfinite(value).all():
+                found[self._layout.paths[position]] = "NaN" if np.isnan(value).any() else "infinity"
+        return found
+
+    def see_first_commit(self, leaves: Leaves) -> None:
+        self._static = self._static_part(leaves)
+        if untied := [path for path in self._layout.ties if path not in leaves.ties]:
+            self._warn(
+                "WeightsUntied",
+                f"init ties {untied[0]} to {self._layout.ties[untied[0]]}, but the committed state has two objects"
+                " there, which train apart. jax.jit and run.jit untie them; use nnx.jit, or keep nnx.split's state",
+            )
+
+    def watch_static_data(self, leaves: Leaves) -> None:
+        if self._static is not None and self._static_part(leaves) != self._static:
+            self._static = None
+            self._warn(
+                "StaticDataChanged",
+                "a function or a static field of the state, such as a plain attribute of an NNX module, changes as"
+                " training goes on. It is not saved, so a resize resets it; make it a leaf, such as an nnx.Variable",
+            )
+
+    def _static_part(self, leaves: Leaves) -> Any:
+        """What a restore takes from `init`: the structure, and each leaf that is callable with its attributes."""
+        functions = [leaves.values[i] for i in self._layout.initial_values if callable(leaves.values[i])]
+        attributes = [getattr(function, "__dict__", {}).values() for function in functions]
+        plain = [repr(value) for values in attributes for value in values if isinstance(value, int | float | str)]
+        return leaves.treedef, functions, plain
