@@ -5,10 +5,11 @@ INSTALLED := $(VENV)/.installed
 UPSTREAM := build/upstream
 JOBSET := sigs.k8s.io/jobset@v0.12.0
 KUEUE := sigs.k8s.io/kueue/cmd/kueue@v0.17.0
+GCS_EMULATOR := github.com/fsouza/fake-gcs-server@v1.56.1
 # Inlining and debug information are much of these builds' time, and the tests need neither.
 GO_INSTALL := GOBIN="$(abspath $(UPSTREAM))" go install -gcflags='all=-l -dwarf=false' -ldflags='-s -w'
 
-.PHONY: install demo test test-slow test-upstream lint generate soak bench constraints
+.PHONY: install demo test test-slow test-upstream test-gcs lint generate soak bench constraints
 
 install: $(INSTALLED)
 
@@ -29,9 +30,15 @@ test: install
 test-slow: install
 	$(BIN)/pytest -m slow --numprocesses 2
 
-# The only target that needs Go.
+# Only this target and the next need Go.
 test-upstream: install $(UPSTREAM)/jobset $(UPSTREAM)/kueue
 	$(BIN)/pytest --upstream -m upstream --numprocesses 2 --dist loadscope
+
+test-gcs: install $(UPSTREAM)/fake-gcs-server
+	$(BIN)/pytest --gcs -m gcs --numprocesses 2 --dist loadscope
+
+$(UPSTREAM)/fake-gcs-server:
+	$(GO_INSTALL) $(GCS_EMULATOR)
 
 $(UPSTREAM)/jobset:
 	$(GO_INSTALL) $(JOBSET)
