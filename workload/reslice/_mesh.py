@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import jax
 import numpy as np
@@ -32,8 +33,17 @@ def build_mesh(slices: Sequence[Sequence[jax.Device]], axes: Mapping[str, int]) 
             f"mesh={dict(axes)} does not fit the {count} devices of a slice: the sizes must multiply to"
             f" {count}, and at most one may be -1"
         )
-    devices = np.stack([mesh_utils.create_device_mesh(shape, devices) for devices in slices])
+    devices = np.stack([_arrange(shape, devices) for devices in slices])
     return Mesh(devices, (SLICE_AXIS, *axes), axis_types=(AxisType.Auto,) * devices.ndim)
+
+
+def _arrange(shape: Sequence[int], devices: Sequence[jax.Device]) -> np.ndarray:
+    """Gives each mesh axis whole axes of a TPU's torus if the sizes allow it, because that is faster."""
+    with suppress(NotImplementedError):
+        return mesh_utils.create_device_mesh(shape, devices)
+    with suppress(TypeError):  # JAX misses a factor of some sizes, such as 28, and then finds no way to split.
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return np.array(devices).reshape(shape)  # Devices come host by host, so the last axis still joins neighbours.
 
 
 def place(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
