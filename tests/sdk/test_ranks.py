@@ -1,5 +1,8 @@
 """What the ranks of one epoch agree on."""
 
+import socket
+import struct
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,8 +10,9 @@ import pytest
 from reslice.multicontroller.board import DRAIN, BoardClient
 from reslice.multicontroller.joining import megascale_environment
 from reslice.multicontroller.stopping import StopAgreement
-from reslice.multicontroller.wire import PeerError, Wire
+from reslice.multicontroller.wire import ConnectionLost, PeerError, Wire
 from reslice.protocol import Address, Directive
+from reslice_sandbox.sandbox import wait_for
 
 
 def directive(server, rank, ranks, epoch=1):
@@ -29,6 +33,63 @@ def test_all_ranks_stop_at_one_step_however_far_apart_they_are(serve):
 
     with ThreadPoolExecutor(3) as threads:
         assert len(set(threads.map(loop, agreements, (5, 7, 6)))) == 1
+
+
+def reset(connection):
+    """Closes it as a firewall would, with a TCP reset."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+def test_a_drain_is_heard_though_the_connection_that_waited_for_it_was_reset(serve, monkeypatch):
+    server, resets = serve(), []
+    board = server._op_board
+
+    def reset_twice(wire, **request):
+        if request["topic"] == DRAIN and len(resets) < 2:
+            reset(wire.socket)
+            resets.append(None)
+        else:
+            board(wire, **request)
+
+    monkeypatch.setattr(server, "_op_board", reset_twice)
+    agreement = StopAgreement(BoardClient(directive(server, 0, 1)))
+    assert not agreement.reached(5)
+    wait_for(lambda: len(resets) == 2, "the resets")
+    BoardClient(directive(server, 0, 1)).raise_flags(DRAIN)
+    assert BoardClient(directive(server, 0, 1), timeout=30).await_proposal("stop/1/verdict") == 5
+    assert agreement.reached(6)
+
+
+def test_ranks_agree_though_the_first_answer_to_every_request_is_lost(serve, monkeypatch):
+    server, call, local = serve(), Wire.call, threading.local()
+
+    def lose_every_other_answer(wire, op, **arguments):
+        answer = call(wire, op, **arguments)
+        local.lost = not getattr(local, "lost", False)
+        if local.lost:
+            raise ConnectionLost("the connection broke")
+        return answer
+
+    def rank(number):
+        board = BoardClient(directive(server, number, 3), timeout=30)
+        return [board.agree("sum", number * turn, sum) for turn in range(20)]
+
+    monkeypatch.setattr(Wire, "call", lose_every_other_answer)
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(rank, range(3))) == [[3 * turn for turn in range(20)]] * 3
+    assert len(server.board._topics) == 2, "only the last round is kept"
+
+
+def test_a_dead_leader_is_not_dialled_again(monkeypatch):
+    dial, dialled = Wire.dial, []
+    monkeypatch.setattr(Wire, "dial", lambda *arguments: dialled.append(None) or dial(*arguments))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        leader = Address(host="127.0.0.1", port=closed.getsockname()[1])
+        with pytest.raises(PeerError, match="cannot reach"):
+            BoardClient(Directive(epoch=1, leader=leader, rank=0, slices=(0,))).is_raised(DRAIN)
+    assert len(dialled) == 1
 
 
 def test_the_board_refuses_an_old_epoch_and_releases_whoever_waits_on_it(serve):

@@ -29,6 +29,7 @@ _STANDBY_DELAY = 10.0
 """A new standby's imports compete with recovery, so they wait for the first step, but at most this long."""
 _MOST_STANDBY_FAILURES = 3
 _EXIT_GRACE = 1.0
+_FLAG_RETRY_SECONDS = 1.0
 
 
 class Agent:
@@ -137,7 +138,15 @@ class Agent:
         if self._running and flags:
             log.debug("draining epoch %d", self._running.epoch)
             self._flags.update(flags)
-            threading.Thread(target=_raise_flags, args=(self._running, flags), daemon=True).start()
+            threading.Thread(target=self._raise_flags, args=(self._running, flags), daemon=True).start()
+
+    def _raise_flags(self, directive: Directive, flags: list[str]) -> None:
+        raised = self._flags
+        try:
+            BoardClient(directive).raise_flags(*flags)
+        except PeerError:  # If the leader is lost, the epoch ends by itself. If not, it must still hear of this.
+            time.sleep(_FLAG_RETRY_SECONDS)
+            raised.difference_update(flags)
 
     def _tend_trainer(self) -> None:
         if self._trainer is None or (code := self._trainer.exit_code) is None:
@@ -189,11 +198,6 @@ class Agent:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(code)
-
-
-def _raise_flags(directive: Directive, flags: list[str]) -> None:
-    with suppress(PeerError):  # Then the leader is lost or has moved on, and this epoch is over anyway.
-        BoardClient(directive).raise_flags(*flags)
 
 
 def serve(settings: Settings) -> NoReturn:

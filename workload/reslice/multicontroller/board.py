@@ -2,12 +2,12 @@
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from reslice.multicontroller.wire import PeerError, Wire
+from reslice.multicontroller.wire import PeerError, Wire, redialling
 from reslice.protocol import Directive
 
 T = TypeVar("T")
@@ -17,10 +17,9 @@ DRAIN, SAVE = "drain", "save"
 
 @dataclass(frozen=True)
 class Reader:
-    """Someone who waits for so many posts. The topic is cleared once it has had `readers` of them."""
+    """Someone who waits for so many posts."""
 
     posts: int
-    readers: int | None
     answer: Callable[[list[Any] | None], None]
     """Called once: with the posts in the order of their ranks, or with None if the epoch ends first."""
 
@@ -29,7 +28,6 @@ class Reader:
 class _Topic:
     posts: dict[int, Any] = field(default_factory=dict)
     waiting: list[Reader] = field(default_factory=list)
-    reads: int = 0
 
 
 class Board:
@@ -63,6 +61,11 @@ class Board:
         with self._changing(epoch, topic) as found:
             found.waiting.append(reader)
 
+    def clear(self, epoch: int, topics: Sequence[str]) -> None:
+        with self._advanced:
+            for topic in topics:
+                self._topics.pop((epoch, topic), None)
+
     @contextmanager
     def _changing(self, epoch: int, name: str) -> Iterator[_Topic]:
         with self._advanced:
@@ -74,9 +77,6 @@ class Board:
             while topic.waiting and topic.waiting[-1].posts <= len(topic.posts):
                 ready.append(topic.waiting.pop())
             values = [value for _, value in sorted(topic.posts.items())] if ready else []
-            topic.reads += len(ready)
-            if ready and topic.reads == ready[0].readers:
-                del self._topics[epoch, name]
         for reader in ready:
             reader.answer(values)
 
@@ -96,10 +96,18 @@ class BoardClient:
         self._idle: deque[Wire] = deque()
 
     def __del__(self) -> None:
-        for wire in self._idle:
-            wire.socket.close()
+        self._close_idle()
+
+    def _close_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().socket.close()
 
     def _ask(self, post: dict[str, Any] | None, read: dict[str, Any]) -> list[Any]:
+        """Any request can be repeated: the first post stands, and reading changes nothing."""
+        return redialling(lambda: self._ask_once(post, read))
+
+    def _ask_once(self, post: dict[str, Any] | None, read: dict[str, Any]) -> list[Any]:
         """The connection is kept for the next request: a new one costs the leader more than the request does."""
         try:
             wire = self._idle.pop()
@@ -109,6 +117,7 @@ class BoardClient:
             values: list[Any] = wire.call("board", epoch=self._epoch, post=post, **read)["values"]
         except BaseException:
             wire.socket.close()
+            self._close_idle()  # Whatever broke this connection has probably broken them too.
             raise
         self._idle.append(wire)
         return values
@@ -118,11 +127,23 @@ class BoardClient:
         self._rounds[topic] += 1
         votes = f"{topic}/{self._rounds[topic]}"
         post = {"topic": votes, "rank": self._rank, "value": value}
+        read = {"topic": f"{votes}/verdict", "posts": 1, "part": part}
         if self._rank == 0:
-            values = self._ask(post, {"topic": votes, "posts": self._ranks, "readers": 1})
+            values = self._ask(post, {"topic": votes, "posts": self._ranks})
             post = {"topic": f"{votes}/verdict", "rank": 0, "value": decide(values)}
-        verdict: T = self._ask(post, {"topic": f"{votes}/verdict", "posts": 1, "readers": self._ranks, "part": part})[0]
+            # Only a rank's next vote proves that it has the last verdict, and will not ask for it again.
+            previous = f"{topic}/{self._rounds[topic] - 1}"
+            read["clear"] = [previous, f"{previous}/verdict"]
+        verdict: T = self._ask(post, read)[0]
         return verdict
+
+    def propose(self, topic: str, value: T) -> T:
+        """Returns the first value that any host proposed. It waits for nobody."""
+        first: T = self._ask({"topic": topic, "rank": 0, "value": value}, {"topic": topic, "posts": 1})[0]
+        return first
+
+    def await_proposal(self, topic: str) -> Any:
+        return self._ask(None, {"topic": topic, "posts": 1})[0]
 
     def is_under_way(self, *, proposed: bool) -> bool:
         """Whether this epoch commits any step. The first to ask decides for all.
@@ -130,12 +151,11 @@ class BoardClient:
         A trainer proposes yes at its first commit, and an agent proposes no when a handover comes before that.
         Were each host to decide for itself, one could end its trainer while another commits, and lose that step.
         """
-        topic = "under way"
-        return bool(self._ask({"topic": topic, "rank": 0, "value": proposed}, {"topic": topic, "posts": 1})[0])
+        return self.propose("under way", proposed)
 
     def raise_flags(self, *flags: str) -> None:
         for flag in flags:
-            self._ask({"topic": flag, "rank": 0, "value": True}, {"topic": flag, "posts": 0})
+            self.propose(flag, True)
 
     def is_raised(self, flag: str, *, wait: bool = False) -> bool:
         return bool(self._ask(None, {"topic": flag, "posts": int(wait)}))

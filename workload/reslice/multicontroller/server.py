@@ -56,10 +56,10 @@ class PeerServer:
         post: dict[str, Any] | None,
         topic: str,
         posts: int,
-        readers: int | None = None,
         part: str | None = None,
+        clear: Sequence[str] = (),
     ) -> None:
-        """Makes the `post`, if there is one, and then reads the topic."""
+        """Drops the topics in `clear`, makes the `post`, if there is one, and then reads the topic."""
 
         def answer(values: list[Any] | None) -> None:
             with suppress(PeerError):
@@ -68,9 +68,10 @@ class PeerServer:
                 else:
                     wire.send(values=values if part is None else [value.get(part) for value in values])
 
+        self.board.clear(epoch, clear)
         if post:
             self.board.post(epoch, **post)
-        self.board.read(epoch, topic, Reader(posts, readers, answer))
+        self.board.read(epoch, topic, Reader(posts, answer))
 
     def _op_inventory(self, wire: Wire, epoch: int) -> None:
         """None while this host's trainer of an older epoch may still take another snapshot."""

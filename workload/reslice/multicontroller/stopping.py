@@ -17,12 +17,14 @@ class StopAgreement:
     def __init__(self, board: BoardClient) -> None:
         self._board = board
         self._lock = threading.Lock()
-        self._step: int | None = None
+        self._step = 0
+        self._watching = False
         self._stop: Future[int] | None = None
 
     def reached(self, step: int) -> bool:
         with self._lock:
-            if self._step is None:
+            if not self._watching:
+                self._watching = True
                 threading.Thread(target=self._await_drain, name="reslice-drain", daemon=True).start()
             self._step, stop = step, self._stop
         return stop is not None and step >= stop.result()
@@ -32,7 +34,8 @@ class StopAgreement:
         try:
             self._board.is_raised(DRAIN, wait=True)
         except PeerError:
-            return  # The leader's agent is gone, which the next collective shows.
+            self._watching = False  # If there is another step, the leader is alive, and is asked again.
+            return
         with self._lock:
             step, self._stop = self._step, stop
         try:

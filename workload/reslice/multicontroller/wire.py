@@ -1,26 +1,61 @@
 """Connections between a job's hosts. Every message is JSON, signed with the job's secret."""
 
+import errno
 import hmac
 import json
 import secrets
 import socket
 import struct
-from typing import Any, Self
+import time
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 from reslice.protocol import Address
 
-_GREETING = b"reslice-peer-3\n"
+T = TypeVar("T")
+_GREETING = b"reslice-peer-4\n"
 _NONCE = 16
 _SIGNATURE = 32
 _LENGTH = struct.Struct("!I")
 _MOST_BYTES = 64 << 20
-_KEEP_ALIVE_SECONDS = 240
-"""A connection to the board is idle for most of an epoch, and a firewall may forget it after ten minutes."""
+_KEEP_ALIVE_SECONDS = 15
+"""A connection to the board is idle for most of an epoch. Only a probe shows that the other side has dropped it."""
+_REDIAL_PAUSES = (0, 0.05, 0.2, 0.5, 1)
+_STABLE_SECONDS = 5.0
 HANDSHAKE_SECONDS = 10.0
 
 
 class PeerError(Exception):
     """Another host is gone, has moved on, or is not who it should be."""
+
+
+class ConnectionLost(PeerError):
+    """The connection broke, which does not show that the other host is gone."""
+
+
+def redialling(exchange: Callable[[], T]) -> T:
+    """Repeats an exchange whose connection broke. It must dial by itself, and be safe to repeat.
+
+    A dead agent refuses the new connection, so its loss is still noticed at once.
+    """
+    failures = 0
+    while True:
+        started = time.monotonic()
+        try:
+            return exchange()
+        except ConnectionLost:
+            if time.monotonic() - started > _STABLE_SECONDS:  # A wait of days may be interrupted many times.
+                failures = 0
+            if failures == len(_REDIAL_PAUSES):
+                raise
+            time.sleep(_REDIAL_PAUSES[failures])
+            failures += 1
+
+
+def _failure(what: str, error: OSError) -> PeerError:
+    """The caller's own timeout is final. The kernel's, after unanswered probes, counts as a broken connection."""
+    broken = isinstance(error, ConnectionError) and not isinstance(error, ConnectionRefusedError)
+    return (ConnectionLost if broken or error.errno == errno.ETIMEDOUT else PeerError)(f"{what}: {error}")
 
 
 class Wire:
@@ -48,7 +83,7 @@ class Wire:
         try:
             connection = socket.create_connection((address.host, address.port), timeout)
         except OSError as error:
-            raise PeerError(f"cannot reach {address.host}: {error}") from error
+            raise _failure(f"cannot reach {address.host}", error) from error
         try:
             return cls(connection, secret, dialled=True)
         except PeerError:
@@ -88,17 +123,17 @@ class Wire:
         try:
             self.socket.sendall(data)
         except OSError as error:
-            raise PeerError(f"the connection broke: {error}") from error
+            raise _failure("the connection broke", error) from error
 
     def receive_into(self, buffer: memoryview) -> None:
         try:
             while buffer:
                 count = self.socket.recv_into(buffer, 0, socket.MSG_WAITALL)
                 if not count:
-                    raise PeerError("the other side has hung up")
+                    raise ConnectionLost("the other side has hung up")
                 buffer = buffer[count:]
         except OSError as error:
-            raise PeerError(f"the connection broke: {error}") from error
+            raise _failure("the connection broke", error) from error
 
     def _read(self, count: int) -> bytes:
         buffer = bytearray(count)
