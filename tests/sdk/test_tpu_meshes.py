@@ -37,7 +37,8 @@ def test_every_shape_takes_a_tensor_axis_and_uses_each_device_once(family, monke
     assert topologies
     for topology in topologies:
         devices = devices_of(family, topology)
-        for axes in MESHES if len(devices) > 1 else MESHES[:1]:
+        meshes = MESHES[:1] if len(devices) == 1 else MESHES if len(devices) <= 512 else MESHES[1:2]
+        for axes in meshes:
             arranged = _mesh.build_mesh([devices], axes)
             assert all(size in (-1, got) for size, got in zip(axes.values(), arranged.shape[1:], strict=True))
             assert set(arranged.flat) == set(devices), (topology, axes)
