@@ -56,8 +56,36 @@ def end_all(sandbox_id: str) -> None:
 
 
 def signal_group(pid: int, number: int) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(pid, number)
+    """Signals every process of the container whose first process this is, as its cgroup would.
+
+    A container is a session, within which the agent gives each trainer a process group of its own.
+    """
+    if pid <= 1:  # A container that runs nothing has the ID 0. Sessions 0 and 1 are the machine's own.
+        return
+    signalled: set[int] = set()
+    while found := [member for member in _container_processes(pid) if member not in signalled]:
+        for member in found:
+            with suppress(ProcessLookupError):
+                os.kill(member, number)
+        signalled.update(found)
+        if number not in (signal.SIGKILL, signal.SIGSTOP):  # Only these leave nobody to start more processes.
+            return
+
+
+def _container_processes(first: int) -> list[int]:
+    """The members of the session and their descendants. The first process comes first, so it sees no other die."""
+    parents, found = {}, []
+    for pid in psutil.pids():
+        with suppress(OSError, IndexError):
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            parent, session = int(fields[1]), int(fields[3])
+            if session == first:
+                found.append(pid)
+            else:
+                parents[pid] = parent
+    while children := [pid for pid, parent in parents.items() if parent in found and pid not in found]:
+        found += children
+    return sorted(found, key=lambda pid: pid != first)
 
 
 def free_port() -> int:

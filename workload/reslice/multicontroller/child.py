@@ -1,6 +1,7 @@
 """A child of the agent: the user's own command line again, first as a standby and then as the trainer."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from reslice._events import Event
+from reslice.multicontroller.processes import MARKER, ProcessTree
 from reslice.protocol import Address, Directive, Message
 
 DESCRIPTORS = "RESLICE_AGENT_DESCRIPTORS"
@@ -38,6 +40,8 @@ class Release(Message):
 
     directive: Directive
     agent: Address
+    attempt: int = 0
+    """How many times the trainers of this epoch have failed to start JAX."""
 
 
 def is_child() -> bool:
@@ -61,13 +65,17 @@ class Child:
         self._socket, theirs = socket.socketpair()
         descriptors = [theirs.fileno(), *slots]
         command, directory = own_command()
+        marker = secrets.token_hex(8)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command],
                 cwd=directory,
-                env={**_DEFAULTS, **os.environ, DESCRIPTORS: ",".join(map(str, descriptors))},
+                env={**_DEFAULTS, **os.environ, DESCRIPTORS: ",".join(map(str, descriptors)), MARKER: marker},
                 pass_fds=descriptors,
+                process_group=0,
             )
+        self.pid = self._process.pid
+        self._tree = ProcessTree(self.pid, marker)
         self._listener = threading.Thread(target=self._listen, args=(heard, changed), daemon=True)
         self._reaper = threading.Thread(target=self._reap, args=(changed,), daemon=True)
         self._listener.start()
@@ -90,6 +98,7 @@ class Child:
         self._socket.close()
         self.exit_code = code
         changed()
+        self._tree.end()
 
     def release(self, release: Release) -> None:
         with suppress(OSError):  # Its death is noticed by the reaper.
@@ -99,25 +108,14 @@ class Child:
         self._process.send_signal(number)
 
     def end(self, grace: float = 0) -> None:
-        """Returns when it is gone: it has let go of the accelerators, and writes no more to the slots."""
-        family = _descendants(self._process.pid) if self._process.returncode is None else []
+        """Returns when it and all that it started are gone: the accelerators are free, and the slots are still."""
         if grace:
             self._process.terminate()
             self._reaper.join(grace)
-        self._process.kill()
-        for pid in family:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        if self.exit_code is None:
+            self._tree.kill()
+            self._process.kill()
         self._reaper.join(_LONGEST_DEATH)
         if self._reaper.is_alive():  # A wedged driver or mount. Giving up the pod gets the slice replaced.
             print("reslice: the trainer does not die of SIGKILL; giving up this host", file=sys.stderr, flush=True)
             os._exit(128 + signal.SIGKILL)
-
-
-def _descendants(pid: int) -> list[int]:
-    children: list[int] = []
-    with suppress(OSError):
-        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-            with suppress(OSError):
-                children += map(int, listing.read_text().split())
-    return children + [grandchild for child in children for grandchild in _descendants(child)]
