@@ -65,7 +65,39 @@ class HostUnfit(Message):
     type: Literal["host-unfit"] = "host-unfit"
 
 
+class StartFailed(Message):
+    """JAX's backend did not start, or the ranks did not find each other. That is never the script's fault."""
+
+    type: Literal["start-failed"] = "start-failed"
+    message: str
+
+
+class TryingExecutable(Message):
+    """An executable that an earlier trainer compiled is about to run for the first time in this one."""
+
+    type: Literal["trying-executable"] = "trying-executable"
+    key: str
+
+
+class Unwinding(Message):
+    """The state is safe, and the script is cleaning up before a planned resize."""
+
+    type: Literal["unwinding"] = "unwinding"
+
+
 Event = Annotated[
-    Entered | Restored | Committed | Divides | Curve | Copied | SaveFailed | Noticed | Faulted | HostUnfit,
+    Entered
+    | Restored
+    | Committed
+    | Divides
+    | Curve
+    | Copied
+    | SaveFailed
+    | Noticed
+    | Faulted
+    | HostUnfit
+    | StartFailed
+    | TryingExecutable
+    | Unwinding,
     Field(discriminator="type"),
 ]

@@ -1,7 +1,9 @@
 """`run.jit`: load the executable if an agent has it, and compile the next smaller size before it is needed."""
 
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -11,9 +13,17 @@ from jax.stages import Compiled
 
 from reslice._log import log
 from reslice._world import Hooks
+from reslice.multicontroller.blame import ExecutableFailure, is_device_failure, is_link_failure
 from reslice.multicontroller.executables import Executables, key_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_MISMATCH = re.compile(r"(?i)computation was compiled|compiled object called with")
+"""How JAX refuses, before anything runs, arguments that an executable was not compiled for."""
+
+
+def can_compile_while_training(device: jax.Device) -> bool:
+    """XLA's GPU autotuner locks the device and allocates on it, which can stall a step or run it out of memory."""
+    return bool(device.platform != "gpu")
 
 
 class ElasticJit:
@@ -25,8 +35,9 @@ class ElasticJit:
         executables: Executables,
         sizes: Sequence[int],
         background: Executor | None,
+        running: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """Only the leader has a `background` to compile in."""
+        """Only the leader has a `background` to compile in. Each call of an executable is inside `running`."""
         # Unused arguments are kept, or two functions that use different ones could lower to the same program.
         options = {**options, "keep_unused": True}
         self._jitted = jax.jit(function, **options)
@@ -34,6 +45,7 @@ class ElasticJit:
         self._hooks, self._executables, self._sizes, self._background = hooks, executables, sizes, background
         self._compiled: dict[Any, Compiled] = {}
         self._last: Compiled | None = None
+        self._running, self._use_plain_jit = running, False
         self._chores: list[tuple[str, Compiled | bytes, Arguments]] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -42,21 +54,40 @@ class ElasticJit:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         while self._chores and self._background:  # At the second call, so that the first step is not slowed.
             self._background.submit(self._look_ahead, *self._chores.pop())
+        if self._use_plain_jit:
+            return self._jitted(*args, **kwargs)
         tried = self._last
         if tried is not None:
             try:
-                return tried(*args, **kwargs)
-            except (TypeError, ValueError):  # Raised before anything runs, if the arguments do not fit.
-                if self._compiled.get(self._signature((args, kwargs))) is tried:
+                return self._call(tried, args, kwargs)
+            except (TypeError, ValueError) as error:  # Raised before anything runs, if the arguments do not fit.
+                if self._compiled.get(self._signature((args, kwargs))) is tried and not _MISMATCH.search(str(error)):
                     raise
         signature = self._signature((args, kwargs))
         if signature is None:
             return self._jitted(*args, **kwargs)
+        loaded = False
         if signature not in self._compiled:
             with self._hooks.compiling():
-                self._compiled[signature] = self._prepare(jax.tree.map(self._abstract, (args, kwargs)))
+                self._compiled[signature], loaded = self._prepare(jax.tree.map(self._abstract, (args, kwargs)))
         self._last = self._compiled[signature]
-        return self._last(*args, **kwargs)
+        try:
+            result = self._call(self._last, args, kwargs)
+            return jax.block_until_ready(result) if loaded else result
+        except (TypeError, ValueError, RuntimeError) as error:
+            if not _MISMATCH.search(str(error)):
+                if loaded and not (is_link_failure(error) or is_device_failure(error)):
+                    raise ExecutableFailure(f"a kept executable failed when it first ran: {error}") from error
+                raise
+            # An executable is stricter than jax.jit, for one about the layout of int4 arrays that came from the host.
+            log.debug("using jax.jit, because the executable refuses these arguments: %s", error)
+        self._use_plain_jit = True
+        with self._hooks.compiling():
+            return self._jitted(*args, **kwargs)
+
+    def _call(self, compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._running():
+            return compiled(*args, **kwargs)
 
     def _on_mesh(self, leaf: Any) -> bool:
         sharding = getattr(leaf, "sharding", None)
@@ -74,9 +105,10 @@ class ElasticJit:
             return None
         return treedef, tuple(map(self._abstract, leaves))
 
-    def _prepare(self, abstract: Arguments) -> Compiled:
+    def _prepare(self, abstract: Arguments) -> tuple[Compiled, bool]:
+        """Returns the executable, and whether it was loaded."""
         lowered = self._jitted.lower(*abstract[0], **abstract[1])
-        key = key_of(lowered, self._hooks.mesh, self._compiler_options)
+        key = key_of(lowered, self._hooks.mesh, self._compiler_options, self._executables.topology)
         loaded = self._executables.load(key, lowered, self._hooks.mesh)
         size = len(self._hooks.mesh.devices)
         log.debug("%s the executable for %d slices", "loaded" if loaded else "compiling", size)
@@ -84,7 +116,7 @@ class ElasticJit:
         if self._background and key:
             # One that was loaded is passed on as it came: serialized again, it loses its kernels on CPU.
             self._chores.append((key, loaded[1] if loaded else compiled, abstract))
-        return compiled
+        return compiled, loaded is not None
 
     def _look_ahead(self, key: str, current: Compiled | bytes, abstract: Arguments) -> None:
         """Whatever fails here costs only a compilation at the next resize."""
@@ -94,6 +126,8 @@ class ElasticJit:
         except Exception as error:
             log.debug("cannot keep the executable: %s", error)
         mesh, shapes = self._hooks.mesh, self._hooks.batch_shapes
+        if not can_compile_while_training(mesh.devices.flat[0]):
+            return
         smaller = [n for n in self._sizes if n < len(mesh.devices) and all(shape.fits(n) for shape in shapes)]
         try:
             if smaller:
@@ -118,9 +152,7 @@ class ElasticJit:
         args, kwargs = jax.tree.map(shrink, abstract)
         with jax.set_mesh(mesh):
             lowered = self._jitted.lower(*args, **kwargs)
-            if key := key_of(lowered, mesh, self._compiler_options):
-                # Sharded autotuning would wait for the other ranks, which are not compiling.
-                alone: Any = {"xla_gpu_shard_autotuning": False} if mesh.devices.flat[0].platform == "gpu" else None
+            if key := key_of(lowered, mesh, self._compiler_options, self._executables.topology):
                 held = self._executables.holds(key)
-                self._executables.keep(key, held or serialize_executable.serialize(lowered.compile(alone))[0])
+                self._executables.keep(key, held or serialize_executable.serialize(lowered.compile())[0])
                 log.info("the executable for %d slices is ready", len(mesh.devices))

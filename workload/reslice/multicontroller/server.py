@@ -4,7 +4,7 @@ import hashlib
 import socket
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +22,7 @@ class PeerServer:
         self.board = Board()
         self._slots, self._secret = slots, secret
         self._executables: OrderedDict[str, tuple[str, bytes]] = OrderedDict()
+        self._failed_executables: set[str] = set()
         self._lock = threading.Lock()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=4096)
@@ -31,6 +32,10 @@ class PeerServer:
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+
+    def reject_executables(self, keys: Collection[str]) -> None:
+        """The next time that the ranks ask for one of these, they all compile, whoever still holds it."""
+        self._failed_executables.update(keys)
 
     def _accept(self) -> None:
         while self._listener.fileno() >= 0:
@@ -99,7 +104,13 @@ class PeerServer:
         wire.send(checksum=checksum)
 
     def _op_has_executable(self, wire: Wire, key: str) -> None:
-        wire.send(digest=self._executables.get(key, (None,))[0])
+        wire.send(digest=self._executables.get(key, (None,))[0], failed=key in self._failed_executables)
+
+    def _op_drop_executable(self, wire: Wire, key: str) -> None:
+        with self._lock:
+            self._executables.pop(key, None)
+            self._failed_executables.discard(key)
+        wire.send()
 
     def _op_get_executable(self, wire: Wire, key: str) -> None:
         with self._lock:
