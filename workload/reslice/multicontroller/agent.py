@@ -12,15 +12,18 @@ from typing import NoReturn
 
 from reslice import _events as events
 from reslice._channel import OPERATOR_PATIENCE, TERMINATED, Channel
+from reslice._errors import clipped
 from reslice._log import log
 from reslice._settings import Settings
 from reslice.multicontroller.board import DRAIN, SAVE, BoardClient
 from reslice.multicontroller.child import Child, Release
 from reslice.multicontroller.early_backend import refuse_early_backend
+from reslice.multicontroller.processes import adopt_orphans, reap_orphans
 from reslice.multicontroller.server import PeerServer
 from reslice.multicontroller.slots import Slot
+from reslice.multicontroller.starting import StartAttempt
 from reslice.multicontroller.wire import PeerError
-from reslice.protocol import Directive, Fault
+from reslice.protocol import Directive, Fault, Notice
 
 _TICK = 0.1
 _FORWARDED = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -30,6 +33,8 @@ _STANDBY_DELAY = 10.0
 _MOST_STANDBY_FAILURES = 3
 _EXIT_GRACE = 1.0
 _FLAG_RETRY_SECONDS = 1.0
+UNWIND_SECONDS = 10.0
+"""How long a script may clean up at a planned resize. A pod on a spot node has 15 seconds in all."""
 
 
 class Agent:
@@ -43,6 +48,12 @@ class Agent:
         self._trainer: Child | None = None
         self._running: Directive | None = None
         """The directive of the epoch that this host is a member of."""
+        self._attempt: StartAttempt | None = None
+        """Set while the trainer joins the others."""
+        self._attempts = self._start_failures = 0
+        self._unwind_by: float | None = None
+        self._untried_executables: set[str] = set()
+        """The kept executables that the trainer has loaded since its last commit."""
         self._flags: set[str] = set()
         self._under_way = self._unfit = False
         self._released_at = 0.0
@@ -61,15 +72,18 @@ class Agent:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         for number in _FORWARDED:
             signal.signal(number, self._forward)
+        adopt_orphans()
         self._progress.announce(address=self._server.address)
         self._channel.start()
         while True:
             directive = self._channel.directive
             self._tend_trainer()
+            self._tend_start()
             self._exit_if_done(directive)
             if directive and self._finished_at is None:
                 self._follow(directive)
             self._tend_standby()
+            reap_orphans([child.pid for child in (self._trainer, self._standby) if child])
             with suppress(queue.Empty):
                 self._wakes.get(timeout=_TICK)
 
@@ -82,10 +96,24 @@ class Agent:
         self._wake()
 
     def _hear(self, event: events.Event) -> None:
+        match event:
+            case events.Committed():
+                self._untried_executables.clear()
+            case events.TryingExecutable():
+                self._untried_executables.add(event.key)
+            case events.StartFailed() if self._attempt:
+                self._attempt.fail(event.message)
+            case events.Entered(phase="start") if attempt := self._attempt:
+                self._attempt, self._start_failures = None, 0
+                attempt.close()
+            case events.Unwinding():
+                self._unwind_by = time.monotonic() + UNWIND_SECONDS
+                self._progress.apply(events.Entered(phase="save"))
+            case events.Faulted():
+                self._exit_code = event.exit_code
+            case events.HostUnfit():
+                self._unfit = True
         self._progress.apply(event)
-        if isinstance(event, events.Faulted):
-            self._exit_code = event.exit_code
-        self._unfit |= isinstance(event, events.HostUnfit)
         if isinstance(event, events.Faulted) or (isinstance(event, events.Entered) and event.phase == "paused"):
             self._wake()
 
@@ -94,7 +122,7 @@ class Agent:
         report, running = self._progress.current, self._running
         if running is None or self._trainer is None or report.fault or report.phase == "paused":
             return False
-        if report.resumed or report.phase == "returned":
+        if report.resumed or report.phase == "returned" or self._unwind_by:
             return True
         if not self._under_way:
             with suppress(PeerError):  # Then the leader is lost or has moved on, and nobody can be drained.
@@ -114,16 +142,25 @@ class Agent:
 
         if self._running and not self._released_at and self._standby and self._standby.ready:
             self._trainer, self._standby, self._released_at = self._standby, None, time.monotonic()
-            self._trainer.release(Release(directive=self._running, agent=self._server.address))
+            self._attempt = StartAttempt(self._running, self._attempts, self._start_failures, self._wake)
+            self._trainer.release(Release(directive=self._running, agent=self._server.address, attempt=self._attempts))
         if self._running is None and not directive.holds_state:
             for slot in self._slots:  # They would be stale by the time that this host joins again.
                 slot.clear()
-        progress.check_deadline(directive.deadlines, handover=directive.graceful)
+        if self._unwind_by is None:
+            progress.check_deadline(directive.deadlines, handover=directive.graceful)
 
     def _enter(self, directive: Directive) -> None:
         progress = self._progress
         if self._trainer:
             self._trainer.end(_EXIT_GRACE if self._terminated_at else 0)
+        if self._attempt:
+            self._attempt.close()
+        # With the same members, the fault was not the loss of one, so the executable is the next suspect.
+        if progress.current.fault and self._running and directive.slices == self._running.slices:
+            self._server.reject_executables(self._untried_executables)
+        self._untried_executables.clear()
+        self._attempt, self._attempts, self._unwind_by = None, 0, None
         progress.leave(directive.epoch, abrupt=not directive.graceful and progress.current.phase != "paused")
         self._server.board.advance(directive.epoch)
         self._trainer, self._running, self._released_at = None, None, 0.0
@@ -149,22 +186,59 @@ class Agent:
             raised.difference_update(flags)
 
     def _tend_trainer(self) -> None:
-        if self._trainer is None or (code := self._trainer.exit_code) is None:
-            return
-        self._trainer, self._exit_code = None, 128 - code if code < 0 else code
+        trainer = self._trainer
+        if (
+            trainer
+            and self._unwind_by
+            and self._progress.current.phase != "paused"
+            and time.monotonic() > self._unwind_by
+        ):
+            message = f"the script was ended because it took more than {UNWIND_SECONDS:g} s to clean up for a resize"
+            log.warning("%s", message)
+            self._progress.apply(events.Noticed(notice=Notice(reason="CleanupFailed", message=message)))
+            trainer.end()
+        if trainer and trainer.exit_code is not None:
+            self._judge_exit(trainer.exit_code)
+            trainer.end()  # Its workers may still have the accelerators open.
+            self._trainer = None
+
+    def _judge_exit(self, code: int) -> None:
+        self._exit_code = 128 - code if code < 0 else code
         report = self._progress.current
-        if code == 0 and report.phase == "returned":
+        if self._unwind_by:  # The state is safe, however the cleanup has ended.
+            self._progress.apply(events.Entered(phase="paused"))
+        elif code == 0 and report.phase == "returned":
             leader = self._running is not None and self._running.rank == 0
             self._finished_at = time.monotonic() if leader else None
             self._progress.apply(events.Entered(phase="idle"))
             self._progress.announce(finished=leader)
         elif code >= 0:
             message = f"the script exited with code {code}" + ("" if code else " before main() had returned")
+            message += f", after step {report.step}" if report.step is not None and report.phase != "returned" else ""
             self._progress.apply(events.Faulted(fault=Fault(kind="error", message=message)))
+        elif self._attempt and -code in (signal.SIGABRT, signal.SIGSEGV):  # So XLA and libtpu answer a failed start.
+            self._attempt.fail(f"the trainer was killed by signal {-code} ({signal.strsignal(-code)})")
         elif not (code == -signal.SIGTERM and self._terminated_at):
             time.sleep(0.05)  # If the whole pod is being killed, this is no crash, and must not be reported.
             fault = Fault(kind="crash", message=f"the trainer was killed by signal {-code} ({signal.strsignal(-code)})")
             self._progress.apply(events.Faulted(fault=fault))
+
+    def _tend_start(self) -> None:
+        attempt = self._attempt
+        if attempt is None or attempt.outcome is None:
+            return
+        self._attempt, self._start_failures = None, attempt.failures
+        if attempt.outcome == "unfit":
+            log.error("giving up this host, because JAX failed to start %d times: %s", attempt.failures, attempt.error)
+            self._unfit = True
+        elif attempt.outcome == "leader lost":
+            message = clipped(f"lost touch with the leader while JAX started: {attempt.error}")
+            self._progress.apply(events.Faulted(fault=Fault(kind="link", message=message)))
+        else:
+            log.warning("trying again to start JAX: %s", attempt.error or "it failed on another host")
+            if self._trainer:
+                self._trainer.end()
+            self._trainer, self._released_at, self._attempts = None, 0.0, attempt.number + 1
 
     def _tend_standby(self) -> None:
         standby, report = self._standby, self._progress.current
@@ -173,6 +247,7 @@ class Agent:
             log.warning("the standby exited with code %d", code)
             if self._standby_failures >= _MOST_STANDBY_FAILURES:
                 self._exit(code if code > 0 else 1)
+            standby.end()
             standby = self._standby = None
         recovering = self._trainer is not None and not (report.resumed or report.fault or report.phase == "paused")
         if standby is None and not (recovering and time.monotonic() - self._released_at < _STANDBY_DELAY):

@@ -4,13 +4,18 @@ import os
 import socket
 import time
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 
 from reslice._errors import ResliceError
 from reslice._mesh import group_by_slice
+from reslice.multicontroller import compilation_cache
+from reslice.multicontroller.blame import StartFailure, is_missing_backend
 from reslice.multicontroller.board import BoardClient
 from reslice.multicontroller.child import Release
+from reslice.multicontroller.executables import topology_fingerprint
 from reslice.protocol import Address, Directive
 
 _REMEDIES = {
@@ -24,6 +29,15 @@ _LONG_ENOUGH = 10**6
 """The agent keeps the deadlines. JAX's own would end the process with less to say."""
 
 
+@dataclass(frozen=True)
+class Joined:
+    slices: list[list[jax.Device]]
+    stores: list[Address]
+    """One agent in each of the first few slices."""
+    topology: str
+    """As the leader sees it, so that all ranks use the same keys for executables."""
+
+
 def megascale_environment(directive: Directive) -> dict[str, str]:
     """Tells libtpu of the slices. The variables that describe the inside of a slice stay as GKE set them."""
     assert directive.leader is not None and directive.rank is not None
@@ -34,38 +48,66 @@ def megascale_environment(directive: Directive) -> dict[str, str]:
     }
 
 
-def join(release: Release, board: BoardClient, *, tpu: bool) -> tuple[list[list[jax.Device]], list[Address]]:
-    """Returns the devices of each slice, and one agent in each of the first few slices."""
+def join(release: Release, board: BoardClient, kind: str) -> Joined:
+    """Returns only when every rank has its devices, so that a failed start can be tried again by all of them."""
     directive = release.directive
     assert directive.leader is not None
-    host, hosts = directive.leader.host, directive.hosts_per_slice
-    port, stores = board.agree(
-        "join", release.agent.model_dump(), lambda agents: (_free_port(host), agents[::hosts][:_STORES])
-    )
-    if tpu:
-        os.environ.update(megascale_environment(directive))
-    if (ranks := len(directive.slices) * hosts) > 1:
-        _initialize(host, port, ranks, directive.rank or 0)
+    host, hosts, is_leader = directive.leader.host, directive.hosts_per_slice, directive.rank == 0
 
-    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    def conclude(votes: list[Any]) -> tuple[str, bool]:
+        return votes[0][0], compilation_cache.is_shared([view for _, view in votes])
+
+    with compilation_cache.probe_file(write=is_leader) as own_probe:
+        port, stores, probe = board.agree(
+            f"join {release.attempt}",
+            release.agent.model_dump(),
+            lambda agents: (_free_port(host), agents[::hosts][:_STORES], own_probe),
+        )
+        devices = _start_backend(directive, host, port, kind)
+        own = topology_fingerprint(devices)
+        vote = own, compilation_cache.view(probe, own)
+        topology, cache_is_shared = board.agree(f"joined {release.attempt}", vote, conclude)
+    if not cache_is_shared:
+        compilation_cache.turn_off(explain=is_leader)
+
     per_slice = len(devices) // len(directive.slices)
-    slices = group_by_slice(devices) if tpu else [devices[i : i + per_slice] for i in range(0, len(devices), per_slice)]
-    return slices, [Address(**store) for store in stores]
+    in_order = [devices[first : first + per_slice] for first in range(0, len(devices), per_slice)]
+    return Joined(group_by_slice(devices) if kind == "tpu" else in_order, [Address(**s) for s in stores], topology)
+
+
+def _start_backend(directive: Directive, host: str, port: int, kind: str) -> list[jax.Device]:
+    if kind == "tpu":
+        os.environ.update(megascale_environment(directive))
+    try:
+        if (ranks := len(directive.slices) * directive.hosts_per_slice) > 1:
+            _initialize(host, port, ranks, directive.rank or 0)
+        devices = jax.devices()
+    except (RuntimeError, OSError) as error:
+        raise _diagnose(error, kind) from error
+    require_accelerators(kind)
+    return sorted(devices, key=lambda device: (device.process_index, device.id))
 
 
 def require_accelerators(kind: str) -> None:
     """JAX falls back to the CPU with only a line in the log. With JAX_PLATFORMS set, that is what was asked for."""
     if kind != "cpu" and jax.default_backend() == "cpu" and not jax.config.values["jax_platforms"]:
-        raise ResliceError(f"the job asks for {kind.upper()}s, but JAX finds none. {_REMEDIES[kind]}")
+        try:
+            jax.devices("cuda" if kind == "gpu" else kind)
+        except RuntimeError as error:  # It tells why the backend did not start.
+            raise _diagnose(error, kind) from error
+        raise ResliceError(f"the job asks for {kind.upper()}s, but JAX's default platform is set to the CPU")
+
+
+def _diagnose(error: Exception, kind: str) -> Exception:
+    if not is_missing_backend(error):
+        return StartFailure(str(error))
+    remedy = _REMEDIES.get(kind, "Check JAX_PLATFORMS")
+    return ResliceError(f"the job asks for {kind.upper()}s, but JAX finds none. {remedy}. JAX says: {error}")
 
 
 def _initialize(host: str, port: int, ranks: int, rank: int) -> None:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-    if (
-        jax.config.values["jax_platforms"] == "cpu"
-    ):  # Only rank 0 writes the cache, and a mix of hit and miss deadlocks.
-        jax.config.update("jax_enable_compilation_cache", False)
     while rank and not _is_listening(host, port):  # gRPC would back off for a second.
         time.sleep(max(0.002, ranks / _MOST_KNOCKS))
     jax.distributed.initialize(

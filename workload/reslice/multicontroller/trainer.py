@@ -15,15 +15,17 @@ from reslice._log import log
 from reslice._run import enter
 from reslice._script import Script
 from reslice._world import Hooks, World
-from reslice.multicontroller.blame import is_device_failure, is_link_failure
+from reslice.multicontroller.blame import ExecutableFailure, StartFailure, is_device_failure, is_link_failure
 from reslice.multicontroller.board import SAVE, BoardClient
 from reslice.multicontroller.child import DESCRIPTORS, READY, Release
 from reslice.multicontroller.executables import Executables
 from reslice.multicontroller.jit import ElasticJit
-from reslice.multicontroller.joining import join, require_accelerators
+from reslice.multicontroller.joining import join
+from reslice.multicontroller.leaving import DepartureWatch
 from reslice.multicontroller.slots import Slot
 from reslice.multicontroller.snapshots import SlotSnapshots
 from reslice.multicontroller.stopping import StopAgreement
+from reslice.multicontroller.unwinding import Resizing, run_exit_handlers
 from reslice.multicontroller.warm_up import warm_up
 from reslice.multicontroller.wire import PeerError
 from reslice.protocol import Fault
@@ -53,25 +55,41 @@ class TrainerWorld(World):
         self.directive, self.is_leader = release.directive, release.directive.rank == 0
         self._link, self._board = link, BoardClient(release.directive)
         self._stop = StopAgreement(self._board)
-        self.slices, stores = join(release, self._board, tpu=kind == "tpu")
-        require_accelerators(kind)
+        joined = join(release, self._board, kind)
+        self.slices = joined.slices
         self.snapshots = self._snapshots = SlotSnapshots(slots, release, self._board, on_cpu=kind == "cpu")
-        self._executables = Executables(release, self._board, stores)
+        self._executables = Executables(release, self._board, joined.stores, joined.topology, link.tell)
         self.background = ThreadPoolExecutor(1, "reslice-compile") if self.is_leader else None
+        self._departures = DepartureWatch(self._board, release.directive, link.tell)
         self._boundaries = 0
+        self.is_unwinding = False
+
+    @property
+    def in_batch(self) -> bool:
+        return self._departures.in_batch
+
+    @in_batch.setter
+    def in_batch(self, held: bool) -> None:
+        self._departures.note_batch(held)
 
     def tell(self, event: events.Event) -> None:
-        self._link.tell(event)
+        self._departures.note_event(event)
+        if not (self.is_unwinding and isinstance(event, events.Entered)):
+            self._link.tell(event)
 
     def agree(self, topic: str, value: Any, decide: Callable[[list[Any]], T]) -> T:
+        self._departures.note_agreement()
         return self._board.agree(topic, value, decide)
 
     def jit(self, function: Callable[..., Any], options: dict[str, Any], hooks: Hooks) -> Callable[..., Any]:
         if options.get("static_argnums") is not None or options.get("static_argnames") is not None:
             return super().jit(function, options, hooks)
-        return ElasticJit(function, options, hooks, self._executables, self.directive.sizes, self.background)
+        return ElasticJit(
+            function, options, hooks, self._executables, self.directive.sizes, self.background, self._departures.calling
+        )
 
     def should_stop(self, step: int) -> bool:
+        self._departures.note_step(step)
         self._boundaries += 1
         if self._boundaries == 1 and not self._board.is_under_way(proposed=True):
             _await_agent()
@@ -83,12 +101,28 @@ class TrainerWorld(World):
         return self._board.is_raised(SAVE)
 
     def may_be_echo(self, error: BaseException) -> bool:
-        return is_link_failure(error) or is_device_failure(error)
+        return is_link_failure(error) or is_device_failure(error) or isinstance(error, ExecutableFailure)
+
+    def finish(self, step: int) -> None:
+        if not self.is_unwinding:
+            self.tell(events.Entered(phase="save"))  # Waiting for the leader's export is no slow step.
+            self._departures.leave(step)
 
     def pause(self) -> NoReturn:
-        with suppress(PeerError):  # The leader's agent moves on as soon as its own trainer is through.
-            self.agree("pause", None, len)
-        self.tell(events.Entered(phase="paused"))
+        if not self.is_unwinding:
+            with suppress(PeerError):  # So that the time for cleaning up starts together on all hosts.
+                self.agree("pause", None, len)
+            self._departures.stop()
+            self.is_unwinding = True
+            self.tell(events.Unwinding())
+        raise Resizing
+
+    def hand_over(self) -> NoReturn:
+        """Called once `main` has been left for a planned resize."""
+        run_exit_handlers()
+        with suppress(PeerError):  # Ending the leader's trainer aborts the others, so it waits for their cleanup.
+            self._board.agree("unwound", None, len)
+        self._link.tell(events.Entered(phase="paused"))
         _await_agent()
 
 
@@ -99,6 +133,19 @@ def _await_agent() -> NoReturn:
             stream.flush()
     while True:
         threading.Event().wait()
+
+
+def _run_epoch(script: Script, world: TrainerWorld) -> Any:
+    """Returns what `main` returned. After a planned resize it does not return."""
+    try:
+        return enter(script, world)
+    except BaseException as error:
+        if not world.is_unwinding:
+            raise
+        if not isinstance(error, Resizing | SystemExit):  # The state is safe, so this need not end the job.
+            log.error("the script raised an error while it cleaned up for a resize", exc_info=error)
+            world.warn("CleanupFailed", f"the script raised {error!r} while it cleaned up for a resize")
+    return world.hand_over()  # Outside the handler, which would keep the locals of `main` alive.
 
 
 def train(script: Script) -> Any:
@@ -112,7 +159,14 @@ def train(script: Script) -> Any:
     release = link.stand_by()
     try:
         world = TrainerWorld(script, link, release, slots)
-        result = enter(script, world)
+        result = _run_epoch(script, world)
+    except StartFailure as error:
+        link.tell(events.StartFailed(message=clipped(str(error))))
+        _await_agent()
+    except ExecutableFailure as error:
+        log.warning("%s", error)
+        link.tell(events.Faulted(fault=Fault(kind="crash", message=clipped(str(error)))))
+        _await_agent()
     except (NonFiniteLoss, IndivisibleBatch) as error:
         link.tell(events.Faulted(fault=fault_of(error)))
         _await_agent()
