@@ -1,15 +1,26 @@
 """Agents' servers on loopback: who may talk to them, and what survives a donor's failure."""
 
+import dataclasses
+import itertools
 import os
 import threading
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+from reslice._mesh import build_mesh
+from reslice._state.flat import Health, StateMetadata
+from reslice._state.layout import Layout
+from reslice._world import Wanted
 from reslice.multicontroller import transfer
+from reslice.multicontroller.board import BoardClient
+from reslice.multicontroller.child import Release
 from reslice.multicontroller.slots import Header, Slot
-from reslice.multicontroller.snapshots import newest_complete
+from reslice.multicontroller.snapshots import SlotSnapshots, newest_complete
 from reslice.multicontroller.wire import PeerError, Wire
-from reslice.protocol import Address
+from reslice.protocol import Address, Directive
+from tests.support.worlds import Epoch
 
 DATA = os.urandom(5 * transfer.CHUNK + 123)
 
@@ -42,6 +53,21 @@ def test_a_pull_moves_to_another_donor_when_one_fails(serve, bad):
     assert slot.header is None
     assert transfer.pull(slot, HEADER, [serve(filled(bad())).address, serve(filled(Slot())).address], "secret", 10)
     assert (slot.header, slot.data(len(DATA)) == DATA) == (HEADER, True)
+
+
+def test_one_reset_connection_does_not_cost_the_only_donor(serve):
+    class ResetOnce(Slot):
+        def send(self, *arguments):
+            if next(calls) == 0:
+                raise ConnectionResetError
+            super().send(*arguments)
+
+    calls, slot = itertools.count(), Slot()
+    data = DATA[:100]
+    (donor := ResetOnce()).data(100)[:] = data
+    donor.seal(header := HEADER.model_copy(update={"size": 100}), b"{}")
+    assert transfer.pull(slot, header, [serve(donor).address], "secret", 10)
+    assert slot.data(100) == data
 
 
 def test_a_pull_draws_on_its_donors_at_the_same_time(serve):
@@ -97,3 +123,27 @@ def test_a_donor_touches_only_the_chunk_that_it_serves(serve):
         wire.receive_into(memoryview(bytearray(transfer.CHUNK)))
         assert wire.receive()["checksum"]
     assert os.fstat(slot.descriptor).st_blocks * 512 < 4 * transfer.CHUNK
+
+
+def test_a_rollback_takes_a_clean_snapshot_and_a_donor_that_missed_it_cannot_bring_the_old_history_back(serve):
+    mesh = build_mesh(Epoch(1).slices, {"data": -1})
+    layout, own, parked = Layout(lambda: jnp.zeros(2), None, mesh), [Slot(), Slot()], [Slot()]
+    server, donor = serve(*own), serve(*parked)
+    donor.board.advance(9)
+
+    def snapshots(slots, **orders):
+        directive = Directive(secret="secret", leader=server.address, rank=0, slices=(0,), **orders)
+        return SlotSnapshots(slots, Release(directive=directive, agent=server.address), BoardClient(directive), True)
+
+    def take(slots, step, since):
+        flat = layout.freeze(step, layout.flatten(np.full(2, step, "f")))
+        flat = dataclasses.replace(flat, metadata=StateMetadata(health=Health(since=since)))
+        snapshots(slots, epoch=1).take(layout, flat, lambda: None)
+
+    for step, since in [(10, {}), (20, {"state": 20}), (30, {"state": 20})]:
+        take(own, step, since), take(parked, step, since)
+    assert sorted(slot.header.step for slot in own) == [10, 30]
+    rollback = snapshots(own, epoch=2, rollback_epoch=2, donors=(donor.address,))
+    assert rollback.newest(layout, Wanted(ceiling=30, clean=True)) == 10
+    assert rollback.load(layout, 10)[0].arrays[0].tolist() == [10, 10]
+    assert snapshots(own, epoch=3, rollback_epoch=2, donors=(donor.address,)).newest(layout, Wanted()) == 10

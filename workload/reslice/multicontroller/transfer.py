@@ -10,7 +10,7 @@ import xxhash
 
 from reslice._log import log
 from reslice.multicontroller.slots import Header, Slot
-from reslice.multicontroller.wire import PeerError, Wire
+from reslice.multicontroller.wire import PeerError, Wire, redialling
 from reslice.protocol import Address
 
 CHUNK = 2 << 20
@@ -19,10 +19,15 @@ _STREAMS = 4
 
 def inventory(donor: Address, secret: str, epoch: int, timeout: float) -> list[Header]:
     """What a host that is no longer a member holds, once its old trainer has stopped. Nothing, if it is gone."""
-    with suppress(PeerError), Wire.dial(donor, secret, timeout) as wire:
-        while (headers := wire.call("inventory", epoch=epoch)["headers"]) is None:
-            pass
-        return [Header.model_validate(header) for header in headers]
+
+    def ask() -> list[Header]:
+        with Wire.dial(donor, secret, timeout) as wire:
+            while (headers := wire.call("inventory", epoch=epoch)["headers"]) is None:
+                pass
+            return [Header.model_validate(header) for header in headers]
+
+    with suppress(PeerError):
+        return redialling(ask)
     return []
 
 
@@ -39,7 +44,7 @@ def pull(slot: Slot, header: Header, donors: Sequence[Address], secret: str, tim
         with lock:
             return todo.popleft() if todo else None
 
-    def stream(donor: Address) -> None:
+    def fetch(donor: Address) -> None:
         start = None
         try:
             with Wire.dial(donor, secret, timeout) as wire:
@@ -51,11 +56,16 @@ def pull(slot: Slot, header: Header, donors: Sequence[Address], secret: str, tim
                     wire.receive_into(chunk)
                     if xxhash.xxh3_64_intdigest(chunk) != wire.receive()["checksum"]:
                         raise PeerError("a chunk has the wrong checksum")
+        finally:
+            if start is not None:
+                todo.append(start)
+
+    def stream(donor: Address) -> None:
+        try:
+            redialling(lambda: fetch(donor))
         except PeerError as error:
             log.warning("donor %s failed: %s", donor.host, error)
             failed.add(donor)
-            if start is not None:
-                todo.append(start)
 
     while todo or not metadata:
         left = [donor for donor in donors if donor not in failed]
