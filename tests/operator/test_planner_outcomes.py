@@ -6,7 +6,7 @@ import pytest
 
 from reslice._errors import fault_of
 from reslice._text import shorten
-from reslice.protocol import Fault, Notice, Resumed, Transfer
+from reslice.protocol import FINISHED_NOTE, Fault, Notice, Resumed, Transfer
 from reslice_operator.plan.actions import Delete
 from tests.support.model import START, Toy
 
@@ -218,6 +218,17 @@ def test_a_leader_that_finished_while_the_operator_was_away_is_a_success():
     toy.kill(0, 0)
     toy.restart_operator()
     assert toy.plan().phase == "Succeeded"
+
+
+@pytest.mark.parametrize("note", [FINISHED_NOTE, ""])
+def test_with_an_sdk_that_leaves_a_note_a_leaders_unheard_exit_code_is_not_enough(note):
+    toy = Toy().start()
+    for index in range(3):
+        toy.say(index, confirms_finish=True)
+    toy.plan()
+    toy.kill(0, 0, message=note)
+    toy.restart_operator()
+    assert (toy.plan().phase == "Succeeded") == bool(note)
 
 
 def test_a_spare_that_keeps_dying_at_its_start_is_ordered_ever_later_elsewhere_and_fails_nothing():

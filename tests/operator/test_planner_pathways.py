@@ -5,20 +5,28 @@ from collections import Counter
 import pytest
 
 from reslice._progress import Progress
-from reslice.protocol import Fault, Report, Resumed
+from reslice.protocol import DRAIN_SECONDS, FINISHED_NOTE, Fault, Report, Resumed
 from reslice_operator.api.status import Status
+from reslice_operator.plan.actions import Delete
 from reslice_operator.plan.observed import Exit, Heard, Job, JobSet, Node, Observed, Pod
 from reslice_operator.plan.planner import plan
 from tests.support.manifests import spec
 from tests.support.model import START
 
+CURRENT_SDK = {"expendable": 0, "confirms_finish": True}
+WITH_A_SPARE = {"min": 1, "max": 2, "spares": 1, "settleSeconds": 0}
+
 
 class Cluster:
-    """A running job with a head and two workers, whose pods each test changes."""
+    """A running job with a head and its workers, whose pods each test changes.
 
-    def __init__(self, **changes):
+    `sdk` is what the head always reports. By default that is nothing, as from the first release.
+    """
+
+    def __init__(self, sdk=None, **changes):
         self.spec = spec(**{"runtime": "Pathways", "slices": {"min": 2, "max": 2}} | changes)
-        self.now, self.status, self.report, self.changes = START, Status(), {"ready": True}, {}
+        self.now, self.status, self.report, self.changes = START, Status(), {"ready": True} | (sdk or {}), {}
+        self.orphans = ()
         self.replaced, self.listening_since = Counter(), START
         self.name = plan(self.spec, Observed("job", "uid"), self.status, self.now).status.control.head.job_set
         self.run(), self.run()
@@ -27,16 +35,38 @@ class Cluster:
 
     def run(self, seconds=1, **report):
         self.now, self.report, jobs = self.now + seconds, self.report | report, {}
-        for role in ("head-0", "worker-0", "worker-1"):
+        for role in ("head-0", *(f"worker-{index}" for index in range(self.spec.slices.total))):
             heard = Heard(Report(job="uid", **self.report), self.now) if role == "head-0" else None
             fields = {"running": True, "node": Node(role, role), "heard": heard} | self.changes.get(role, {})
             name, uid = f"{self.name}-pathways-{role}", f"{role}/{self.replaced[role]}"
-            jobs[name] = Job(name, uid, pods=(Pod(role, uid, **fields),))
-        pods = tuple(job.pods[0] for job in jobs.values())
+            jobs[name] = Job(name, uid, pods=(Pod(role, uid, job_name=name, job_uid=uid, **fields),))
+        pods = tuple(job.pods[0] for job in jobs.values()) + self.orphans
         jobsets = {self.name: JobSet(self.name, "js", jobs=jobs)}
         observed = Observed("job", "uid", 1, START, jobsets, pods, self.listening_since)
-        self.status = plan(self.spec, observed, self.status, self.now).status
+        self.last = plan(self.spec, observed, self.status, self.now)
+        self.status = Status.model_validate(self.last.status.to_json())
         return self.status
+
+    def warn(self, index):
+        role = f"worker-{index}"
+        self.changes[role] = {"node": Node(role, role, in_maintenance=True)}
+        return self.run()
+
+    def replace(self, index):
+        """The worker has a new Job, while the old one's pod runs out its grace period."""
+        role = f"worker-{index}"
+        job = {"job_name": f"{self.name}-pathways-{role}", "job_uid": f"{role}/{self.replaced[role]}"}
+        self.orphans += (Pod("old", "old", running=True, node=Node(role, role), deadline=self.now + 600, **job),)
+        self.replaced[role] += 1
+        self.changes[role] = {}
+
+    @property
+    def deletions(self):
+        return [action for action in self.last.actions if isinstance(action, Delete)]
+
+    @property
+    def draining(self):
+        return self.last.orders.common.draining
 
     def lose(self, index):
         """Kills a worker. From the next run on, it has a new Job."""
@@ -173,3 +203,126 @@ def test_a_growth_that_is_withdrawn_before_the_head_has_moved_is_no_resize():
 def test_a_head_that_has_shrunk_by_itself_gets_one_new_epoch_although_all_slices_answer():
     cluster = Cluster(slices={"min": 1, "max": 2})
     assert [cluster.run(ahead=True).epoch for _ in range(3)] == [2, 2, 2]
+
+
+def paused_and_removed(index):
+    cluster = Cluster(CURRENT_SDK, slices=WITH_A_SPARE)
+    cluster.warn(index)
+    cluster.run(epoch=2, resumed=None, expendable=1)
+    cluster.replace(index)
+    return cluster
+
+
+@pytest.mark.parametrize("index", [0, 2], ids=["member", "spare"])
+def test_a_warned_job_is_deleted_only_once_the_head_has_paused_with_the_state_safe(index):
+    cluster = Cluster(CURRENT_SDK, slices=WITH_A_SPARE)
+    assert (cluster.warn(index).epoch, cluster.draining, cluster.last.orders.common.graceful) == (2, 1, True)
+    for report in ({"expendable": 1}, {"epoch": 2, "resumed": None, "expendable": 0}):
+        cluster.run(**report)
+        assert (cluster.deletions, cluster.status.epoch) == ([], 2)
+    cluster.run(expendable=1)
+    uid = f"worker-{index}/0"
+    assert [(action.kind, action.uid, action.grace) for action in cluster.deletions] == [
+        ("Pod", uid, 1),
+        ("Job", uid, None),
+    ]
+    assert (cluster.draining, cluster.status.control.resize.cause) == (1, "SliceWarned")
+
+
+@pytest.mark.parametrize("end", ["the probe misses a slice", "the pods are gone", "the time is up"])
+def test_the_head_stays_paused_for_as_long_as_the_deleted_worker_may_answer(end):
+    cluster = paused_and_removed(0)
+    cluster.run(), cluster.run(DRAIN_SECONDS - 5)
+    assert cluster.draining == 1
+    if end == "the pods are gone":
+        cluster.orphans = ()
+    cluster.run(5 if end == "the time is up" else 1, unresponsive=(1,) if "probe" in end else ())
+    assert (cluster.draining, cluster.status.epoch) == (0, 2)
+
+
+def test_a_replacement_is_not_ready_while_the_worker_before_it_may_answer_in_its_place():
+    cluster = paused_and_removed(0)
+    cluster.run()
+    assert cluster.run().slices[0].state == "Pending"
+    cluster.orphans = ()
+    assert cluster.run().slices[0].healthy
+
+
+def test_a_second_warning_during_a_drain_waits_until_the_state_would_survive_both():
+    cluster = paused_and_removed(0)
+    cluster.run(epoch=cluster.warn(1).epoch)
+    assert (cluster.draining, cluster.deletions) == (2, [])
+    cluster.run(expendable=2)
+    assert {action.uid for action in cluster.deletions} == {"worker-1/0"}
+
+
+def test_a_silent_slice_is_not_taken_for_the_warned_one():
+    cluster = Cluster(CURRENT_SDK, slices=WITH_A_SPARE)
+    cluster.warn(0)
+    assert (cluster.run(unresponsive=(0,)).slices[0].state, cluster.deletions) == ("Draining", [])
+    cluster.run(epoch=cluster.status.epoch, resumed=None, expendable=1)
+    cluster.replace(0)
+    cluster.run()
+    assert cluster.draining == 1, "that slice was silent before the Job was deleted"
+
+
+def test_a_head_that_gave_up_waiting_for_the_operator_is_paused_again():
+    cluster = Cluster(CURRENT_SDK, slices=WITH_A_SPARE)
+    cluster.warn(0)
+    assert cluster.run(epoch=2, resumed=Resumed(step=5, source="snapshot")).epoch == 3
+    assert (cluster.draining, cluster.deletions) == (1, [])
+
+
+def test_a_head_of_the_first_release_is_drained_without_a_pause():
+    cluster = Cluster(slices=WITH_A_SPARE)
+    assert (cluster.warn(0).epoch, cluster.draining, cluster.deletions) == (2, 0, [])
+    cluster.run(epoch=2, resumed=Resumed(step=5, source="snapshot"))
+    assert {action.uid for action in cluster.deletions} == {"worker-0/0"}
+
+
+def test_losing_a_job_that_counts_as_a_spare_begins_an_epoch_if_the_head_was_training_on_it():
+    cluster = Cluster(CURRENT_SDK, slices=WITH_A_SPARE)
+    cluster.lose(2)
+    assert cluster.status.epoch == 1
+    assert [cluster.run(mesh_broken=True).epoch for _ in range(2)] == [2, 2]
+    assert cluster.status.control.resize.cause == "SliceLost"
+
+
+@pytest.mark.parametrize(
+    ("sdk", "last_report", "end", "succeeds"),
+    [
+        (CURRENT_SDK, {"phase": "returned", "finished": True}, Exit(0), True),
+        (CURRENT_SDK, {"phase": "returned", "finished": True}, Exit(3, message=FINISHED_NOTE), False),
+        (CURRENT_SDK, {"phase": "step"}, Exit(0), False),
+        (CURRENT_SDK, {"phase": "returned"}, Exit(0), False),
+        (CURRENT_SDK, None, Exit(0), False),
+        (CURRENT_SDK, None, Exit(0, message=FINISHED_NOTE), True),
+        (None, {"phase": "returned"}, Exit(0), True),
+        (None, {"phase": "step"}, Exit(0), False),
+        (None, None, Exit(0), True),
+    ],
+)
+def test_a_head_succeeds_only_if_its_script_finished(sdk, last_report, end, succeeds):
+    """With no last report, the operator was away when the head ended."""
+    cluster = Cluster(sdk)
+    cluster.changes["head-0"] = {"exit": end} | ({} if last_report else {"heard": None})
+    status = cluster.run(**last_report or {})
+    assert (status.phase == "Succeeded", status.restarts) == (succeeds, 0 if succeeds else 1)
+
+
+@pytest.mark.parametrize("phase", ["step", "returned"])
+def test_an_exception_fails_the_job_although_a_shell_around_the_head_exits_with_0(phase):
+    cluster = Cluster(CURRENT_SDK)
+    cluster.changes["head-0"] = {"exit": Exit(0)}
+    status = cluster.run(phase=phase, fault=Fault(kind="error", message="KeyError"))
+    assert (status.phase, status.message) == ("Failed", "pod head-0: KeyError")
+
+
+@pytest.mark.parametrize("sdk", [CURRENT_SDK, None])
+def test_a_new_head_that_never_calls_main_has_not_succeeded(sdk):
+    cluster = Cluster(sdk)
+    cluster.status = cluster.status.noting(head=cluster.status.control.head.but(fingerprint=None))
+    cluster.changes["head-0"] = {"exit": Exit(0), "heard": None}
+    status = cluster.run()
+    assert not status.finished
+    assert "without running a @reslice.elastic function" in status.control.last_crash

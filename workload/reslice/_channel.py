@@ -1,6 +1,7 @@
 """The workload's end of the channel. It never blocks training, and outlasts any absence of the operator."""
 
 import http.client
+import os
 import random
 import signal
 import socket
@@ -8,6 +9,8 @@ import ssl
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
@@ -15,7 +18,7 @@ from pydantic import ValidationError
 from reslice._log import log
 from reslice._progress import Progress
 from reslice._settings import Settings
-from reslice.protocol import SYNC_PATH, Answer, Deadlines, Directive, Poll
+from reslice.protocol import FINISHED_NOTE, SYNC_PATH, Answer, Deadlines, Directive, Poll
 
 CONNECT_SECONDS = 2.0
 OPERATOR_PATIENCE = 2.0
@@ -31,6 +34,14 @@ class _Refused(Exception):
     pass
 
 
+def _leave_finished_note() -> None:
+    """The kubelet makes this file, and copies it into the pod's status when the container ends."""
+    path = Path(os.environ.get("RESLICE_TERMINATION_LOG", "/dev/termination-log"))
+    with suppress(OSError), path.open("r+") as file:
+        file.write(FINISHED_NOTE)
+        file.truncate()
+
+
 class Channel:
     """One connection waits for the next directive. A second carries news that cannot wait for it."""
 
@@ -39,7 +50,7 @@ class Channel:
         self.dismissed = False
         """The job is gone, or has dropped this pod for good."""
         self._news = threading.Event()
-        self.progress = Progress(settings.job_uid, self._news.set)
+        self.progress = Progress(settings.job_uid, self._on_news)
         self._settings, self._changed = settings, changed
         self._tls = ssl.create_default_context(cadata=settings.operator_ca)
         self._delivered = self._polls = 0
@@ -48,6 +59,11 @@ class Channel:
     @property
     def deadlines(self) -> Deadlines:
         return self.directive.deadlines if self.directive else Deadlines()
+
+    def _on_news(self) -> None:
+        if self.progress.current.finished:
+            _leave_finished_note()
+        self._news.set()
 
     def start(self) -> None:
         for target in (self._poll, self._push):

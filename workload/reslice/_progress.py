@@ -24,7 +24,7 @@ class Progress:
         """`news` is called when the operator should hear at once."""
         self._news, self._clock = news, clock
         self._lock = threading.RLock()
-        self.current = Report(job=job)
+        self.current = Report(job=job, confirms_finish=True)
         self._entered = events.Entered(phase="idle")
         self._entered_at = self._booked_to = self._in_main_at = self._snapshot_at = clock()
         self._unbooked_step = 0.0
@@ -66,7 +66,7 @@ class Progress:
             self._unbooked_step = 0.0
             if self._detect is None and self._last_commit:
                 self._detect = self._clock() - self._last_commit[1] if abrupt else 0.0
-            self._set(broke_off=self.current.fault is not None, ahead=False)
+            self._set(broke_off=self.current.fault is not None, ahead=False, mesh_broken=False)
             self.announce(epoch=epoch, step=None, resumed=None, fault=None, save_error=None, losses=(), snapshot=None)
 
     def begin(self, *, first_start: bool) -> None:

@@ -15,6 +15,10 @@ AUDIENCE = "reslice.dev"
 MAX_REPORT_BYTES = 64 * 1024
 MAX_TEXT = 4000
 MAX_LOSS_POINTS = 128
+DRAIN_SECONDS = 45.0
+"""The longest that a paused Pathways head is kept waiting for deleted workers. A pod's default grace period is 30 s."""
+FINISHED_NOTE = "reslice: the script has finished"
+"""A container's termination message, which tells an operator that was away what `Report.finished` would have."""
 
 Source = Literal["snapshot", "peer", "checkpoint"]
 Activity = Literal["productive", "replayed", "starting", "detecting", "restoring", "compiling", "saving", "waiting"]
@@ -111,6 +115,10 @@ class Report(Message):
     """Pathways: the slices that do not answer the head's probe."""
     ahead: bool = False
     """Pathways: the head chose its slices by itself after a loss, and needs a new epoch to take up others."""
+    mesh_broken: bool = False
+    """Pathways: a slice that this epoch runs on does not answer, whichever Job that is."""
+    expendable: Count | None = None
+    """Pathways: how many slices can go now without costing a step. None from a head that cannot pause for a drain."""
 
     epoch: Count = 0
     phase: Phase = "idle"
@@ -124,6 +132,8 @@ class Report(Message):
     """This host left the epoch before with a fault, so the others would wait in vain for it to drain."""
     finished: bool = False
     """The leader's script has ended well, with the final checkpoint committed."""
+    confirms_finish: bool = False
+    """This SDK always sets `finished` and leaves `FINISHED_NOTE`, so an exit code of 0 without them is a crash."""
     divides: Count | None = None
     """The number of slices must divide this, or the batch cannot be split."""
 
@@ -165,6 +175,8 @@ class Directive(Message):
     """The previous epoch is whole: let it stop at a step boundary before this one starts."""
     save: bool = False
     """Stop this epoch at the next step boundary, and checkpoint."""
+    draining: int = 0
+    """Pathways: this many slices are about to go. Stay paused until it is 0 again."""
     reached: int = 0
     """The highest step known to have been committed. Above zero, starting afresh is an error."""
     checkpoint_step: int = 0

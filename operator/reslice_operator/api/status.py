@@ -161,6 +161,18 @@ class Head(Model):
     warning: str | None = None
 
 
+class Drain(Model):
+    """The Pathways slices that the head pauses for."""
+
+    warned: tuple[str, ...] = ()
+    """The UIDs of the Jobs that are to be deleted once the state is safe."""
+    removed: tuple[str, ...] = ()
+    """The UIDs of the deleted Jobs whose workers may still answer."""
+    removed_at: Time | None = None
+    silent_before: tuple[int, ...] = ()
+    """The slice IDs that did not answer the probe even before that."""
+
+
 class Strike(Model):
     time: Time
     index: int
@@ -186,6 +198,9 @@ class Control(Model):
     """The current members are to checkpoint and stop."""
     unsaved: bool = False
     """There may be steps that no checkpoint holds, and nobody has tried to save them."""
+    drain: Drain | None = None
+    confirms_finish: bool | None = None
+    """The job's SDK reports that the script has finished, so an exit code alone is no success."""
     resize: Resize | None = None
     """The resize in progress."""
     size: int = 0

@@ -118,11 +118,13 @@ class Kube:
                 return None
             raise
 
-    async def delete(self, path: str, uid: str, *, force: bool = False) -> None:
+    async def delete(self, path: str, uid: str, *, force: bool = False, grace: int | None = None) -> None:
         """Deletes that very object, never a successor with its name. One that is gone already is fine."""
         options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        if force or grace is not None:
+            options["gracePeriodSeconds"] = 0 if force else grace
         try:
-            await self.request("DELETE", path, options | ({"gracePeriodSeconds": 0} if force else {}))
+            await self.request("DELETE", path, options)
         except ApiError as error:
             if error.status not in (404, 409):
                 raise

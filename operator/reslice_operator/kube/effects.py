@@ -22,7 +22,7 @@ _MOST_EVENT_TEXT = 1024
 async def perform(kube: Kube, action: Action, spec: Spec, owner: Owner, endpoint: Endpoint) -> None:
     if not isinstance(action, Create):
         path = _RESOURCES[action.kind].path(owner.namespace, action.name)
-        await kube.delete(path, action.uid, force=action.kind == "Pod")
+        await kube.delete(path, action.uid, force=action.kind == "Pod" and action.grace is None, grace=action.grace)
         return
     body = render(spec, owner, action, endpoint)
     try:

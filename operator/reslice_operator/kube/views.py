@@ -54,6 +54,7 @@ def pod(body: Json) -> Pod:
         if (waiting := other.get("state", {}).get("waiting", {})).get("message"):
             blocked = f"{waiting.get('reason')}: {waiting['message']}"
     node_name = body["spec"].get("nodeName")
+    owner: Json = next(iter(metadata.get("ownerReferences") or ()), {})
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -70,6 +71,8 @@ def pod(body: Json) -> Pod:
         else None,
         unschedulable=unschedulable,
         blocked=blocked[:300],
+        job_name=owner.get("name"),
+        job_uid=owner.get("uid"),
     )
 
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reslice_operator.api.status import Status
-from reslice_operator.plan.observed import JobSet, Pod
+from reslice_operator.plan.observed import Job, JobSet, Pod
 from reslice_operator.plan.situation import Situation
 from reslice_operator.plan.strikes import is_held_back, places_to_avoid
 
 EXIT_GRACE = 15.0
 """How long the pods of a finished job get to exit by themselves, which keeps their logs."""
+_WORKER_GRACE = 1
+"""A Pathways worker may answer the probe throughout its grace period, and the head must not count on it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Delete:
     kind: Literal["JobSet", "Job", "Pod", "ElasticTrainingJob"]
     name: str
     uid: str
+    grace: int | None = None
+    """A pod's grace period in seconds. Without one, a pod is deleted by force."""
 
 
 Action = Create | Delete
@@ -43,7 +47,11 @@ def needed(situation: Situation, status: Status) -> list[Action]:
     if situation.spec.on_pathways:
         wanted = {head.job_set: (head.uid, head.workers)} if head else {}
         jobs = [situation.backing(status, s) for s in status.slices if s.ended and s.uid]
-        actions += [Delete("Job", job.name, job.uid) for job in jobs if job and not job.deleting]
+        for job in jobs:
+            if isinstance(job, Job) and not job.deleting:
+                # The pods go first, because the kubelet does not shorten a grace period that has begun.
+                actions += [Delete("Pod", p.name, p.uid, _WORKER_GRACE) for p in job.pods if p.deadline is None]
+                actions.append(Delete("Job", job.name, job.uid))
     else:
         due = [s for s in status.slices if not s.ended and (s.uid or not is_held_back(situation, status, s.index))]
         wanted = {s.name: (s.uid, 1) for s in due}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from reslice.protocol import Directive
 from reslice_operator.api.status import Status
+from reslice_operator.plan import drain
 from reslice_operator.plan.situation import Situation
 
 
@@ -47,6 +48,7 @@ def orders(situation: Situation, status: Status) -> Orders:
         donors=tuple(address for address in addresses[1:] if address) if members else (),
         graceful=bool(control.handover),
         save=control.saving,
+        draining=drain.size(status),
         reached=status.reached_step,
         checkpoint_step=status.checkpoint.step if status.checkpoint else 0,
         ceiling=control.ceiling,
@@ -59,7 +61,7 @@ def orders(situation: Situation, status: Status) -> Orders:
     pods = [situation.head(status)] if spec.on_pathways else situation.speakers(status, current)
     admitted = {pod.uid for pod in pods if pod}
     dropped = {pod.uid for pod in situation.speakers(status, ended)}
-    dropped |= {pod.uid for pod in situation.observed.pods if pod.deadline is not None}
+    dropped |= {pod.uid for pod in situation.leaving}
     return Orders(
         common=common if complete else None,
         epoch=status.epoch,

@@ -2,6 +2,7 @@
 
 from reslice._text import shorten
 from reslice_operator.api.status import Resize, Slice, Status
+from reslice_operator.plan import drain
 from reslice_operator.plan.membership import Candidate, choose
 from reslice_operator.plan.outcome import Trigger
 from reslice_operator.plan.situation import Situation
@@ -26,6 +27,9 @@ def advance(situation: Situation, status: Status, restart: Trigger | None) -> tu
     if (members, saving) == (before.members, before.saving):
         restart = restart or _unseen_loss(situation, status)
         if not restart:
+            if warned := drain.unannounced(situation, status):
+                status = _open_resize(situation, status, _warning(warned))
+                status = _begin(situation, status, members, saving, abrupt=False)
             return status, wake_at
     status = _open_resize(situation, status, restart or _trigger(status, records, stop, len(members)))
     if saving and members == before.members and not restart:
@@ -46,8 +50,17 @@ def reason_to_stop(situation: Situation, status: Status) -> Trigger | None:
 
 
 def _unseen_loss(situation: Situation, status: Status) -> Trigger | None:
-    ahead = any(report.ahead for report in situation.roll_call(status, status.control.members) or ())
-    return Trigger("SliceLost", "the head lost a slice, which has come back since") if ahead else None
+    """The Pathways head lost a slice although no member was lost: its mesh need not be the members' Jobs."""
+    reports = situation.roll_call(status, status.control.members) or ()
+    if any(report.ahead for report in reports):
+        return Trigger("SliceLost", "the head lost a slice, which has come back since")
+    if any(report.mesh_broken for report in reports):
+        return Trigger("SliceLost", "a slice that the head was training on does not answer its probe")
+    return None
+
+
+def _warning(record: Slice) -> Trigger:
+    return Trigger("SliceWarned", f"slice {record.index}: {record.reason}")
 
 
 def _alive(names: tuple[str, ...], records: dict[str, Slice]) -> tuple[str, ...]:
@@ -103,7 +116,7 @@ def _trigger(status: Status, records: dict[str, Slice], stop: Trigger | None, si
     if lost := [record for record in members if not record.alive]:
         return Trigger("SliceLost", f"slice {lost[0].index}: {lost[0].reason}")
     if warned := [record for record in members if not record.healthy]:
-        return Trigger("SliceWarned", f"slice {warned[0].index}: {warned[0].reason}")
+        return _warning(warned[0])
     if len(members) < len(status.control.members):
         return Trigger("SliceLost", "the Pathways JobSet was replaced")
     if stop:

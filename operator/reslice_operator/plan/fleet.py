@@ -6,7 +6,7 @@ from collections import Counter
 
 from reslice_operator.api import WORKER_JOB
 from reslice_operator.api.status import Head, Slice, Status
-from reslice_operator.plan import head
+from reslice_operator.plan import drain, head
 from reslice_operator.plan.epochs import reason_to_stop
 from reslice_operator.plan.situation import Situation
 
@@ -23,7 +23,9 @@ def restock(situation: Situation, status: Status) -> Status:
             status = head.retire(status, "Released", stop.detail)
     if _is_wedged(situation, status):
         status = head.retire(status, "Released", "too few slices have answered the head's probe for too long")
-    status = status.but(slices=tuple(_release_if_drained(situation, status, s) for s in status.slices))
+    status = drain.advance(situation, status)
+    if not drain.applies(situation, status):
+        status = status.but(slices=tuple(_release_if_drained(situation, status, s) for s in status.slices))
     if situation.spec.suspend:
         return status
     return _stock_workers(situation, status) if situation.spec.on_pathways else _stock_jobsets(situation, status)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from reslice_operator.api.status import Slice, SliceState, Status
+from reslice_operator.plan import drain
 from reslice_operator.plan.health import Health, abridged, examine
 from reslice_operator.plan.situation import Situation
 
@@ -42,7 +43,7 @@ def refresh(situation: Situation, status: Status) -> tuple[Status, str | None]:
 def retire(status: Status, state: SliceState, reason: str) -> Status:
     """Give up the whole JobSet. A new one follows, unless the job is suspended."""
     ended = [s if s.ended else s.but(state=state, reason=abridged(reason), holds_state=False) for s in status.slices]
-    return status.but(slices=tuple(ended)).noting(head=None)
+    return status.but(slices=tuple(ended)).noting(head=None, drain=None)
 
 
 def is_ready(status: Status) -> bool:
@@ -67,5 +68,9 @@ def silent_slices(situation: Situation, status: Status, healths: Mapping[str, He
         return {record.name for record in up if not record.alive}
     reported = set(pod.heard.report.unresponsive)
     unexplained = len(reported) - (status.control.head.workers - len(up))
-    suspects = sorted(up, key=lambda s: (s.fingerprint is not None, s.index not in reported, s.healthy))
+    # Blame ends a warned slice at once, although it may be another that is silent and this one has the only copy.
+    spared = {s.name for s in up if healths[s.name].verdict == "warned"} if drain.applies(situation, status) else set()
+    suspects = sorted(
+        up, key=lambda s: (s.fingerprint is not None, s.name in spared, s.index not in reported, s.healthy)
+    )
     return {record.name for record in suspects[: max(0, unexplained)]}

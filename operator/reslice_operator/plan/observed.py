@@ -55,6 +55,8 @@ class Pod:
     """Why it is not running, in the scheduler's or the kubelet's words."""
     node: Node | None = None
     heard: Heard | None = None
+    job_name: str | None = None
+    job_uid: str | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from reslice._text import shorten
-from reslice.protocol import Fault
+from reslice.protocol import FINISHED_NOTE, Fault
 from reslice_operator.api.status import Cause, Phase, Status
 from reslice_operator.plan import head
 from reslice_operator.plan.observed import Pod
@@ -28,20 +28,39 @@ def has_succeeded(situation: Situation, status: Status) -> bool:
     """The leader's script ended well, after the final checkpoint. It stays so whatever is lost now."""
     if situation.spec.on_pathways:
         pod = situation.head(status)
-        if not (pod and pod.exit and pod.exit.code == 0 and (status.epoch or situation.spec.self_managed)):
-            return False
-        # Many scripts answer SIGTERM by exiting with 0.
-        return not warning_of(pod, situation.now) or bool(pod.heard and pod.heard.report.phase == "returned")
+        return pod is not None and _has_head_finished(situation, status, pod)
     leaders = situation.speakers(status, status.control.members[:1])[:1]
     return any(heard.report.finished for heard in situation.heard) or any(
-        _finished_unheard(situation, pod) for pod in leaders
+        _left_finished_note(pod) or _may_have_finished_unheard(situation, status, pod) for pod in leaders
     )
 
 
-def _finished_unheard(situation: Situation, pod: Pod) -> bool:
-    """An agent tries for a minute to say that it has finished. Any other 0 is a shell that hides how it died."""
+def _has_head_finished(situation: Situation, status: Status, pod: Pod) -> bool:
+    if pod.exit is None or pod.exit.code != 0:
+        return False
+    if situation.spec.self_managed:  # Many scripts answer SIGTERM by exiting with 0.
+        return not warning_of(pod, situation.now)
+    # A wrapper shell can exit with 0 after a crash, so the SDK must have said that the script finished.
+    report = pod.heard.report if pod.heard else None
+    if _left_finished_note(pod) or (report and report.finished):
+        return True
+    if report and not report.confirms_finish and report.phase == "returned":
+        return True  # An older SDK says no more than this.
+    was_ready = status.epoch > 0 and head.is_ready(status)
+    return was_ready and _may_have_finished_unheard(situation, status, pod)
+
+
+def _left_finished_note(pod: Pod) -> bool:
+    """The kubelet may add a message of its own."""
+    return pod.exit is not None and FINISHED_NOTE in pod.exit.message
+
+
+def _may_have_finished_unheard(situation: Situation, status: Status, pod: Pod) -> bool:
+    """An older SDK leaves no note. If it ended while the operator was away, its exit code is all that there is."""
+    if status.control.confirms_finish or pod.exit is None or pod.exit.code != 0:
+        return False
     in_earshot = pod.heard is not None and situation.now - pod.heard.at < RECONNECT_SECONDS
-    return bool(pod.exit and pod.exit.code == 0) and not in_earshot and not warning_of(pod, situation.now)
+    return not in_earshot and not warning_of(pod, situation.now)
 
 
 def conclude(situation: Situation, status: Status) -> Status:

@@ -4,14 +4,26 @@ from dataclasses import dataclass
 
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
-from reslice_operator.plan import actions, epochs, events, fleet, goodput, outcome, progress, roster, summary, writes
+from reslice_operator.plan import (
+    actions,
+    drain,
+    epochs,
+    events,
+    fleet,
+    goodput,
+    outcome,
+    progress,
+    roster,
+    summary,
+    writes,
+)
 from reslice_operator.plan.actions import Action
 from reslice_operator.plan.directives import Orders, orders
 from reslice_operator.plan.events import Event
 from reslice_operator.plan.observed import Observed
 from reslice_operator.plan.situation import Situation
 
-_FAULT_TICK = 0.1
+_URGENT_TICK = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,8 +51,8 @@ def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progre
     status = live.but(updated_at=situation.now) if due_at is not None and due_at <= now else previous
     wakes = [wake_at, due_at, actions.expires_at(situation, status)]
     if not status.finished or any(not jobset.finished for jobset in observed.jobsets.values()):
-        pending_fault = not status.finished and outcome.faults(situation, status)
-        wakes.append(now + (_FAULT_TICK if pending_fault else min(progress_seconds, situation.deadlines.beat)))
+        urgent = not status.finished and (outcome.faults(situation, status) or drain.holds_up_training(status))
+        wakes.append(now + (_URGENT_TICK if urgent else min(progress_seconds, situation.deadlines.beat)))
     return Plan(
         status=status,
         live=live,

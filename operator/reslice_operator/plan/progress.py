@@ -12,6 +12,8 @@ MOST_RESIZES = 50
 def absorb(situation: Situation, status: Status) -> Status:
     status = _absorb_steps(situation, status)
     status = _absorb_checkpoints(situation, status)
+    if situation.heard:  # It is stored for an operator that restarts and finds only an exit code.
+        status = status.noting(confirms_finish=all(heard.report.confirms_finish for heard in situation.heard) or None)
     control = status.control
     if control.resumed or control.saving or not control.members:
         return status

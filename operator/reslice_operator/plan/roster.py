@@ -1,10 +1,12 @@
 """Brings the list of slices up to date with their health."""
 
 from reslice_operator.api.status import Slice, Status
-from reslice_operator.plan import head, strikes
+from reslice_operator.plan import drain, head, strikes
 from reslice_operator.plan.health import Health, abridged, examine
 from reslice_operator.plan.signals import trouble_of
 from reslice_operator.plan.situation import Situation
+
+_SILENT = "its pods run, but a slice does not answer the head's probe, and it may be this one"
 
 
 def refresh(situation: Situation, status: Status) -> tuple[Status, str | None]:
@@ -56,6 +58,8 @@ def _health(situation: Situation, status: Status, record: Slice) -> Health:
             return Health("starting", health.reason)
         if health.verdict == "ready" and not head.is_ready(status):
             return Health("starting", head.why_not_ready(situation, status))
+        if health.verdict == "ready" and drain.has_lingering_predecessor(situation, record, backing.uid):
+            return Health("starting", "a worker of the Job that it replaces is still running")
     return health
 
 
@@ -77,7 +81,7 @@ def _update(situation: Situation, status: Status, record: Slice, health: Health,
         return record.but(state="Pending", reason=abridged(health.reason))
     if silent:
         state = "Pending" if _may_be_booting(situation, status, record) else "Unresponsive"
-        return record.but(state=state, reason="its pods run, but its devices do not answer the head's probe")
+        return record.but(state=state, reason=_SILENT)
     settling = strikes.settling_time(situation, status, record.index)
     if record.healthy:  # An edit of settleSeconds may have brought its time forward.
         return record.but(joins_at=min(record.joins_at or 0, round((record.ready_at or 0) + settling, 3)))

@@ -30,6 +30,11 @@ class Situation:
         return [pod.heard for pod in self.observed.pods if pod.heard]
 
     @cached_property
+    def leaving(self) -> list[Pod]:
+        """The pods that are being deleted."""
+        return [pod for pod in self.observed.pods if pod.deadline is not None]
+
+    @cached_property
     def last_heard(self) -> float:
         return max([self.observed.listening_since, *(heard.at for heard in self.heard)])
 
