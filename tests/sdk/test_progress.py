@@ -4,7 +4,7 @@ import pytest
 
 from reslice import _events as events
 from reslice._progress import Progress
-from reslice.pathways.selection import select
+from reslice.pathways.selection import rank, select
 from reslice.protocol import Deadlines, Directive
 
 DEADLINES = Deadlines(start=100, compile=200, step=10, save=50)
@@ -102,4 +102,10 @@ def test_a_rewind_to_a_checkpoint_is_reported_although_another_epoch_came_before
     ],
 )
 def test_the_pathways_mesh_is_as_many_answering_slices_as_the_operator_allows(allowed, answering, mesh):
-    assert select(Directive(epoch=1, slices=allowed, sizes=(2, 3)), answering, {0, 1, 2}) == mesh
+    directive = Directive(epoch=1, slices=allowed, sizes=(2, 3))
+    assert select(directive, rank(directive, answering, {0, 1, 2}, {})) == mesh
+
+
+def test_the_mesh_keeps_the_slices_with_the_snapshot_and_avoids_one_that_has_just_come_back():
+    directive = Directive(epoch=1, slices=(0, 1), sizes=(2,))
+    assert select(directive, rank(directive, {0, 1, 2, 3}, holders={3}, lost_at={0: 9.0, 1: 7.0})) == (2, 3)

@@ -1,8 +1,11 @@
 """Runs `main` under pathwaysutils' `elastic_retry`, with the operator deciding the slices of each attempt."""
 
 import ctypes
+import dataclasses
+import functools
 import gc
 import io
+import logging
 import sys
 from typing import Any, NoReturn
 
@@ -12,11 +15,13 @@ from pathwaysutils.elastic import elastic, manager
 
 from reslice import _events as events
 from reslice._errors import IndivisibleBatch, NonFiniteLoss, fault_of
+from reslice._log import log
 from reslice._run import enter
 from reslice._script import Script
 from reslice._world import World
 from reslice.pathways.head import Head
 from reslice.pathways.snapshots import PinnedSnapshots
+from reslice.pathways.unwinding import is_data_loss
 from reslice.protocol import Directive
 
 _MOST_UNEXPLAINED = 3
@@ -28,21 +33,24 @@ class PathwaysWorld(World):
         self._head, self.directive, self.slices, self.snapshots = head, directive, slices, snapshots
 
     def tell(self, event: events.Event) -> None:
-        self._head.progress.apply(event)
+        self._head.tell(event)
 
     def should_stop(self, step: int) -> bool:
         return self._head.wants_stop()
 
     def should_save(self) -> bool:
         directive = self._head.channel.directive
-        return bool(directive and directive.save) or (self._head.must_exit and not self._head.channel.dismissed)
+        ordered = self.directive.save or bool(directive and directive.save)
+        return ordered or (self._head.must_exit and not self._head.channel.dismissed)
 
     def may_be_echo(self, error: BaseException) -> bool:
         return not self._head.is_mesh_whole()
 
     def pause(self) -> NoReturn:
         self.tell(events.Entered(phase="paused"))
-        raise manager.ScaleUpSignalError
+        signal = manager.ScaleUpSignalError()
+        self._head.unwinding.begin(signal)
+        raise signal
 
 
 class _UsersError(Exception):
@@ -63,33 +71,32 @@ def _release_last_attempt() -> None:
 
 class _Controller:
     def __init__(self, script: Script, head: Head) -> None:
-        self._script, self._head = script, head
+        self._script = dataclasses.replace(script, main=functools.partial(head.unwinding.call, script.main))
+        self._head = head
         self._slices = elastic.get_slice_to_devices(jax.devices())
         self._snapshots = PinnedSnapshots(script.settings.snapshot_copies)
         self._lost = False
         self._unexplained = 0
         head.attach(self._slices)
         self._directive = head.admit(lost=False)
-        self._manager = manager.Manager([device for index in head.mesh for device in self._slices[index]])
+        # The Manager's own probes have no deadline and leak an executable each, so it is given no slices to probe.
+        self._manager = manager.Manager([])
 
     def train(self) -> Any:
         retry = self._manager.elastic_retry(
-            minimum_slice_count=1,
-            timeout=0,  # `admit` does the waiting, because it must hear the operator meanwhile.
+            minimum_slice_count=0,  # `admit` does the waiting, because it must hear the operator meanwhile.
+            pre_callback=self._activate,
             on_elastic_event_callback=self._admit,
         )
-        while True:
-            try:
-                return retry(self._attempt)()
-            except TimeoutError:  # The slices that were just admitted have all gone.
-                self._lost = True
-                self._admit()
+        return retry(self._attempt)()
 
     def _admit(self) -> None:
-        """The Manager takes every slice that answers, so it is shown only those of the next epoch."""
+        self._manager.slice_to_devices = {}
         self._directive = self._head.admit(lost=self._lost)
+
+    def _activate(self) -> None:
+        """Called after the Manager's probe, and before it picks the default device."""
         self._manager.slice_to_devices = {index: self._slices[index] for index in self._head.mesh}
-        self._manager.all_slice_indices = frozenset(self._head.mesh)
         self._manager.active_slice_indices = self._head.mesh
 
     def _attempt(self) -> Any:
@@ -116,13 +123,20 @@ class _Controller:
         if not self._head.is_mesh_whole():
             return True
         self._unexplained += 1
-        data_loss = isinstance(error, jax.errors.JaxRuntimeError) and "DATA_LOSS" in str(error)
-        return data_loss and self._unexplained <= _MOST_UNEXPLAINED
+        return is_data_loss(error) and self._unexplained <= _MOST_UNEXPLAINED
+
+
+def _quiet_pathwaysutils() -> None:
+    """absl.app shows INFO, at which the Manager tells of attempts and counts of slices that are not the job's."""
+    logger = logging.getLogger("pathwaysutils.elastic")
+    if logger.level == logging.NOTSET and not log.isEnabledFor(logging.DEBUG):
+        logger.setLevel(logging.WARNING)
 
 
 def train(script: Script) -> Any:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Or prints would reach the pod's log late, and be lost with it.
         sys.stdout.reconfigure(line_buffering=True)
+    _quiet_pathwaysutils()
     head = Head(script.settings)
     try:
         pathwaysutils.initialize()
@@ -136,4 +150,4 @@ def train(script: Script) -> Any:
         head.progress.apply(events.Faulted(fault=fault_of(failure)))
         raise
     finally:
-        head.channel.flush(5)
+        head.close()

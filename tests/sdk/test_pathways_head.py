@@ -1,0 +1,119 @@
+"""How a head leaves `main` and how it ends, in a process of its own in which the script plays the operator."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from reslice._channel import TERMINATED
+from reslice.protocol import FINISHED_NOTE
+
+NO_OPERATOR = """
+import atexit, os, signal, sys, threading, time
+from reslice import _channel, _events
+from reslice.protocol import Directive
+
+channels = []
+_channel.Channel.start = lambda self: channels.append(self) or order(1, 2)
+_channel.Channel.flush = lambda self, timeout: self.progress.current.fault and print(self.progress.current.fault.kind)
+
+def order(epoch, size, **more):
+    channels[0].directive = Directive(epoch=epoch, slices=tuple(range(size)), sizes=(1, 2), graceful=True, **more)
+"""
+
+RESIZES = """
+import jax, numpy, reslice
+from absl import app
+from reslice.pathways import unwinding
+
+jax.Device.slice_index = property(lambda device: device.id // 4)
+unwinding.AFTER_PAUSE = unwinding.AFTER_LOSS = 0.5
+atexit.register(print, "atexit")
+
+def lose_a_slice():
+    order(3, 2)
+    raise jax.errors.JaxRuntimeError("DATA_LOSS")
+
+plan = [lambda: order(2, 1), lose_a_slice, lambda: order(4, 0, ended=True)]
+
+@reslice.elastic
+def main(run):
+    state = run.restore(lambda: jax.numpy.zeros(4))
+    try:
+        try:
+            for _ in run.batches(numpy.zeros(8), global_batch=8, steps=100):
+                run.commit(state)
+                if run.step % 2:
+                    plan.pop(0)()
+        finally:
+            while plan:  # A writer that cannot flush.
+                try:
+                    time.sleep(600)
+                except Exception:
+                    pass
+    finally:
+        print("closed at step", run.step, "on", run.slice_count)
+
+app.run(lambda _: main())
+"""
+
+RETURNED = """
+from reslice._settings import Settings
+from reslice.pathways.ending import Ending
+
+channel = _channel.Channel(Settings(), lambda: None)
+Ending(channel)
+channel.progress.apply(_events.Entered(phase="returned"))
+"""
+
+TERMINATED_AFTER_MAIN = """
+from reslice._settings import Settings
+from reslice.pathways import head
+
+head.OPERATOR_PATIENCE = 0
+atexit.register(print, "atexit")
+head.Head(Settings()).progress.apply(_events.Entered(phase="returned"))
+os.kill(os.getpid(), signal.SIGTERM)
+time.sleep(600)
+"""
+
+
+def run(tmp_path, script):
+    """Returns the finished process, and its termination message."""
+    note = tmp_path / "termination-log"
+    note.touch()
+    env = os.environ | {"RESLICE_RUNTIME": "Pathways", "RESLICE_TERMINATION_LOG": str(note)}
+    (tmp_path / "train.py").write_text(NO_OPERATOR + script)
+    result = subprocess.run(
+        [sys.executable, tmp_path / "train.py"], env=env, capture_output=True, text=True, timeout=120
+    )
+    return result, note.read_text()
+
+
+def test_every_resize_unwinds_main_in_bounded_time_and_a_planned_exit_runs_atexit_handlers(tmp_path):
+    result, note = run(tmp_path, RESIZES)
+    closed = ["closed at step 2 on 2", "closed at step 3 on 1", "closed at step 4 on 2"]
+    assert (result.stdout.splitlines(), result.returncode, note) == ([*closed, "atexit"], TERMINATED, ""), result.stderr
+    assert result.stderr.count("held up the resize") == 2
+    chatter = [line for line in result.stderr.splitlines() if line.startswith("I") and "resuming at step" not in line]
+    assert not [line for line in chatter if " manager.py:" in line or " elastic.py:" in line]
+
+
+@pytest.mark.parametrize(
+    ("after_main", "reported", "note"),
+    [
+        ("pass", "", FINISHED_NOTE),
+        ("sys.exit(0)", "", FINISHED_NOTE),
+        ("sys.excepthook = lambda *_: None; raise KeyError", "error\n", ""),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "", ""),
+    ],
+)
+def test_the_script_has_finished_only_if_what_follows_main_ends_well_too(tmp_path, after_main, reported, note):
+    result, left = run(tmp_path, RETURNED + after_main)
+    assert (result.stdout, left) == (reported, note), result.stderr
+
+
+def test_a_head_that_is_terminated_after_main_runs_its_atexit_handlers_and_has_not_finished(tmp_path):
+    result, note = run(tmp_path, TERMINATED_AFTER_MAIN)
+    assert (result.returncode, result.stdout, note) == (TERMINATED, "atexit\n", ""), result.stderr
