@@ -1,11 +1,15 @@
 """The real pathwaysutils Manager and Orbax Snapshotter, on simulated slices whose workers are real processes."""
 
+import shlex
 import signal
 
+import psutil
 import pytest
 
+from reslice.protocol import FINISHED_NOTE
 from reslice_sandbox.faults import signal_pod
 from reslice_sandbox.sandbox import wait_for
+from tests.support import probe
 
 PATHWAYS = {"runtime": "Pathways"}
 
@@ -33,13 +37,13 @@ def test_a_job_loses_a_slice_trains_on_and_grows_back(launch, sandbox):
     assert "resuming at step" in sandbox.kubectl("logs", head)
     assert "3 to 2 slices (SliceLost)" in sandbox.kubectl("describe", "etj", job.name)
     wait_for(lambda: all(pod["status"]["phase"] == "Succeeded" for pod in job.pods()), "the workers to go")
+    assert FINISHED_NOTE in sandbox.kubectl("get", "pod", head, "-o", "json")
     job.delete()
     wait_for(lambda: not job.pods(), "the head's pod to go")
 
 
 def test_one_loss_drops_one_slice_when_pathways_numbers_them_differently(launch):
-    shifted = {"env": [{"name": "RESLICE_SANDBOX_SLICE_SHIFT", "value": "1"}]}
-    job = launch(**PATHWAYS, slices=(1, 3), container=shifted)
+    job = launch(**PATHWAYS, slices=(1, 3))
     job.training(3)
     survivors = job.hosts(1) + job.hosts(2)
     job.resize(lambda: job.kill(0))
@@ -50,12 +54,37 @@ def test_one_loss_drops_one_slice_when_pathways_numbers_them_differently(launch)
     job.assert_same_experiment()
 
 
+def test_warnings_cost_no_step_whichever_job_has_the_only_snapshot_and_a_shell_hides_no_crash(launch, tmp_path):
+    pipeline = f"python {shlex.join([probe.__file__, str(tmp_path), '{}'])} | tee {tmp_path / 'log'}"
+    job = launch(
+        **PATHWAYS, slices=(1, 1, 1), snapshot={"everySteps": 1000}, maxRestarts=0, command=["sh", "-c", pipeline]
+    )
+    job.directory = tmp_path
+
+    def taint(index):
+        node = job.hosts(index)[0]["spec"]["nodeName"]
+        job.sandbox.kubectl("taint", "node", node, "cloud.google.com/impending-node-termination:NoSchedule")
+        job.add_room(1)
+
+    # Job 1 counts as the spare but is slice 0, which trains. The second time it is idle, and then Job 0 trains.
+    for index in (1, 1, 0):
+        job.training(1, spares=1)
+        resize = job.resize(lambda index=index: taint(index))
+        assert (resize.cause, resize.restored_from, resize.steps_lost) == ("SliceWarned", "snapshot", 0)
+    job.training(1, spares=1)
+
+    psutil.Process(job.steps()[-1]["pid"]).kill()
+    assert "exited with code 0 before its script had finished" in job.failure().message
+    assert [entry["step"] for entry in job.steps()] == list(range(1, len(job.steps()) + 1))
+    job.assert_same_experiment()
+
+
 def test_a_frozen_worker_is_dropped_and_rejoins_when_it_answers_again(launch):
-    job = launch(**PATHWAYS)
+    job = launch(**PATHWAYS, timeouts={"heartbeatSeconds": 4})
     job.training(3)
     (worker,) = job.hosts(1)
     assert job.resize(lambda: signal_pod(worker, signal.SIGSTOP)).to == 2
-    assert job.status().slices[1].state == "Unresponsive"
+    assert sorted(record.state for record in job.status().slices) == ["Active", "Active", "Unresponsive"]
     growth = job.resize(lambda: signal_pod(worker, signal.SIGCONT))
     assert (growth.to, growth.steps_lost) == (3, 0)
 

@@ -33,3 +33,55 @@ except jax.errors.JaxRuntimeError as error:
 def test_a_lost_slices_arrays_are_deleted_and_the_snapshotter_gets_data_loss_from_them():
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "[True, False, True]\nDATA_LOSS\n"), result.stderr
+
+
+WORKERS = """
+import os, signal, subprocess, sys, jax
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathwaysutils.elastic import elastic
+from reslice_sandbox.pods import patches, worker
+from reslice_sandbox.processes import tethered
+from reslice_sandbox.sandbox import wait_for
+
+os.environ["RESLICE_SANDBOX_PATHWAYS"] = f"2,1,4,{sys.argv[1]}"
+checker = elastic.DefaultSliceHealthChecker
+patches._simulate_slices(elastic)
+assert elastic.DefaultSliceHealthChecker is checker
+
+def start(job):
+    return subprocess.Popen(tethered([sys.executable, "-IS", worker.__file__, f"{sys.argv[1]}/{job}-0"]))
+
+def await_answers(*ids):
+    wait_for(lambda: elastic.get_active_slice_indices() == set(ids), f"slices {ids} to answer", 30)
+
+workers = [start(0)]
+try:
+    await_answers(1)  # Job 0 is not slice 0.
+    workers.append(start(1))
+    await_answers(0, 1)
+
+    array = jax.device_put(jax.numpy.zeros(4), jax.devices()[4])
+    workers.append(start(0))  # It waits for the place of the first.
+    workers[0].kill()
+    wait_for(array.is_deleted, "a replacement to start with empty memory", 30)
+    await_answers(0, 1)
+
+    workers[1].send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor() as threads:
+        def hanging_probe():
+            probe = threads.submit(elastic.get_active_slice_indices)
+            return wait([probe], 1).not_done and probe
+        probe = wait_for(hanging_probe, "a probe to hang", 30)
+        workers[1].kill()
+        probe.result(30)
+    await_answers(1)
+finally:
+    for process in workers:
+        process.kill()
+        process.wait()
+"""
+
+
+def test_upstreams_checker_fails_on_a_dead_worker_and_hangs_on_a_frozen_one_under_another_number(tmp_path):
+    result = subprocess.run([sys.executable, "-c", WORKERS, str(tmp_path)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -23,6 +23,7 @@ def timestamp() -> str:
 class Container:
     def __init__(self, spec: Json, log: Path) -> None:
         self.spec, self.log = spec, log
+        self._termination_log = log.with_suffix(".termination")
         self.state: Json = {"waiting": {"reason": "ContainerCreating"}}
         self.ready = False
         self.restarts = 0
@@ -48,11 +49,12 @@ class Container:
         return name if isinstance(name, int) else ports.get(name)
 
     async def start(self, launch: Launch) -> None:
+        self._termination_log.write_text("")  # It stands in for /dev/termination-log, which only a mount can give.
         with self.log.open("ab") as log:
             if launch.command:
                 self._process = await asyncio.create_subprocess_exec(
                     *tethered(launch.command),
-                    env=launch.env,
+                    env=launch.env | {"RESLICE_TERMINATION_LOG": str(self._termination_log)},
                     cwd=launch.directory,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -81,7 +83,9 @@ class Container:
 
     def end(self, code: int) -> None:
         end: Json = {"exitCode": code, "reason": "Error" if code else "Completed", "finishedAt": timestamp()}
-        if code and self.log.exists() and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError":
+        if self._termination_log.exists() and (message := self._termination_log.read_text()):
+            end["message"] = message
+        elif code and self.log.exists() and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError":
             end["message"] = self.log.read_bytes()[-_LOG_TAIL:].decode(errors="replace")
         self.state, self.ready = {"terminated": end}, False
 

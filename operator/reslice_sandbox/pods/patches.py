@@ -39,13 +39,12 @@ def _keep_gloo_on_loopback(jaxlib: Any) -> None:
     jaxlib.make_gloo_tcp_collectives = functools.partial(jaxlib.make_gloo_tcp_collectives, hostname="127.0.0.1")
 
 
-def _simulate_slices(elastic: Any) -> None:
+def _simulate_slices(_elastic: Any) -> None:
     from reslice_sandbox.pods.slices import simulate
 
     simulate(
-        elastic,
         os.environ["RESLICE_SANDBOX_PATHWAYS"],
-        int(os.environ.get("RESLICE_SANDBOX_SLICE_SHIFT", "0")),
+        int(os.environ.get("RESLICE_SANDBOX_SLICE_SHIFT", "1")),
     )
 
 

@@ -1,12 +1,14 @@
 """Makes groups of CPU devices behave like Pathways slices.
 
 When a worker dies, every array with a shard on its slice is deleted, snapshots included, and using one raises
-the error that Pathways raises. The real Manager and Snapshotter run on top of that unchanged.
+the error that Pathways raises. While a worker is frozen, a `pmap` on its slice hangs. The real Manager, health
+checker and Snapshotter run on top of that unchanged.
 """
 
 import functools
 import signal
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -30,6 +32,9 @@ def _lost() -> NoReturn:
 class _Slices:
     def __init__(self, count: int, devices_each: int, shift: int) -> None:
         self.down = set(range(count))
+        self.frozen: set[int] = set()
+        self.spared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """Results of probes. Other threads read them, so they fail while their slice is down but are never deleted."""
         self._count, self._devices_each, self._shift = count, devices_each, shift
         self.in_use: list[None] = []
         """An entry for each call that has checked its arrays, and must not have them deleted under it."""
@@ -45,11 +50,15 @@ class _Slices:
     def is_wiped(self, array: Any) -> bool:
         return self._wiped.get(id(array)) is array
 
+    def _slice_ids(self, job_indexes: set[int]) -> set[int]:
+        return {(index + self._shift) % self._count for index in job_indexes}
+
     def follow(self, lifelines: Lifelines) -> None:
         """A slice comes back only after its arrays are gone."""
         dead = self.down
         while True:
-            before, dead = dead, {(index + self._shift) % self._count for index in lifelines.down()}
+            before, dead = dead, self._slice_ids(lifelines.down())
+            self.frozen = self._slice_ids(lifelines.frozen())
             self._unswept |= dead - before
             self.down = dead | self._unswept
             if self._unswept:  # Deleting an array under a thread that uses it is unsafe: the main one does it.
@@ -61,31 +70,47 @@ class _Slices:
             return  # The signal comes again.
         indexes = set(self._unswept)
         for array in jax.live_arrays() if indexes else ():
-            if not array.is_deleted() and self.touches(array, indexes):
+            if not array.is_deleted() and self.touches(array, indexes) and id(array) not in self.spared:
                 self._wiped[id(array)] = array
                 array.delete()
         self._unswept -= indexes
 
 
-def simulate(elastic: Any, description: str, shift: int) -> None:
-    """`shift` numbers the slices differently from their Jobs, as the real Pathways might."""
+def simulate(description: str, shift: int) -> None:
+    """`shift` numbers the slices differently from their Jobs, as the real Pathways may."""
     count, hosts, devices_each, directory = description.split(",", 3)
     slices = _Slices(int(count), int(devices_each), shift)
     device_class: Any = jax.Device
     device_class.slice_index = property(slices.index_of)
-
-    class Probe(elastic.SliceHealthChecker):  # type: ignore[misc]
-        def dispatch(self) -> None:
-            pass
-
-        def validate(self) -> frozenset[int]:
-            return frozenset(self.slice_to_devices.keys() - slices.down)
-
-    elastic.DefaultSliceHealthChecker = Probe
+    _hang_on_frozen_slices(slices)
     _fail_on_lost_arrays(slices)
     signal.signal(_SWEEP, slices.sweep)
     lifelines = Lifelines(Path(directory), int(count), int(hosts))
     threading.Thread(target=slices.follow, args=(lifelines,), name="sandbox-slices", daemon=True).start()
+
+
+def _hang_on_frozen_slices(slices: _Slices) -> None:
+    """pathwaysutils probes a slice with a `pmap` over its devices."""
+    pmap: Any = jax.pmap
+
+    @functools.wraps(pmap)
+    def hanging_pmap(*args: Any, devices: Any = None, **kwargs: Any) -> Any:
+        mapped = pmap(*args, devices=devices, **kwargs)
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            while any(slices.index_of(device) in slices.frozen for device in devices):
+                time.sleep(0.05)
+            slices.in_use.append(None)
+            try:
+                result = mapped(*arguments, **keywords)
+                slices.spared.update({id(leaf): leaf for leaf in jax.tree.leaves(result)})
+                return result
+            finally:
+                slices.in_use.pop()
+
+        return mapped if devices is None else call
+
+    jax.pmap = hanging_pmap
 
 
 def _fail_on_lost_arrays(slices: _Slices) -> None:
