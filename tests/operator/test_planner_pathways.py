@@ -220,6 +220,7 @@ def test_a_warned_job_is_deleted_only_once_the_head_has_paused_with_the_state_sa
     for report in ({"expendable": 1}, {"epoch": 2, "resumed": None, "expendable": 0}):
         cluster.run(**report)
         assert (cluster.deletions, cluster.status.epoch) == ([], 2)
+    assert cluster.last.wake_at < cluster.now + 0.5
     cluster.run(expendable=1)
     uid = f"worker-{index}/0"
     assert [(action.kind, action.uid, action.grace) for action in cluster.deletions] == [

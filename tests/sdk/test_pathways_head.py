@@ -107,6 +107,7 @@ def test_every_resize_unwinds_main_in_bounded_time_and_a_planned_exit_runs_atexi
         ("sys.exit(0)", "", FINISHED_NOTE),
         ("sys.excepthook = lambda *_: None; raise KeyError", "error\n", ""),
         ("os.kill(os.getpid(), signal.SIGKILL)", "", ""),
+        ("Ending(_channel.Channel(Settings(), lambda: None)); sys.exit(143)", "", ""),
     ],
 )
 def test_the_script_has_finished_only_if_what_follows_main_ends_well_too(tmp_path, after_main, reported, note):

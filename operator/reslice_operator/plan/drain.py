@@ -82,6 +82,7 @@ def has_lingering_predecessor(situation: Situation, record: Slice, job_uid: str)
     return any(pod.job_name == record.name and pod.job_uid != job_uid for pod in situation.leaving if _may_serve(pod))
 
 
-def holds_up_training(status: Status) -> bool:
+def awaits_paused_head(situation: Situation, status: Status) -> bool:
+    """Training stands still until the head's next report is acted on, and that report does not wake the planner."""
     drain = status.control.drain
-    return drain is not None and bool(status.control.members or drain.removed)
+    return bool(drain and drain.warned and situation.roll_call(status, status.control.members))

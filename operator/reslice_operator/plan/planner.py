@@ -51,7 +51,9 @@ def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progre
     status = live.but(updated_at=situation.now) if due_at is not None and due_at <= now else previous
     wakes = [wake_at, due_at, actions.expires_at(situation, status)]
     if not status.finished or any(not jobset.finished for jobset in observed.jobsets.values()):
-        urgent = not status.finished and (outcome.faults(situation, status) or drain.holds_up_training(status))
+        urgent = not status.finished and (
+            outcome.faults(situation, status) or drain.awaits_paused_head(situation, status)
+        )
         wakes.append(now + (_URGENT_TICK if urgent else min(progress_seconds, situation.deadlines.beat)))
     return Plan(
         status=status,

@@ -15,7 +15,8 @@ import jax
 
 from reslice._log import log
 
-AFTER_PAUSE = 30.0
+AFTER_PAUSE = 10.0
+"""A head on a spot node has 15 seconds in all."""
 AFTER_LOSS = 3.0
 GIVE_UP_AFTER = 60.0
 """How long interrupts may have no effect before it counts as a hang. Native code does not see them."""
