@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from reslice import _events as events
 from reslice._progress import Progress
 from reslice.protocol import DRAIN_SECONDS, FINISHED_NOTE, Fault, Report, Resumed
 from reslice_operator.api.status import Status
@@ -327,3 +328,24 @@ def test_a_new_head_that_never_calls_main_has_not_succeeded(sdk):
     status = cluster.run()
     assert not status.finished
     assert "without running a @reslice.elastic function" in status.control.last_crash
+
+
+@pytest.mark.parametrize("adopted", [True, False])
+def test_a_rewind_is_recorded_although_the_operator_had_replaced_its_epoch_before_the_first_step(adopted):
+    cluster, head = Cluster(CURRENT_SDK, slices=WITH_A_SPARE), Progress("uid", lambda: None)
+
+    def resume(epoch, step, source):
+        head.leave(epoch, abrupt=True)
+        head.apply(events.Restored(step=step, source=source))
+        head.apply(events.Committed(step=step + 1, loss=1, replayed=True))
+
+    cluster.lose(0)
+    cluster.lose(1)
+    assert cluster.status.epoch == 3
+    resume(2, 2, "checkpoint")
+    if adopted:
+        head.adopt(3, resized=False, resizing_since=cluster.last.orders.common.resizing_since)
+    else:
+        resume(3, 3, "snapshot")
+    (resize,) = cluster.run(epoch=3, resumed=head.current.resumed).resizes
+    assert (resize.epoch, resize.restored_from, resize.step, resize.steps_lost) == (3, "checkpoint", 2, 3)

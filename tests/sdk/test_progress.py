@@ -79,6 +79,7 @@ def test_every_second_of_a_crash_is_accounted_for():
         "detect": 3,
         "resume": 3,
         "ahead": False,
+        "rewind": None,
     }
 
 

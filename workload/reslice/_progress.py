@@ -31,6 +31,7 @@ class Progress:
         self._spent: dict[int, dict[Activity, float]] = {}
         self._restored: events.Restored | None = None
         self._last_commit: tuple[int, float] | None = None
+        self._rewind: tuple[int, int] | None = None
         self._detect: float | None = None
         self._first_start = self._idle_until_joined = False
 
@@ -75,13 +76,16 @@ class Progress:
             self._first_start = first_start
             self._enter(events.Entered(phase="join"))
 
-    def adopt(self, epoch: int, *, resized: bool) -> None:
-        """The loop is running on the right slices already. `resized` if it got there ahead of the operator."""
+    def adopt(self, epoch: int, *, resized: bool, resizing_since: int | None = None) -> None:
+        """The loop is running on the right slices already. `resized` if it got there ahead of the operator.
+
+        If the resize that brought it there is still open, the operator has yet to hear what that cost.
+        """
         with self._lock:
             resumed = self.current.resumed
             if resumed and resized:
                 resumed = resumed.model_copy(update={"ahead": True})
-            elif resumed:
+            elif resumed and not (resizing_since and resizing_since <= self.current.epoch):
                 resumed = Resumed(step=self.current.step or 0, source=None, downtime=0)
             self.announce(epoch=epoch, resumed=resumed, ahead=False)
 
@@ -96,6 +100,8 @@ class Progress:
                     # A second epoch before any step restores the first one's copy, but the rewind stands.
                     if self._restored != events.Restored(step=event.step, source="checkpoint"):
                         self._restored = event
+                    if event.source == "checkpoint":
+                        self._rewind = self.current.epoch, event.step
                     self._set(step=event.step)
                 case events.Curve():
                     self._set(losses=event.points)
@@ -171,6 +177,7 @@ class Progress:
                 downtime=now - self._last_commit[1] if self._last_commit else None,
                 detect=self._detect or 0,
                 resume=now - self._in_main_at,
+                rewind=self._rewind,
             )
             self.announce(resumed=resumed)
         self._last_commit, self._detect, self._restored = (event.step, now), None, None

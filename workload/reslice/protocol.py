@@ -78,6 +78,8 @@ class Resumed(Message):
     resume: Seconds = 0
     ahead: bool = False
     """A Pathways head recovered before the operator knew of the loss, and has trained on since."""
+    rewind: tuple[Count, Count] | None = None
+    """The epoch and step of this host's last restore from a checkpoint. The operator may have missed that epoch."""
 
 
 class Transfer(Message):
@@ -177,6 +179,8 @@ class Directive(Message):
     """Stop this epoch at the next step boundary, and checkpoint."""
     draining: int = 0
     """Pathways: this many slices are about to go. Stay paused until it is 0 again."""
+    resizing_since: int | None = None
+    """Pathways: the first epoch of the resize whose end the operator has yet to hear of."""
     reached: int = 0
     """The highest step known to have been committed. Above zero, starting afresh is an error."""
     checkpoint_step: int = 0

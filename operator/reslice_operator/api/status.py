@@ -202,7 +202,7 @@ class Control(Model):
     confirms_finish: bool | None = None
     """The job's SDK reports that the script has finished, so an exit code alone is no success."""
     resize: Resize | None = None
-    """The resize in progress."""
+    """The resize in progress. Until it ends, its `epoch` is the one that it began with."""
     size: int = 0
     """The size of the last epoch that committed a step."""
     divides: int | None = None

@@ -49,6 +49,7 @@ def orders(situation: Situation, status: Status) -> Orders:
         graceful=bool(control.handover),
         save=control.saving,
         draining=drain.size(status),
+        resizing_since=control.resize.epoch if spec.on_pathways and control.resize else None,
         reached=status.reached_step,
         checkpoint_step=status.checkpoint.step if status.checkpoint else 0,
         ceiling=control.ceiling,

@@ -135,7 +135,7 @@ def _open_resize(situation: Situation, status: Status, trigger: Trigger) -> Stat
         return status.noting(resize=control.resize.but(**cause)) if interrupted else status
     if not control.size:
         return status  # The job has yet to take a step.
-    opened = {"time": situation.now, "step": status.step, "from": control.size}
+    opened = {"time": situation.now, "step": status.step, "from": control.size, "epoch": status.epoch + 1}
     return status.noting(resize=Resize.model_validate(opened | cause))
 
 

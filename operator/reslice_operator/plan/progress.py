@@ -76,9 +76,9 @@ def _resume(situation: Situation, status: Status, reports: Sequence[Resumed]) ->
         return status
     if reports and len(members) == resize.from_ and not any(report.source for report in reports):
         return status  # The head never left the slices that it was on.
-    resize = resize.but(epoch=status.epoch, to=len(members))
     if reports:
         resize = _cost(resize, reports, situation.now)
+    resize = resize.but(epoch=status.epoch, to=len(members))
     return status.but(
         resizes=(*status.resizes, resize)[-MOST_RESIZES:],
         resize_count=status.resize_count + 1,
@@ -88,7 +88,9 @@ def _resume(situation: Situation, status: Status, reports: Sequence[Resumed]) ->
 
 def _cost(resize: Resize, reports: Sequence[Resumed], now: float) -> Resize:
     """Survivors time the resize on their own clocks. With no survivor, the operator's clock has to do."""
-    step = reports[0].step
+    # An epoch of this resize may have gone back to a checkpoint and taken a step, and been replaced unheard.
+    rewinds = [r.rewind[1] for r in reports if r.rewind and 0 < resize.epoch <= r.rewind[0]]
+    step = min([reports[0].step, *rewinds])
     survivors = [report for report in reports if report.downtime is not None]
     witness = min(survivors, key=lambda report: report.downtime or 0, default=reports[0])
     total = now - resize.time if witness.downtime is None else witness.downtime
@@ -97,7 +99,7 @@ def _cost(resize: Resize, reports: Sequence[Resumed], now: float) -> Resize:
     reached = max(0 if witness.ahead else resize.step, *(report.reached for report in reports))
     return resize.but(
         step=step,
-        restored_from="checkpoint" if any(r.source == "checkpoint" for r in reports) else reports[0].source,
+        restored_from="checkpoint" if rewinds or any(r.source == "checkpoint" for r in reports) else reports[0].source,
         steps_lost=max(0, reached - step),
         seconds=ResizeSeconds(total=round(detect + swap + resume, 3), detect=detect, swap=swap, resume=resume),
     )

@@ -139,7 +139,9 @@ class Head:
         if directive.draining or select(directive, self._ranked(directive)) != self.mesh:
             return True
         self._epoch = directive.epoch
-        self.progress.adopt(directive.epoch, resized=self.progress.current.ahead)
+        self.progress.adopt(
+            directive.epoch, resized=self.progress.current.ahead, resizing_since=directive.resizing_since
+        )
         return False
 
     def admit(self, *, lost: bool) -> Directive:
