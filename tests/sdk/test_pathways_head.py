@@ -78,6 +78,22 @@ os.kill(os.getpid(), signal.SIGTERM)
 time.sleep(600)
 """
 
+LONG_STEPS = """
+from pathwaysutils.elastic import elastic
+from reslice._settings import Settings
+from reslice.pathways.head import Head
+from reslice.protocol import Deadlines
+
+queued_seconds = 0
+elastic.get_active_slice_indices = lambda slices, checker: time.sleep(queued_seconds) or set(slices)
+head = Head(Settings())
+head.attach({0: []})
+head.admit(lost=False)
+queued_seconds = 0.5
+order(2, 1, deadlines=Deadlines(heartbeat=0.05))
+print(head.wants_stop(), head.is_mesh_whole(), head.progress.current.unresponsive)
+"""
+
 
 def run(tmp_path, script):
     """Returns the finished process, and its termination message."""
@@ -98,6 +114,11 @@ def test_every_resize_unwinds_main_in_bounded_time_and_a_planned_exit_runs_atexi
     assert result.stderr.count("held up the resize") == 2
     chatter = [line for line in result.stderr.splitlines() if line.startswith("I") and "resuming at step" not in line]
     assert not [line for line in chatter if " manager.py:" in line or " elastic.py:" in line]
+
+
+def test_a_new_epoch_during_steps_far_longer_than_the_heartbeat_timeout_finds_the_mesh_whole(tmp_path):
+    result, _ = run(tmp_path, LONG_STEPS)
+    assert result.stdout == "False True ()\n", result.stderr
 
 
 @pytest.mark.parametrize(
