@@ -37,8 +37,10 @@ def running_slices(job):
 
 
 def is_dropped(job, pod):
-    owners = pod["metadata"]["labels"].values()
-    return not any(record.healthy and record.name in owners for record in job.status().slices)
+    """On Pathways, nothing says which Job a frozen slice is, so any may be marked Unresponsive."""
+    owners, records = pod["metadata"]["labels"].values(), job.status().slices
+    unresponsive = any(record.state == "Unresponsive" for record in records)
+    return unresponsive or not any(record.healthy and record.name in owners for record in records)
 
 
 # Each fault strikes, and may return what ends it once the job has reacted.

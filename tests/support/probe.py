@@ -169,6 +169,7 @@ def train(run, directory, options):
         if run.is_leader:
             entry = {name: value.tolist() for name, value in seen.items()} | {"params": digest(seen["params"])}
             meshes = {array.sharding.mesh for array in jax.live_arrays() if hasattr(array.sharding, "mesh")}
+            meshes = {mesh for mesh in meshes if "slice" in mesh.axis_names}  # The head's probes have meshes too.
             stale = sum(not set(mesh.devices.flat) <= set(run.mesh.devices.flat) for mesh in meshes)
             entry["rows"] = entry["rows"][: options.batch]
             entry |= {
