@@ -52,8 +52,10 @@ class Hosts:
     def __init__(self, directory, script, count, wrapper=()):
         self.directory, self.epoch = directory, 0
         (directory / "script.py").write_text(script)
-        root = str(Path(__file__).parents[2])
-        env = os.environ | {"RESLICE_RUNTIME": "MultiController", "JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": root}
+        root = Path(__file__).parents[2]
+        site = root / "operator" / "reslice_sandbox" / "pods" / "site"  # It keeps gloo on loopback.
+        env = os.environ | {"RESLICE_RUNTIME": "MultiController", "JAX_NUM_CPU_DEVICES": "1"}
+        env["PYTHONPATH"] = f"{root}:{site}"
         command = [*wrapper, sys.executable, str(directory / "script.py"), str(directory)]
         self.agents = []
         for host in range(count):

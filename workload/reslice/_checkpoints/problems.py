@@ -51,10 +51,12 @@ def first(problems: Sequence[str | None]) -> str | None:
 def in_background(work: Callable[[], T]) -> Future[T]:
     """A daemon thread, because a store that hangs must not keep a failed script from exiting."""
     future: Future[T] = Future()
+    pending = [work]
 
     def run() -> None:
         try:
-            future.set_result(work())
+            # The work is let go of first: a daemon thread that frees arrays while Python exits aborts the process.
+            future.set_result(pending.pop()())
         except BaseException as error:
             future.set_exception(error)
 

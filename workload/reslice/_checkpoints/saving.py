@@ -175,7 +175,9 @@ class Saver:
         if problem is None:
             return None
         message = clipped(f"cannot save step {step} to {self._store.root}: {problem}")
-        if self._world.is_leader and not self._has_successor():
+        if self._world.is_leader and self._has_successor():
+            log.info("epoch %d did not save step %d, since a newer one has begun", self._store.term.epoch, step)
+        elif self._world.is_leader:
             log.error("%s", message)
             self._world.tell(events.SaveFailed(message=message))
         return message

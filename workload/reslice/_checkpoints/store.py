@@ -29,6 +29,8 @@ MANIFEST = "reslice.json"
 _PENDING = "reslice.pending"
 _ABANDONED = "reslice.abandoned"
 _ADOPTED = "reslice.adopted."
+_ORBAX_SUCCESS = "commit_success.txt"
+"""In a bucket, Orbax's CheckpointManager lists only the steps that have this file."""
 _CANNOT_RENAME = (errno.EMFILE, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EPERM)
 """gcsfuse on a flat bucket answers with one of the first two, always or above its rename-dir-limit."""
 
@@ -187,6 +189,7 @@ class Store:
     def commit(self, staging: Any, manifest: Manifest) -> None:
         self.require_term()
         (staging / MANIFEST).write_text(manifest.model_dump_json())
+        (staging / _ORBAX_SUCCESS).write_text("")
         (staging / _PENDING).unlink()
         if staging == (path := self.path(manifest.step)):
             return
@@ -220,7 +223,8 @@ class Store:
         # Deleting takes a while, and what is left must not look damaged.
         if MANIFEST in (names := self.names(path)):
             (path / _PENDING).write_text("")
-            (path / MANIFEST).unlink()
+            for name in names & {_ORBAX_SUCCESS, MANIFEST}:
+                (path / name).unlink()
         if "state" in names:
             (path / "state").rmtree()
         path.rmtree()

@@ -1,0 +1,150 @@
+"""Two real hosts write each checkpoint together: on a disk, and under `make test-gcs` in a bucket."""
+
+import json
+import signal
+
+import pytest
+
+from reslice_sandbox.processes import signal_group
+from tests.support.hosts import Hosts
+from tests.support.worlds import saved
+
+SCRIPT = """
+import json, os, pathlib, sys, time
+from reslice.multicontroller.child import is_child
+from tests.support.hosts import start
+
+if not is_child():
+    start(print)
+
+import jax, jax.numpy as jnp, numpy as np
+from reslice._checkpoints import arrays, loading
+
+loading._PAUSES = (0, 0.1)
+finish_writing = arrays.finish_writing
+
+def held(path, layout):
+    hold = pathlib.Path(sys.argv[1], f"hold-{path.name}")
+    while hold.exists():
+        hold.with_name("held").touch()
+        time.sleep(0.02)
+    finish_writing(path, layout)
+
+arrays.finish_writing = held
+
+def main(run, directory):
+    orders = json.loads((directory / "orders").read_text())
+    init = lambda: {"split": jnp.arange(64.0), "whole": jnp.arange(64.0), "time": 0.0, "clock": jnp.zeros(())}
+    state = run.restore(init, {"split": jax.P("slice"), "whole": None, "time": None, "clock": None})
+    for name in ("split", "whole"):
+        assert jax.jit(lambda x: (x == jnp.arange(64.0) + run.step).all())(state[name]), name
+    while run.step < orders["steps"]:
+        state |= jax.jit(lambda s: {name: s[name] + 1 for name in ("split", "whole")})(state | {"clock": 0, "time": 0})
+        if orders.get("stamps"):
+            with jax.set_mesh(None):
+                state |= {"time": time.time(), "clock": jnp.float32(os.getpid())}
+        run.commit(state)
+    with run.phase("done"):
+        time.sleep(600)
+
+start(main)
+"""
+
+
+@pytest.fixture
+def start(tmp_path_factory, directory, monkeypatch):
+    settings = {"CHECKPOINT_DIRECTORY": directory, "CHECKPOINT_EVERY_STEPS": 10, "CHECKPOINT_KEEP": 2}
+    for name, value in (settings | {"JOB_CREATED": 1, "JOB_UID": "job"}).items():
+        monkeypatch.setenv(f"RESLICE_{name}", str(value))
+    started = []
+
+    def start_hosts():
+        started.append(Hosts(tmp_path_factory.mktemp("hosts"), SCRIPT, 2))
+        return started[-1]
+
+    yield start_hosts
+    for hosts in started:
+        hosts.close()
+
+
+def begin(hosts, epoch, steps, *, hold=None, reached=0, **orders):
+    (hosts.directory / "orders").write_text(json.dumps({"steps": steps} | orders))
+    if hold:
+        (hosts.directory / f"hold-{hold}").touch()
+    hosts.epoch = epoch
+    hosts.order(reached=reached)
+
+
+def await_save(hosts, step):
+    """Returns the leader's report."""
+    leader = hosts.until(lambda all_: (all_[0].save and all_[0].save.step == step) or any(r.fault for r in all_))[0]
+    assert not any(report.fault for report in hosts.reports()), hosts.log(0) + hosts.log(1)
+    return leader
+
+
+def await_held(hosts):
+    hosts.until(lambda _: (hosts.directory / "held").exists())
+    (hosts.directory / "held").unlink()
+
+
+def reasons(report):
+    return [notice.reason for notice in report.notices if notice.reason != "ShardedAcrossSlices"]
+
+
+@pytest.mark.gcs
+@pytest.mark.slow
+def test_neither_a_kill_during_a_save_nor_a_writer_of_an_old_epoch_spoils_a_checkpoint(start, directory):
+    old = start()
+    begin(old, 1, 21, hold=20)
+    await_held(old)
+    for agent in old.agents:
+        min(agent.children(), key=lambda child: (child.create_time(), child.pid)).kill()
+    old.all_report(lambda report: report.fault)
+    assert saved(directory) == [10]
+
+    (old.directory / "hold-20").unlink()
+    begin(old, 2, 31, hold=30, reached=20)
+    await_held(old)
+    assert (old.reports()[0].resumed.step, saved(directory)) == (10, [20, 10])
+    for agent in old.agents:
+        signal_group(agent.pid, signal.SIGSTOP)
+
+    begin(new := start(), 3, 31, reached=30)
+    assert await_save(new, 30).resumed.step == 20
+    written = (directory / "30" / "reslice.json").read_text()
+    (old.directory / "hold-30").unlink()
+    for agent in old.agents:
+        signal_group(agent.pid, signal.SIGCONT)
+    old.until(lambda _: "epoch 2 did not save step 30" in old.log(0))
+    assert (saved(directory), (directory / "30" / "reslice.json").read_text()) == ([30, 20], written)
+
+    begin(new, 4, 41, reached=31)
+    leader = await_save(new, 40)
+    assert (leader.resumed.step, reasons(leader)) == (30, [])
+
+
+@pytest.mark.gcs
+def test_a_timestamp_of_each_hosts_own_saves_and_resumes_with_one_warning(start, directory):
+    begin(hosts := start(), 1, 31, stamps=True)
+    await_save(hosts, 30)
+    begin(hosts, 2, 41, stamps=True, reached=31)
+    leader = await_save(hosts, 40)
+    assert (leader.resumed.step, reasons(leader), saved(directory)) == (30, ["ReplicasDiffer"], [40, 30])
+    assert "['clock'], ['time']" in leader.notices[-1].message
+
+
+@pytest.mark.gcs
+def test_requests_of_one_host_that_are_denied_or_fail_lose_nothing(emulator, start, directory):
+    emulator.fail("POST .*run/20/state/ocdbt.process_1/", 403)
+    passing = emulator.fail("POST .*run/30/state/ocdbt.process_1/", 503, times=1)
+    begin(hosts := start(), 1, 31)
+    await_save(hosts, 30)
+    assert (saved(directory), passing.hits, "cannot save step 20" in hosts.log(0)) == ([30, 10], 1, True)
+
+    emulator.fail("GET .*run/30/state/ocdbt.process_1/d/|GET .*run/30/state/d/", 403)
+    begin(hosts, 2, 41, reached=31)
+    faults = [r.fault for r in hosts.until(lambda reports: any(r.epoch == 2 and r.fault for r in reports)) if r.fault]
+    assert any("the job does not rewind" in fault.message for fault in faults), faults
+    emulator.faults.clear()
+    begin(hosts, 3, 41, reached=31)
+    assert hosts.until(lambda reports: reports[0].save.step == 40)[0].resumed.step == 30
