@@ -5,10 +5,12 @@ import math
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from reslice_cli.simulation import traces
+from reslice_cli.simulation import counts, traces
 from reslice_cli.simulation.engine import Costs, Policy, simulate
-from reslice_cli.simulation.failures import Failures, independent
+from reslice_cli.simulation.failures import Failures, grouped, independent
 from tests.support.commands import reslice
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "traces"
@@ -62,7 +64,7 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_csv_trace_means_the_same_however_it_was_saved(form, tmp_path):
     (tmp_path / "trace").write_bytes(SAVED_AS[form])
-    assert traces.read(str(tmp_path / "trace"), None, 0) == Failures(3600, [[(1200, 1800)], [(3600, 3600)]])
+    assert traces.read(str(tmp_path / "trace"), None, 0) == Failures(3600, [[(1200, 1800)], [(3600, 3600)]], True)
 
 
 def test_faults_that_overlap_or_have_no_length_are_read(tmp_path):
@@ -84,10 +86,17 @@ def test_faults_that_overlap_or_have_no_length_are_read(tmp_path):
         ('[{"node_id": 1}]', "event 1 needs"),
         ("", "spans no time"),
         (CSV, "enough for 2 slices of 1, but --slices and --spares add up to 5"),
+        ('{"data": [8, 8]}', "<stdin>: metadata: Field required; counts of nodes look like"),
+        ('{"metadata": {"gap_seconds": 0}, "data": [8]}', "metadata.gap_seconds: Input should be greater than 0"),
+        ('{"metadata": {"gap_seconds": 1}, "data": [8, -1]}', "data.1: Input should be greater than or equal to 0"),
+        ('{"metadata": {"gap_seconds": 1}, "data": [8, 7.5]}', "data.1: Input should be a valid integer"),
+        ('{"metadata": {"gap_seconds": 1},\n"data": [8,', "is not valid JSON: Expecting value: line 2"),
+        ("[8, 8, 5]", "or counts of nodes, as {"),
+        ("time,nodes\n0,8\n300,5", "or counts of nodes, as {"),
     ],
 )
 def test_a_bad_trace_is_refused_with_its_cause(text, message):
-    result = reslice("simulate", "--slices", 2, "--trace", "-", stdin=text.encode())
+    result = reslice("simulate", "--slices", 2, "--spares", 3, "--trace", "-", stdin=text.encode())
     assert (result.code, message in result.err) == (1, True)
 
 
@@ -104,3 +113,45 @@ def test_the_public_traces_are_read_and_the_output_says_what_it_is(name, nodes, 
     assert goodput["restart from checkpoint"] < goodput["wait for a replacement"] < goodput["shrink"]
     assert "A simulation" in answer["simulation"]
     assert "assumption" in answer["simulation"]
+
+
+def results(trace, *options):
+    free = ["--resize", 0, "--restart", 0, "--settle", 0, "--snapshot-every", "0.001s", "--checkpoint-every", "0.001s"]
+    answer = reslice("simulate", "--trace", "-", "-o", "json", *free, *options, stdin=trace.encode())
+    assert answer.code == 0, answer.err
+    return {result["policy"]: result for result in json.loads(answer.out)["results"]}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_counts_per_tick_give_the_goodput_of_a_hand_calculation(indent):
+    trace = json.dumps({"metadata": {"gap_seconds": 300}, "data": [8, 8, 5, 0, 3, 6]}, indent=indent)
+    found = results(trace, "--slices", 3, "--min", 2, "--nodes-per-slice", 2)
+    assert found["shrink"]["goodput"] == pytest.approx((3 + 3 + 2 + 0 + 0 + 3) / 18, abs=1e-4)
+    assert found["wait for a replacement"]["goodput"] == pytest.approx(3 / 6, abs=1e-4)
+
+
+def test_the_default_spares_are_as_many_as_the_trace_has_room_for():
+    assert {result["spares"] for result in results(CSV, "--slices", 2).values()} == {0}
+    assert {result["spares"] for result in results(CSV, "--slices", 1).values()} == {0, 1}
+    refused = reslice("simulate", "--slices", 3, "--trace", "-", stdin=CSV.encode())
+    assert refused.err.endswith("enough for 2 slices of 1, but --slices is 3")
+
+
+def test_a_live_node_that_the_job_does_not_hold_fills_a_gap():
+    trace = "0,add,a\n0,add,b\n0,add,c\n1000000,remove,a\n9000000,add,d\n"
+    waiting = results(trace, "--slices", 2)["wait for a replacement"]
+    assert (waiting["goodput"], waiting["resizes"]) == (pytest.approx(1, abs=1e-4), 1)
+
+
+def test_the_survivors_of_two_broken_slices_make_one_and_a_whole_slice_is_left_alone():
+    nodes = Failures(100, [[(10, 100)], [], [(20, 100)], [], [], []], interchangeable=True)
+    assert grouped(nodes, 2, 3, None).outages == [[(10, 20)], [(20, 100)], []]
+
+
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=20), st.integers(1, 3), st.integers(1, 5), st.integers())
+def test_a_job_always_has_as_many_slices_as_the_live_nodes_can_make(data, per_slice, slices, seed):
+    nodes = counts.read("trace", {"metadata": {"gap_seconds": 10}, "data": data}, seed)
+    outages = grouped(nodes, per_slice, slices, None).outages
+    for tick, count in enumerate(data):
+        down = sum(start <= tick * 10 + 5 < end for each in outages for start, end in each)
+        assert slices - down == min(slices, count // per_slice)

@@ -13,7 +13,7 @@ from reslice_cli.simulation.engine import Costs, Result, policies, simulate
 from reslice_operator.api.spec import MAX_SLICES
 
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "y": 365 * 86400}
-_MOST_FAILURES = 2_000_000
+_DEFAULT_SPARES = 3
 
 
 def _seconds(text: str) -> float:
@@ -33,14 +33,16 @@ def command(
     minimum: Annotated[
         int | None, typer.Option("--min", min=1, help="slices.min when shrinking; half by default.")
     ] = None,
-    spares: Annotated[int, typer.Option(min=0, max=64, help="Compare up to this many spares.")] = 3,
+    spares: Annotated[
+        int | None, typer.Option(min=0, max=64, help="Compare up to this many spares: 3, or as many as a trace has.")
+    ] = None,
     chips_per_slice: Annotated[int, typer.Option(min=1, help="For chip-hours.")] = 1,
     mtbf: Annotated[float | None, _time("Mean time between failures of one slice.")] = None,
     length: Annotated[float, _time("With --mtbf: how long to simulate.")] = "1y",  # type: ignore[assignment]
     trace: Annotated[str | None, typer.Option(metavar="FILE", help="A failure trace, in place of --mtbf.")] = None,
     nodes_per_slice: Annotated[int, typer.Option(min=1, help="With --trace: how many nodes make a slice.")] = 1,
     fleet: Annotated[
-        int | None, typer.Option(min=1, max=10**6, help="With a JSON trace: all nodes, healthy ones too.")
+        int | None, typer.Option(min=1, max=10**6, help="With a list of faults: all nodes, healthy ones too.")
     ] = None,
     replace: Annotated[float | None, _time("Time to get a replacement: 15m with --mtbf, else the trace's own.")] = None,
     resize: Annotated[float, _time("What a resize costs.")] = "30s",  # type: ignore[assignment]
@@ -48,7 +50,7 @@ def command(
     snapshot_every: Annotated[float, _time("Time between snapshots.")] = "30s",  # type: ignore[assignment]
     checkpoint_every: Annotated[float, _time("Time between checkpoints.")] = "30m",  # type: ignore[assignment]
     settle: Annotated[float, _time("slices.settleSeconds.")] = "10s",  # type: ignore[assignment]
-    seed: Annotated[int, typer.Option(help="For the failures, or for grouping a trace's nodes.")] = 0,
+    seed: Annotated[int, typer.Option(help="For the failures, or for what a trace leaves to chance.")] = 0,
     output: Output = None,
 ) -> None:
     """Simulate how many spares to buy and which min to set, from a failure rate or a trace."""
@@ -63,31 +65,40 @@ def command(
     }.items():
         if value == 0:
             raise CliError(f"--{name} must be more than 0")
+    most_spares = _DEFAULT_SPARES if spares is None else spares
     if mtbf is not None and trace is None:
         replace = 900.0 if replace is None else replace
-        if (slices + spares) * length / (mtbf + replace) > _MOST_FAILURES:
-            raise CliError(f"that is more than {_MOST_FAILURES:,} failures; choose a shorter --length")
-        outages = failures.independent(slices + spares, length, mtbf, replace, seed)
+        if (slices + most_spares) * length / (mtbf + replace) > failures.MOST_FAILURES:
+            raise CliError(f"that is more than {failures.MOST_FAILURES:,} failures; choose a shorter --length")
+        drawn = failures.independent(slices + most_spares, length, mtbf, replace, seed)
+        by_spares = [drawn] * (most_spares + 1)
         basis = f"independent failures, one per slice every {duration(mtbf)}, replaced in {duration(replace)}"
     elif trace is not None and mtbf is None:
         nodes = traces.read(trace, fleet, seed)
-        outages = failures.grouped(nodes, nodes_per_slice, replace)
-        if len(outages.outages) < slices + spares:
-            raise CliError(
-                f"the trace has {len(nodes.outages)} nodes, enough for {len(outages.outages)} slices of"
-                f" {nodes_per_slice}, but --slices and --spares add up to {slices + spares}"
-            )
+        most_spares = min(most_spares, _room_for_spares(len(nodes.outages), nodes_per_slice, slices, spares))
+        by_spares = [failures.grouped(nodes, nodes_per_slice, slices + n, replace) for n in range(most_spares + 1)]
         basis = f"a trace of {len(nodes.outages)} nodes; that {nodes_per_slice} of them make a slice is an assumption"
     else:
         raise CliError("give either --mtbf, such as --mtbf 7d, or --trace FILE")
 
     costs = Costs(resize, restart, snapshot_every, checkpoint_every, settle)
-    results = [simulate(policy, outages, costs) for policy in policies(slices, minimum, spares)]
-    heading = f"A simulation, not a measurement: {duration(outages.seconds)} of {slices} slices, from {basis}."
+    results = [simulate(policy, by_spares[policy.spares], costs) for policy in policies(slices, minimum, most_spares)]
+    heading = f"A simulation, not a measurement: {duration(by_spares[0].seconds)} of {slices} slices, from {basis}."
     if wants_json(context, output):
         print_json({"simulation": heading, "results": [_as_json(result, chips_per_slice) for result in results]})
     else:
         _print(heading, costs, results, chips_per_slice)
+
+
+def _room_for_spares(nodes: int, per_slice: int, slices: int, spares: int | None) -> int:
+    """Refuses a trace that is too small for what the user typed."""
+    room = nodes // per_slice - slices
+    if room < (spares or 0):
+        asked = f"--slices and --spares add up to {slices + spares}" if spares else f"--slices is {slices}"
+        raise CliError(
+            f"the trace has {nodes} nodes, enough for {nodes // per_slice} slices of {per_slice}, but {asked}"
+        )
+    return room
 
 
 def _as_json(result: Result, chips: int) -> dict[str, object]:

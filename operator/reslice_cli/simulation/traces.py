@@ -1,4 +1,4 @@
-"""Reads failure traces: a CSV of nodes that come and go, or a JSON list of faults."""
+"""Reads failure traces: a CSV of nodes that come and go, a JSON list of faults, or JSON with counts of nodes."""
 
 import csv
 import heapq
@@ -8,23 +8,33 @@ import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from reslice_cli import CliError, files
 from reslice_cli.output import err, plain
+from reslice_cli.simulation import counts
 from reslice_cli.simulation.failures import Failures, Outage, merged
 
 MOST_BYTES = 64 << 20
 _DAY = 86400.0
 _ACTIONS = ("add", "remove")
+_FORMATS = (
+    "A trace is a CSV file with rows of milliseconds, add or remove, and a node; a JSON list of faults, each with"
+    f" node_id, event_time and event_type; or counts of nodes, as {counts.EXAMPLE}"
+)
+_NOT_BLANK = re.compile(r"\S")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,. '’\u00a0\u202f])\d{3}((?P=mark)\d{3})*([.,]0*)?|\d{1,2}(,\d\d)+,\d{3}")
 
 
 def read(path: str, fleet: int | None, seed: int) -> Failures:
     """The outages of each node."""
     name, text = files.display_name(path), files.read_text(path, MOST_BYTES, legacy_encoding="cp1252")
-    if text.lstrip().startswith(("[", "{")):
-        return _read_faults(name, text, fleet, seed)
-    return _read_changes(name, text)
+    if not text.lstrip().startswith(("[", "{")):
+        return _read_changes(name, text)
+    entries = _json_entries(name, text)
+    if len(entries) == 1 and isinstance(entries[0], dict) and entries[0].keys() & {"data", "metadata"}:
+        return counts.read(name, entries[0], seed)
+    return _read_faults(name, entries, fleet, seed)
 
 
 def _milliseconds(where: str, cell: str) -> float:
@@ -75,7 +85,7 @@ def _read_changes(name: str, text: str) -> Failures:
     """Nodes never come back, so each new one takes the lowest free seat, and a seat is what fails."""
     rows = sorted(_rows(name, text), key=lambda row: row[0])
     if not rows or rows[0][0] == rows[-1][0]:
-        raise CliError(f"{name} spans no time; expected rows of milliseconds, add or remove, and a node")
+        raise CliError(f"{name} spans no time. {_FORMATS}")
     origin, seconds = rows[0][0], rows[-1][0] - rows[0][0]
     seats: dict[str, int] = {}
     free: list[tuple[int, float]] = []
@@ -93,18 +103,22 @@ def _read_changes(name: str, text: str) -> Failures:
             outages[seats[node]].append((since, time - origin))
     for seat, since in free:
         outages[seat].append((since, seconds))
-    return Failures(seconds, [merged(seat) for seat in outages])
+    return Failures(seconds, [merged(seat) for seat in outages], interchangeable=True)
 
 
-def _fault_events(name: str, text: str) -> Iterator[tuple[float, bool, str]]:
+def _json_entries(name: str, text: str) -> list[Any]:
+    """The items of a list, or objects that follow one another, as in JSON Lines."""
+    decoder, entries, position = json.JSONDecoder(), [], 0
     try:
-        entries = (
-            json.loads(text)
-            if text.lstrip().startswith("[")
-            else [json.loads(s) for s in text.splitlines() if s.strip()]
-        )
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise CliError(f"{name} is not a JSON list of events: {error}") from None
+        while start := _NOT_BLANK.search(text, position):
+            value, position = decoder.raw_decode(text, start.start())
+            entries += value if isinstance(value, list) else [value]
+    except (ValueError, RecursionError) as error:
+        raise CliError(f"{name} is not valid JSON: {error}") from None
+    return entries
+
+
+def _fault_events(name: str, entries: list[Any]) -> Iterator[tuple[float, bool, str]]:
     for number, entry in enumerate(entries, 1):
         try:
             time, ends = (
@@ -116,12 +130,13 @@ def _fault_events(name: str, text: str) -> Iterator[tuple[float, bool, str]]:
             yield time * _DAY, ends, str(entry["node_id"])
         except (KeyError, TypeError, ValueError):
             raise CliError(
-                f"{name}: event {number} needs node_id, event_time in days, and event_type fault_start or fault_end"
+                f"{name}: event {number} needs node_id, event_time in days, and event_type fault_start or fault_end."
+                f" {_FORMATS}"
             ) from None
 
 
-def _read_faults(name: str, text: str, fleet: int | None, seed: int) -> Failures:
-    events = sorted(_fault_events(name, text))
+def _read_faults(name: str, entries: list[Any], fleet: int | None, seed: int) -> Failures:
+    events = sorted(_fault_events(name, entries))
     if not events or not events[-1][0]:
         raise CliError(f"{name} spans no time")
     seconds, open_faults, since = events[-1][0], Counter[str](), dict[str, float]()
