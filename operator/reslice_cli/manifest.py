@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from reslice_cli import CliError, documents, files, template_check
+from reslice_cli import CliError, documents, files, pitfalls
 from reslice_cli.documents import Mapping
 from reslice_cli.schema_check import Problem, check, suggestion
 from reslice_operator.api import API_VERSION, GROUP, KIND, rules
@@ -84,7 +84,7 @@ def _check_job(document: Mapping) -> Checked:
         return Checked("", document, problems, None)
     metadata, spec = document["metadata"], Spec.model_validate(_without_nulls(document["spec"]))
     problems = [*_metadata_problems(metadata), *_rule_problems(document["spec"], spec)]
-    warnings = [] if problems else list(template_check.warnings(document["spec"]["template"]["spec"], spec))
+    warnings = [] if problems else list(pitfalls.warnings(document, spec))
     name = metadata.get("name") or f"{metadata.get('generateName')}xxxxx"
     return Checked(name, document, problems + warnings, None if problems else spec)
 

@@ -4,7 +4,7 @@ import pytest
 from pathwaysutils.experimental.gke.jobset import PathwaysJobSet
 
 from reslice._settings import Settings
-from reslice_operator.manifests.jobset import EXCLUSIVE, render
+from reslice_operator.manifests.jobset import EXCLUSIVE, HEAD_PORTS, HEAD_SIDECARS, SAFE_TO_EVICT, render
 from reslice_operator.manifests.trainer import Endpoint, Owner
 from reslice_operator.plan.actions import Create
 from reslice_operator.plan.fleet import jobset_name
@@ -156,3 +156,39 @@ def test_a_variable_that_the_user_sets_replaces_ours():
     own = {"name": "JAX_PLATFORMS", "value": "proxy,cpu"}
     (trainer,) = pod(rendered(runtime="Pathways", container={"env": [own]}))["containers"]
     assert [variable for variable in trainer["env"] if variable["name"] == own["name"]] == [own]
+
+
+@pytest.mark.parametrize(
+    ("second", "third", "chosen"),
+    [
+        ({"resources": {"limits": {"nvidia.com/gpu": 8}}}, {}, "second"),
+        (
+            {"resources": {"limits": {"nvidia.com/gpu": "0"}}},
+            {"resources": {"requests": {"nvidia.com/gpu": 8}}},
+            "third",
+        ),
+        ({"resources": {"limits": {"nvidia.com/gpu": 8}}}, {"name": "trainer"}, "trainer"),
+        ({"resources": {"limits": {"cpu": 8}}}, {"resources": "many"}, "first"),
+    ],
+)
+def test_the_trainer_is_chosen_by_name_then_by_its_accelerators_then_by_position(second, third, chosen):
+    containers = [
+        {"name": name, "image": "a"} | more for name, more in {"first": {}, "second": second, "third": third}.items()
+    ]
+    made = pod(rendered(accelerator="a3-megagpu-8g", template={"spec": {"containers": containers}}))
+    (trainer,) = (container for container in made["containers"] if "env" in container)
+    assert (trainer["name"], str(trainer["resources"]["limits"]["nvidia.com/gpu"])) == (chosen, "8")
+    assert all(container in containers for container in made["containers"] if container is not trainer)
+
+
+@pytest.mark.parametrize(("own", "expected"), [({}, "false"), ({SAFE_TO_EVICT: "true"}, "true")])
+def test_the_autoscaler_may_not_evict_the_pathways_head_unless_the_template_says_so(own, expected):
+    template = {"metadata": {"annotations": own}, "spec": {"containers": [{"name": "trainer", "image": "a"}]}}
+    head = rendered(runtime="Pathways", template=template)["spec"]["replicatedJobs"][0]
+    assert head["template"]["spec"]["template"]["metadata"]["annotations"][SAFE_TO_EVICT] == expected
+
+
+def test_the_names_and_ports_that_validate_reserves_are_those_of_the_heads_sidecars():
+    sidecars = pod(rendered(runtime="Pathways"))["initContainers"]
+    assert {sidecar["name"] for sidecar in sidecars} == set(HEAD_SIDECARS)
+    assert {port["containerPort"] for sidecar in sidecars for port in sidecar["ports"]} == set(HEAD_PORTS)

@@ -253,14 +253,15 @@ spec:
                 default: {}
                 properties:
                   version:
-                    description: The tag of the Pathways images. Use `jax-<version>`, with the JAX version of your
-                      image.
+                    description: The tag of the Pathways images, such as `20261111-jax_0.11.1`. It must name the
+                      JAX version of your image.
                     type: string
                     pattern: ^\w[\w.-]*$
                     maxLength: 128
                     default: latest
                   repository:
-                    description: Where the `server` and `proxy_server` images are.
+                    description: Where the `server` and `proxy_server` images are. Some tags are under `pathways`,
+                      not `cloud-pathways`.
                     type: string
                     minLength: 1
                     maxLength: 1024
@@ -272,8 +273,8 @@ spec:
                     pattern: ^gs://[^/]
                     maxLength: 1024
                   elasticFlag:
-                    description: The proxy's flag for elasticity. Images made for pathwaysutils up to 0.1.13 take
-                      the second.
+                    description: The proxy's flag for elasticity. Older images, as launched by pathwaysutils up
+                      to 0.1.13, take the second.
                     type: string
                     enum:
                     - num_elastic_instances
@@ -316,7 +317,8 @@ spec:
                     - containers
                     properties:
                       containers:
-                        description: The one named `trainer`, or else the first, runs the training script.
+                        description: The script runs in the one named `trainer`, else in the one that asks for the
+                          accelerators, else in the first.
                         type: array
                         minItems: 1
                         maxItems: 32

@@ -70,13 +70,13 @@ class Timeouts(Model):
 
 class Pathways(Model):
     version: str = Field(default="latest", pattern=r"^\w[\w.-]*$", max_length=128)
-    """The tag of the Pathways images. Use `jax-<version>`, with the JAX version of your image."""
+    """The tag of the Pathways images, such as `20261111-jax_0.11.1`. It must name the JAX version of your image."""
     repository: Name = "us-docker.pkg.dev/cloud-tpu-v2-images/cloud-pathways"
-    """Where the `server` and `proxy_server` images are."""
+    """Where the `server` and `proxy_server` images are. Some tags are under `pathways`, not `cloud-pathways`."""
     scratch_directory: str | None = Field(default=None, pattern=r"^gs://[^/]", max_length=1024)
     """Pathways' scratch space. By default, `pathways-scratch` in a `gs://` checkpoint directory."""
     elastic_flag: Literal["num_elastic_instances", "num_elastic_slices"] = "num_elastic_instances"
-    """The proxy's flag for elasticity. Images made for pathwaysutils up to 0.1.13 take the second."""
+    """The proxy's flag for elasticity. Older images, as launched by pathwaysutils up to 0.1.13, take the second."""
     worker_node_selector: dict[str, str] = {}
     """More node labels for the workers, such as a reservation or a placement policy."""
 
@@ -93,10 +93,16 @@ class Container(PassedThrough):
     image: Name
     """The container's image."""
 
+    def asks_for(self, resource: str | None) -> bool:
+        """Whether a limit or a request names the resource. No schema has checked the types of those fields."""
+        resources = (self.model_extra or {}).get("resources")
+        parts = [resources.get(part) for part in ("limits", "requests")] if isinstance(resources, dict) else []
+        return any(isinstance(part, dict) and part.get(resource) not in (None, 0, "0") for part in parts)
+
 
 class PodSpec(PassedThrough):
     containers: list[Container] = Field(min_length=1, max_length=32)
-    """The one named `trainer`, or else the first, runs the training script."""
+    """The script runs in the one named `trainer`, else in the one that asks for the accelerators, else in the first."""
 
 
 class PodMetadata(Model):
@@ -150,6 +156,13 @@ class Spec(Model):
     @property
     def on_pathways(self) -> bool:
         return self.runtime == "Pathways"
+
+    @property
+    def trainer_position(self) -> int:
+        """Which of the template's containers runs the script."""
+        containers, resource = self.template.spec.containers, self.shape.resource
+        ranks = [(container.name != "trainer", not container.asks_for(resource)) for container in containers]
+        return ranks.index(min(ranks))
 
     @property
     def scratch_directory(self) -> str | None:

@@ -20,6 +20,10 @@ from reslice_operator.manifests.trainer import (
 from reslice_operator.plan.actions import Create
 
 EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+HEAD_SIDECARS = ("pathways-rm", "pathways-proxy")
+HEAD_PORTS = (29000, 29001, 29002)
+"""What `pathways.yaml.j2` takes in the pod that it shares with the user's containers."""
 _SHARED_WITH_WORKERS = [
     "serviceAccountName",
     "priorityClassName",
@@ -89,7 +93,7 @@ def render(spec: Spec, owner: Owner, order: Create, endpoint: Endpoint) -> Json:
 def _users_pod(spec: Spec, owner: Owner, endpoint: Endpoint, limits: Json) -> Json:
     pod = spec.template.to_json()
     containers = pod["spec"]["containers"]
-    position = next((i for i, container in enumerate(containers) if container["name"] == "trainer"), 0)
+    position = spec.trainer_position
     ours: Json = {"env": runtime_env(spec), "terminationMessagePolicy": "FallbackToLogsOnError"}
     if limits:
         ours["resources"] = {"limits": limits}
@@ -104,6 +108,8 @@ def _users_pod(spec: Spec, owner: Owner, endpoint: Endpoint, limits: Json) -> Js
     fixed = {"restartPolicy": "Never"}
     if pod["spec"].get("hostNetwork"):  # Or the pod could not resolve the operator's Service.
         pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    if spec.on_pathways:  # The autoscaler would move the head to pack its CPU nodes, which restarts every slice.
+        pod["metadata"]["annotations"].setdefault(SAFE_TO_EVICT, "false")
     return _merge(pod, {"metadata": {"annotations": {api.TRAINER_ANNOTATION: trainer["name"]}}, "spec": fixed})
 
 

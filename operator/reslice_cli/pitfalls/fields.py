@@ -1,0 +1,80 @@
+"""Fields of a pod that are misspelt, have the wrong type, or do not suit a job whose pods come and go."""
+
+from collections.abc import Iterator
+
+from reslice_cli.pitfalls.template import Finding, Template
+from reslice_cli.schema_check import suggestion
+
+_COMMON_FIELDS = [
+    "activeDeadlineSeconds",
+    "affinity",
+    "args",
+    "automountServiceAccountToken",
+    "command",
+    "containers",
+    "env",
+    "envFrom",
+    "ephemeralContainers",
+    "hostAliases",
+    "hostIPC",
+    "hostNetwork",
+    "hostPID",
+    "hostUsers",
+    "hostname",
+    "hostnameOverride",
+    "image",
+    "imagePullPolicy",
+    "imagePullSecrets",
+    "initContainers",
+    "name",
+    "nodeName",
+    "nodeSelector",
+    "ports",
+    "preemptionPolicy",
+    "priority",
+    "priorityClassName",
+    "resourceClaims",
+    "resources",
+    "runtimeClassName",
+    "schedulerName",
+    "securityContext",
+    "serviceAccount",
+    "serviceAccountName",
+    "terminationGracePeriodSeconds",
+    "terminationMessagePath",
+    "terminationMessagePolicy",
+    "tolerations",
+    "volumeDevices",
+    "volumeMounts",
+    "volumes",
+    "workingDir",
+]
+_LISTS = (
+    "args",
+    "command",
+    "env",
+    "envFrom",
+    "imagePullSecrets",
+    "initContainers",
+    "ports",
+    "tolerations",
+    "volumeMounts",
+    "volumes",
+)
+_UNSUITABLE = {
+    "activeDeadlineSeconds": "fails each pod after that time, however well it trains; use spec.timeouts for hangs",
+    "nodeName": "puts every pod on one node, so none can move when that node is lost; use nodeSelector",
+}
+
+
+def check(template: Template) -> Iterator[Finding]:
+    pod = template.pod
+    for place in (pod, *template.containers):
+        for key in place:
+            if key not in _COMMON_FIELDS and (hint := suggestion(key, _COMMON_FIELDS, cutoff=0.8)):
+                yield place.lines[key], f"{key!r} may be misspelt{hint}"
+            if key in _LISTS and not isinstance(place[key], list | None):
+                yield place.lines[key], f"{key!r} must be a list; begin each item with a dash"
+    for key, harm in _UNSUITABLE.items():
+        if pod.get(key):
+            yield pod.lines[key], f"{key} {harm}"

@@ -1,0 +1,135 @@
+"""The warnings of `reslice validate`, for jobs that the API server accepts but that cannot work."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.commands import reslice
+from tests.support.manifests import manifest
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "workload" / "examples").glob("*/job.yaml"))
+GPUS = {"resources": {"limits": {"nvidia.com/gpu": 8}, "requests": {"nvidia.com/gpu": 8}}}
+CLAIM = {"persistentVolumeClaim": {"claimName": "shared"}}
+MOUNT = {"name": "data", "mountPath": "/data"}
+PATHWAYS = {"runtime": "Pathways", "accelerator": "v5e-32"}
+
+
+def warnings(job):
+    result = reslice("validate", "-", "-o", "json", stdin=yaml.safe_dump(job).encode())
+    assert result.code == 0, result.out
+    return [problem["message"] for problem in json.loads(result.out)["problems"]]
+
+
+def container(name, **fields):
+    return {"name": name, "image": "image"} | fields
+
+
+def gpu_job(*containers, **pod):
+    return manifest(accelerator="h100-80gb-8", template={"spec": {"containers": list(containers)} | pod})
+
+
+def saving_job(source, directory="/data/run", **mount):
+    return manifest(
+        checkpoint={"directory": directory},
+        container={"volumeMounts": [MOUNT | mount]},
+        pod={"volumes": [{"name": "data"} | source]},
+    )
+
+
+BROKEN = {
+    "'a' is taken to run the script": gpu_job(container("a"), container("b")),
+    "'b' asks for nvidia.com/gpu too, but the trainer, 'trainer'": gpu_job(
+        container("trainer"), container("b", **GPUS)
+    ),
+    "'side' asks for nvidia.com/gpu too": gpu_job(
+        container("a"), initContainers=[container("side", restartPolicy="Always", **GPUS)]
+    ),
+    "has 8 of nvidia.com/gpu": gpu_job(container("a", resources={"requests": {"nvidia.com/gpu": 1}})),
+    "a host of v5e-32 has no nvidia.com/gpu": manifest(accelerator="v5e-32", container=GPUS),
+    "would put the Pathways head on": manifest(
+        container={"resources": {"requests": {"google.com/tpu": 4}}}, **PATHWAYS
+    ),
+    "/c is on no volume": manifest(checkpoint={"directory": "/c"}),
+    "/database is on no volume": saving_job(CLAIM, "/database"),
+    "/data/../run is on no volume": saving_job(CLAIM, "/data/../run"),
+    "is an emptyDir": saving_job({"emptyDir": {}}),
+    "an emptyDir, which is deleted": saving_job({}),
+    "is an ephemeral volume": saving_job({"ephemeral": {"volumeClaimTemplate": {}}}),
+    "is a hostPath": saving_job({"hostPath": {"path": "/mnt"}}),
+    "is read-only": saving_job(CLAIM, readOnly=True),
+    "that is read-only": saving_job({"nfs": {"server": "files", "path": "/", "readOnly": True}}),
+    "and that is read-only": saving_job({"configMap": {"name": "settings"}}),
+    "is on 'scratch', and that is an emptyDir": manifest(
+        checkpoint={"directory": "/data/tmp/run"},
+        container={"volumeMounts": [MOUNT, {"name": "scratch", "mountPath": "/data/tmp/"}]},
+        pod={"volumes": [{"name": "data"} | CLAIM, {"name": "scratch", "emptyDir": {}}]},
+    ),
+    "is mounted in 'sync', but not in the trainer": manifest(
+        checkpoint={"directory": "/data"},
+        pod={"initContainers": [container("sync", volumeMounts=[MOUNT])], "volumes": [{"name": "data"} | CLAIM]},
+    ),
+    "there is no volume 'dat' to mount; did you mean data?": saving_job(CLAIM, name="dat"),
+    "the container name 'trainer' is also on line": gpu_job(container("trainer"), container("trainer")),
+    "the volume name 'data' is also on line": manifest(pod={"volumes": [{"name": "data"}] * 2}),
+    "'reslice-token' is taken by Reslice": manifest(pod={"volumes": [{"name": "reslice-token"}]}),
+    "'/var/run/reslice' is taken by Reslice": saving_job(CLAIM, "gs://b/run", mountPath="/var/run/reslice"),
+    "'pathways-proxy' is taken by Reslice": manifest(pod={"initContainers": [container("pathways-proxy")]}, **PATHWAYS),
+    "port 29000 is taken by Pathways": manifest(container={"ports": [{"containerPort": 29000}]}, **PATHWAYS),
+    "activeDeadlineSeconds fails each pod": manifest(pod={"activeDeadlineSeconds": 3600}),
+    "nodeName puts every pod on one node": manifest(pod={"nodeName": "node"}),
+    "'comand' may be misspelt": manifest(pod={"initContainers": [container("setup", comand=["true"])]}),
+    "supports only multi-host slices": manifest(accelerator="v6e-4"),
+    "a slice of v5e-8 is one host": manifest(accelerator="v5e-8", hostsPerSlice=1),
+    "without Kueue": manifest(accelerator="h100-80gb-8", hostsPerSlice=2),
+}
+SOUND = {
+    "a sidecar before the container with the GPUs": gpu_job(container("network"), container("worker", **GPUS)),
+    "a sidecar that asks for no GPU": gpu_job(
+        container("network", resources={"limits": {"nvidia.com/gpu": 0}}), container("trainer")
+    ),
+    "an init container that tests the GPUs": gpu_job(container("a"), initContainers=[container("test", **GPUS)]),
+    "checkpoints on a claim": saving_job(CLAIM),
+    "checkpoints in a bucket": saving_job({"emptyDir": {}}, "gs://bucket/data"),
+    "one single-host slice": manifest(accelerator="v6e-4", slices={"min": 1, "max": 1, "spares": 1}),
+    "GPU slices in a queue": manifest(accelerator="h100-80gb-8", hostsPerSlice=2)
+    | {"metadata": {"name": "job", "labels": {"kueue.x-k8s.io/queue-name": "queue"}}},
+    "GPU slices with a scheduler of their own": manifest(
+        accelerator="h100-80gb-8", hostsPerSlice=2, pod={"schedulerName": "volcano"}
+    ),
+}
+
+
+@pytest.mark.parametrize("expected", BROKEN)
+def test_a_job_that_cannot_work_gets_one_warning_with_the_cause(expected):
+    (warning,) = warnings(BROKEN[expected])
+    assert expected in warning
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_job_gets_no_warning(name):
+    assert warnings(SOUND[name]) == []
+
+
+def test_with_gpus_on_two_containers_both_the_choice_and_the_excess_are_named():
+    choice, excess = warnings(gpu_job(container("a", **GPUS), container("b", **GPUS)))
+    assert "'a' is taken to run the script" in choice
+    assert "'b' asks for nvidia.com/gpu too" in excess
+
+
+@pytest.mark.parametrize("odd", ["text", 1, [1], [[]], {"limits": []}, [{"name": [], "mountPath": {"a": 1}}], [{}]])
+def test_fields_of_any_type_do_not_stop_the_other_checks(odd):
+    job = manifest(
+        accelerator="h100-80gb-8",
+        checkpoint={"directory": "/c"},
+        container=dict.fromkeys(("resources", "volumeMounts", "ports"), odd),
+        pod=dict.fromkeys(("volumes", "initContainers", "nodeSelector"), odd),
+    )
+    assert any("/c is on no volume" in warning for warning in warnings(job))
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.parent.name)
+def test_the_examples_get_no_warning(path):
+    result = reslice("validate", path)
+    assert (result.code, result.err) == (0, "")
