@@ -1,7 +1,8 @@
-"""The Dockerfiles' own install steps, and the demo from an installed copy, each in a new environment."""
+"""The README's and the Dockerfiles' install steps, and the demo from an installed copy, each in a new environment."""
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
 UV = str(Path(sys.executable).parent / "uv")
@@ -20,14 +23,26 @@ def run(*command, **options):
     return result.stdout
 
 
-def new_environment(directory):
-    run(UV, "venv", "--python", sys.executable, directory / "venv")
+def new_environment(directory, version=None):
+    """Without a version, or on that one already, it has this Python. Else pyenv's, or one that uv finds or fetches."""
+    python = sys.executable
+    if version and not sys.version.startswith(f"{version}."):
+        pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+        python = next(pyenv.glob(f"versions/{version}.*/bin/python"), version)
+    made = subprocess.run([UV, "venv", "--python", python, directory / "venv"], capture_output=True, text=True)
+    if made.returncode and python == version:
+        pytest.skip(f"there is no Python {version} here, and uv cannot get one: {made.stderr.strip()}")
+    assert made.returncode == 0, made.stderr
     return directory / "venv" / "bin"
+
+
+def python_of(dockerfile):
+    return re.search(r"^FROM python:(\d+\.\d+)", dockerfile.read_text(), re.MULTILINE)[1]
 
 
 def follow(dockerfile, directory):
     """There is no Docker here, so COPY and RUN are carried out in a directory, with uv for pip."""
-    programs, variables = new_environment(directory), {}
+    programs, variables = new_environment(directory, python_of(dockerfile)), {}
     for line in dockerfile.read_text().splitlines():
         verb, *words = shlex.split(line, comments=True) or [""]
         if verb == "ARG":
@@ -100,3 +115,33 @@ def test_the_demo_runs_outside_the_checkout_from_a_wheel(tmp_path):
     assert status["phase"] == "Succeeded"
     assert [(resize["from"], resize["to"]) for resize in status["resizes"]][-2:] == [(3, 2), (2, 3)]
     assert "3→2" in (tmp_path / "reslice-report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("version", "extra", "resolution"),
+    [
+        ("3.11", "sandbox", "lowest-direct"),
+        ("3.11", "sandbox", "highest"),
+        ("3.12", "sandbox", "highest"),
+        ("3.12", "workload", "highest"),  # Flax does not hold this one's JAX back.
+    ],
+)
+def test_an_install_with_no_constraints_trains_and_resumes(version, extra, resolution, tmp_path):
+    programs = new_environment(tmp_path, version)
+    run(UV, "pip", "install", "--python", programs / "python", "--resolution", resolution, f".[{extra}]", cwd=ROOT)
+    modules = ["flax.nnx", "flax.linen", "optax", "reslice_operator.__main__", "reslice_sandbox.sandbox"]
+    env = os.environ | {"RESLICE_CHECKPOINT_DIRECTORY": str(tmp_path / "checkpoints")}
+    script = Path(__file__).with_name("installed_smoke.py")
+    output = run(programs / "python", script, *(modules if extra == "sandbox" else ()), cwd=tmp_path, env=env)
+    assert output.splitlines() == [f"0 {sum(range(16))}", f"2 {sum(range(32))}"]
+    assert "is valid" in run(programs / "reslice", "validate", ROOT / "workload/examples/nnx/job.yaml")
+
+
+def test_the_examples_image_has_the_jax_that_its_pathways_images_are_made_for():
+    version = python_of(ROOT / "workload/examples/nnx/Dockerfile")
+    pins = map(Requirement, (ROOT / "constraints.txt").read_text().splitlines())
+    python = {"python_version": version, "python_full_version": f"{version}.0"}
+    (jax,) = (pin for pin in pins if pin.name == "jax" and (pin.marker is None or pin.marker.evaluate(python)))
+    job = yaml.safe_load((ROOT / "workload/examples/nnx/job.yaml").read_text())
+    assert re.search(r"jax[-_](.+)", job["spec"]["pathways"]["version"])[1] in jax.specifier

@@ -1,7 +1,8 @@
 # From the repository's root: docker build -f workload/examples/nnx/Dockerfile -t reslice-example .
 # This suits Pathways, whose head has no accelerator, and CPUs. For MultiController on accelerators, add
 # --build-arg ACCELERATOR='jax[tpu]' or 'jax[cuda12]'.
-FROM python:3.11-slim
+# On this Python, constraints.txt pins the JAX that job.yaml's Pathways images are made for. Change them together.
+FROM python:3.12-slim
 ARG ACCELERATOR=jax
 WORKDIR /app
 COPY pyproject.toml constraints.txt README.md LICENSE reslice-source/

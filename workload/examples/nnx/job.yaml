@@ -7,7 +7,9 @@ spec:
   accelerator: v5e-32
   slices: {min: 2, max: 3, spares: 1}
   checkpoint: {directory: gs://my-bucket/spirals, everySteps: 1000}
-  pathways: {version: jax-0.10.2} # The JAX version of the image.
+  pathways:
+    repository: us-docker.pkg.dev/cloud-tpu-v2-images/pathways
+    version: 20261111-jax_0.11.1 # The image must have this version of JAX.
   template:
     spec:
       containers:
