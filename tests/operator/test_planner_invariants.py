@@ -1,115 +1,215 @@
-"""Whatever happens, in whatever order, to the cluster or to the operator."""
+"""Whatever happens, in whatever order, to the cluster, to the trainers or to the operator.
 
-import dataclasses
+The model adds two checks of its own: an epoch's ranks are whole, and only something abrupt ever costs a step.
+"""
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from reslice_operator.plan.observed import Exit
+from reslice.protocol import Fault
+from reslice_operator.api.status import Status
 from reslice_operator.plan.planner import plan
-from tests.support.model import START, Toy
+from tests.support.chaos.cluster import TICK, Cluster
+from tests.support.manifests import spec
+from tests.support.model import START
 
 PICK = st.integers(0, 99)
+TICKS = st.integers(0, 6)
+"""Most rules let a little time pass, so that the next one lands in the middle of a recovery."""
+CHARGED = ("crash", "hang", "link")
+BOUNDS = st.builds(
+    lambda least, extra, spares: {"min": least, "max": least + extra, "spares": spares},
+    st.integers(1, 3),
+    st.integers(0, 2),
+    st.integers(0, 2),
+)
 
 
 class Chaos(RuleBasedStateMachine):
-    @initialize(minimum=st.integers(1, 3), extra=st.integers(0, 2), spares=st.integers(0, 2), saves=st.booleans())
-    def apply_job(self, minimum, extra, spares, saves):
-        slices = {"min": minimum, "max": minimum + extra, "spares": spares, "settleSeconds": 1}
-        self.toy = Toy(
-            slices=slices, timeouts={"heartbeatSeconds": 2}, checkpoint={"directory": "/c"} if saves else None
+    runtime: str
+
+    @initialize(bounds=BOUNDS, hosts=st.integers(1, 3), saves=st.booleans(), last=st.sampled_from(CHARGED))
+    def apply_job(self, bounds, hosts, saves, last):
+        job = spec(
+            runtime=self.runtime,
+            hostsPerSlice=hosts,
+            slices=bounds | {"settleSeconds": 1},
+            timeouts={"heartbeatSeconds": 2},
+            maxRestarts=1000,
+            checkpoint={"directory": "/c"} if saves else None,
         )
-        self.epochs, self.names, self.most = {}, {}, self.toy.spec.slices.total
-        self.toy.run(2)
+        self.cluster, self.most, self.last_fault = Cluster(job), job.slices.total, last
+        self.epochs, self.charges, self.broken = {}, 0, False
+        self.run(12)
 
-    def _victim(self, pick):
-        running = [s for s in self.toy.slices.values() if s.pod and s.pod.running]
-        return running[pick % len(running)] if running else None
+    def run(self, ticks, **options):
+        self.broken = True  # If a check fails, `teardown` must not bury it under another failure.
+        for _ in range(ticks):
+            self.cluster.tick(**options)
+            self.check_status()
+        self.broken = False
 
-    @rule(pick=PICK, how=st.sampled_from(["kill", "warn", "freeze", "vanish", "delete"]))
-    def hurt(self, pick, how):
-        if (victim := self._victim(pick)) is None:
+    def host(self, pick):
+        alive = [host for host in self.cluster.hosts() if host.alive]
+        return alive[pick % len(alive)] if alive else None
+
+    @rule(pick=PICK, how=st.sampled_from(["kill", "freeze", "vanish", "delete"]), delay=TICKS, ticks=TICKS)
+    def lose_a_host(self, pick, how, delay, ticks):
+        cluster = self.cluster
+        if (host := self.host(pick)) is None:
             return
+        group = next(group for group in cluster.groups() if host in group.hosts)
+        known = {record.uid for record in cluster.status.slices if record.fingerprint}
+        owners = {uid for uid, groups in cluster.jobsets.values() if group in groups.values()} | {group.uid}
         if how == "freeze":
-            victim.frozen = True
-        elif how == "vanish":
-            victim.pod = None
-        elif how == "delete" and any(record.uid == victim.uid for record in self.toy.status.slices):
-            self.toy.slices = {name: s for name, s in self.toy.slices.items() if s is not victim}
+            host.frozen = True
+        elif how == "vanish" and owners & known:
+            host.dead, group.hosts[host.pod.index] = True, None
+        elif how == "delete" and owners & known:
+            cluster.delete(*(owners & known))
         else:
-            changes = {"deadline": self.toy.now + 30} if how == "warn" else {"exit": Exit(137), "running": False}
-            victim.pod = dataclasses.replace(victim.pod, **changes)
+            host.dead, host.exit_shows_at = True, cluster.now + delay * TICK
+        cluster.training.may_rewind = True
+        self.run(ticks)
+
+    @rule(pick=PICK, ticks=TICKS)
+    def warn_a_host(self, pick, ticks):
+        if host := self.host(pick):
+            host.change(disruption="PreemptionByScheduler")
+        self.run(ticks)
+
+    @rule(pick=PICK, deaf=st.integers(1, 20), mute=st.integers(0, 3))
+    def let_an_agent_lag(self, pick, deaf, mute):
+        """It may miss whole epochs. Its reports are late too, but never by as much as the heartbeat's limit."""
+        if (host := self.host(pick)) and self.cluster.now > host.mute_until:
+            host.deaf_until, host.mute_until = self.cluster.now + deaf * TICK, self.cluster.now + mute * TICK
+
+    @rule(pick=PICK, kind=st.sampled_from([*CHARGED, "nonfinite"]), ticks=TICKS)
+    def report_a_fault(self, pick, kind, ticks):
+        training, working = self.cluster.training, self.cluster.workload.working()
+        if not working:
+            return
+        host = working[pick % len(working)]
+        step = host.report.step + 1
+        if kind == "nonfinite":
+            if step <= training.nan_step or training.poisoned:
+                return  # The planner would rightly take it for the same NaN again, and give up.
+            training.nan_step, training.poisoned = step, True
+        self.charges += kind in CHARGED
+        training.may_rewind = True
+        self.cluster.workload.fail(host, Fault(kind=kind, message=kind, step=step))
+        self.run(ticks)
 
     @rule(room=st.integers(0, 8))
     def change_capacity(self, room):
-        self.toy.room = room
+        self.cluster.room = room
 
-    @rule(minimum=st.integers(1, 3), extra=st.integers(0, 2), spares=st.integers(0, 2))
-    def edit_bounds(self, minimum, extra, spares):
-        self.toy.edit(slices={"min": minimum, "max": minimum + extra, "spares": spares})
-        self.most = max(self.most, self.toy.spec.slices.total)
+    @rule(bounds=BOUNDS, ticks=TICKS)
+    def edit_bounds(self, bounds, ticks):
+        job = self.cluster.spec
+        slices = job.slices.but(**bounds)
+        if job.checkpoint or not job.on_pathways or slices.total == job.slices.total:  # Else the edit is refused.
+            self.cluster.spec, self.most = job.but(slices=slices), max(self.most, slices.total)
+        self.run(ticks)
 
-    @rule(suspend=st.booleans())
-    def suspend(self, suspend):
-        self.toy.edit(suspend=suspend and self.toy.spec.checkpoint is not None)
+    @precondition(lambda self: self.cluster.spec.checkpoint)
+    @rule(ticks=st.integers(1, 10), resume=st.booleans())
+    def suspend(self, ticks, resume):
+        self.cluster.spec = self.cluster.spec.but(suspend=True)
+        self.run(ticks)
+        self.cluster.spec = self.cluster.spec.but(suspend=not resume)
 
-    @rule(after_write=st.booleans())
-    def kill_operator(self, after_write):
+    @rule(after_write=st.booleans(), away=TICKS)
+    def kill_operator(self, after_write, away):
         if after_write:
-            self.toy.plan(act=False)
-            self.check_plan()
-        self.toy.restart_operator()
+            self.cluster.reconcile(act=False)
+            self.check_status()
+        self.run(away, operator=False)
+        self.cluster.restart_operator()
 
-    @rule(ticks=st.integers(1, 12), train=st.booleans())
+    @rule(ticks=st.integers(1, 16), train=st.booleans())
     def let_time_pass(self, ticks, train):
-        for _ in range(ticks):
-            self.toy.run(0.25, train)
-            self.check_plan()
+        self.run(ticks, train=train)
 
-    def check_plan(self):
-        toy, status = self.toy, self.toy.status
-        members = status.control.members
+    @rule()
+    def plan_again_on_the_same_facts(self):
+        """Storing a status loses nothing that a decision needs, and planning comes to rest: it cannot spin."""
+        cluster = self.cluster
+        observed, status = cluster.observe(), cluster.status
+        for _ in range(5):
+            kept = plan(cluster.spec, observed, status, cluster.now).status
+            if kept is status:
+                return
+            status = Status.model_validate(kept.to_json())
+            from_memory, from_etcd = (plan(cluster.spec, observed, each, cluster.now) for each in (kept, status))
+            assert (from_memory.actions, from_memory.orders) == (from_etcd.actions, from_etcd.orders)
+        pytest.fail("five plans in a row wrote the status, though nothing had changed")
+
+    def check_status(self):
+        job, status = self.cluster.spec, self.cluster.status
+        members, records = status.control.members, {record.name: record for record in status.slices}
+        assert not status.finished, status.message
+        assert status.restarts <= self.charges, "only a trainer's own fault spends the budget, and only once"
         assert status.epoch >= max(self.epochs, default=0), "the epoch never goes back"
         assert self.epochs.setdefault(status.epoch, members) == members, "an epoch has one membership"
-        records = {record.name: record for record in status.slices}
         assert len(records) == len(status.slices)
-        if not status.control.saving:
-            assert not members or toy.spec.slices.min <= len(members) <= toy.spec.slices.max
-            assert all(records[name].state == "Active" for name in members)
         assert all(records[name].alive for name in members)
-        for name, s in toy.slices.items():
-            assert self.names.setdefault(name, s.uid) == s.uid, "no name is used twice"
         assert sum(not r.ended and r.state != "Draining" for r in status.slices) <= self.most, "no slice is doubled"
-
-    @invariant()
-    def preemption_never_spends_the_budget_and_time_adds_up(self):
-        status = self.toy.status
-        assert (status.restarts, status.finished) == (0, False)
         assert sum(status.goodput.seconds.values()) == pytest.approx(status.goodput.until - START, abs=0.01)
+        if status.updated_at == self.cluster.now and members and not status.control.saving:
+            assert job.slices.min <= len(members) <= job.slices.max
+            assert all(records[name].state == "Active" for name in members)
 
-    @invariant()
-    def planning_is_pure(self):
-        toy = self.toy
-        first, second = (plan(toy.spec, toy.observe(), toy.status, toy.now) for _ in range(2))
-        assert (first.status, first.actions) == (second.status, second.actions)
+    def is_whole(self):
+        cluster, slices = self.cluster, self.cluster.spec.slices
+        return (
+            (cluster.status.phase, cluster.status.active_slices) == ("Running", slices.max)
+            and cluster.workload.size() == slices.max
+            and all(host.alive and cluster.now > host.deaf_until for host in cluster.hosts())
+            and all(host.report.epoch == cluster.status.epoch for host in cluster.hosts() if host.speaks)
+            and [record.healthy for record in cluster.status.slices] == [True] * slices.total
+            and sum(not group.is_head for group in cluster.groups()) == slices.total
+        )
+
+    def recover(self):
+        """The longest wait is the back-off of a slice that has flapped, so time goes faster after a while."""
+        for seconds in [TICK] * 40 + [10] * 120:
+            commits = self.cluster.training.commits
+            self.run(1, seconds=seconds)
+            if self.is_whole() and self.cluster.training.commits > commits:
+                return
+        pytest.fail(f"the job has not recovered: {self.cluster.status.message}")
 
     def teardown(self):
-        """Once the trouble stops, the job is back at full size, and nothing has leaked."""
-        if toy := getattr(self, "toy", None):
-            toy.room = 99
-            toy.edit(suspend=False)
-            for s in toy.slices.values():
-                s.frozen = False
-            toy.run(3)
-            while any("backing off" in s.reason or (s.joins_at or 0) > toy.now for s in toy.status.slices):
-                toy.run(1)
-            status = toy.run(3)
-            assert (status.phase, status.active_slices) == ("Running", toy.spec.slices.max)
-            assert set(toy.slices) == {record.name for record in status.slices}
-            assert len(toy.slices) == toy.spec.slices.total
+        """Once the trouble stops, the job trains at full size with nothing leaked, and can fail and succeed."""
+        if getattr(self, "broken", True):
+            return
+        cluster = self.cluster
+        cluster.room, cluster.spec = 99, cluster.spec.but(suspend=False)
+        for host in cluster.hosts():
+            host.frozen = False
+            host.change(disruption=None)
+        self.recover()
+
+        restarts = cluster.status.restarts
+        self.report_a_fault(0, self.last_fault, 1)
+        self.recover()
+        assert cluster.status.restarts == restarts + 1, "a fault with no loss to explain it is charged"
+
+        cluster.workload.finish()
+        cluster.tick()
+        assert cluster.status.phase == "Succeeded"
 
 
-TestChaos = Chaos.TestCase
-TestChaos.settings = settings(max_examples=60, stateful_step_count=30)
+class MultiControllerChaos(Chaos):
+    runtime = "MultiController"
+
+
+class PathwaysChaos(Chaos):
+    runtime = "Pathways"
+
+
+TestMultiController, TestPathways = MultiControllerChaos.TestCase, PathwaysChaos.TestCase
+TestMultiController.settings = TestPathways.settings = settings(max_examples=60, stateful_step_count=30)
