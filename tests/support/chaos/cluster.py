@@ -102,13 +102,14 @@ class Cluster:
         return Group(f"job{next(self._ids)}", hosts, is_head)
 
     def _run_pods(self):
-        """The hosts of a slice start one after another."""
+        """The hosts of a slice start one after another, and too late for a probe to miss the gap before them."""
         free = self.room - sum(group.placed for group in self.groups() if not group.is_head)
         for group in self.groups():
             if not group.placed and (group.is_head or free > 0):
                 group.placed, free = True, free - (not group.is_head)
             waiting = [host for host in group.hosts if host and host.pod.node is None]
-            for host in waiting[:1] if group.placed else ():
+            if group.placed and waiting and self.now - waiting[0].pod.created > TICK:
+                host = waiting[0]
                 node = Node(f"node-{host.pod.uid}", f"node-{host.pod.uid}")
                 placed = {"node": node, "node_name": node.name, "scheduled_at": self.now}
                 host.change(running=True, unschedulable=False, blocked="", **placed)
