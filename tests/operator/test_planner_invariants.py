@@ -12,6 +12,9 @@ from reslice.protocol import Fault
 from reslice_operator.api.status import Status
 from reslice_operator.plan.planner import plan
 from tests.support.chaos.cluster import TICK, Cluster
+from tests.support.chaos.multicontroller import MultiController
+from tests.support.chaos.pathways import Pathways
+from tests.support.chaos.pausing_pathways import PausingPathways
 from tests.support.manifests import spec
 from tests.support.model import START
 
@@ -29,6 +32,7 @@ BOUNDS = st.builds(
 
 class Chaos(RuleBasedStateMachine):
     runtime: str
+    workload: type
 
     @initialize(bounds=BOUNDS, hosts=st.integers(1, 3), saves=st.booleans(), last=st.sampled_from(CHARGED))
     def apply_job(self, bounds, hosts, saves, last):
@@ -40,7 +44,7 @@ class Chaos(RuleBasedStateMachine):
             maxRestarts=1000,
             checkpoint={"directory": "/c"} if saves else None,
         )
-        self.cluster, self.most, self.last_fault = Cluster(job), job.slices.total, last
+        self.cluster, self.most, self.last_fault = Cluster(job, self.workload), job.slices.total, last
         self.epochs, self.charges, self.broken = {}, 0, False
         self.run(12)
 
@@ -204,12 +208,20 @@ class Chaos(RuleBasedStateMachine):
 
 
 class MultiControllerChaos(Chaos):
-    runtime = "MultiController"
+    runtime, workload = "MultiController", MultiController
 
 
 class PathwaysChaos(Chaos):
-    runtime = "Pathways"
+    runtime, workload = "Pathways", PausingPathways
+
+
+class OlderPathwaysChaos(Chaos):
+    """A running job keeps its SDK when the operator is upgraded."""
+
+    runtime, workload = "Pathways", Pathways
 
 
 TestMultiController, TestPathways = MultiControllerChaos.TestCase, PathwaysChaos.TestCase
 TestMultiController.settings = TestPathways.settings = settings(max_examples=60, stateful_step_count=30)
+TestOlderPathways = OlderPathwaysChaos.TestCase
+TestOlderPathways.settings = settings(max_examples=20, stateful_step_count=30)

@@ -11,8 +11,6 @@ from reslice_operator.plan.actions import Create
 from reslice_operator.plan.observed import Exit, Job, JobSet, Node, Observed
 from reslice_operator.plan.planner import plan
 from tests.support.chaos.hosts import Host
-from tests.support.chaos.multicontroller import MultiController
-from tests.support.chaos.pathways import Pathways
 from tests.support.chaos.training import Training
 from tests.support.model import START
 
@@ -30,11 +28,11 @@ class Group:
 
 
 class Cluster:
-    def __init__(self, spec):
+    def __init__(self, spec, workload):
         self.spec, self.now, self.room, self.status = spec, START, 99, Status()
         self.jobsets, self.created = {}, set()
         self.training = Training(saves=spec.checkpoint is not None)
-        self.workload = (Pathways if spec.on_pathways else MultiController)(self)
+        self.workload = workload(self)
         self._ids = itertools.count()
         self.restart_operator()
 
@@ -45,7 +43,7 @@ class Cluster:
         return [host for group in self.groups() for host in group.hosts if host]
 
     def workers(self):
-        """Pathways' slices, by the number that the head knows them by."""
+        """Pathways' slices, by the index of their Job."""
         return dict(enumerate(group.hosts for group in self.groups() if not group.is_head))
 
     def restart_operator(self):

@@ -1,4 +1,4 @@
-"""The Pathways head. It sees only which slices answer, and takes their numbers for those of the Jobs."""
+"""The Pathways head of an older SDK. It sees which slices answer, and takes their numbers for those of the Jobs."""
 
 from reslice._channel import OPERATOR_PATIENCE
 from reslice.protocol import Resumed
@@ -9,7 +9,10 @@ from tests.support.chaos.training import SNAPSHOT_EVERY
 class Pathways:
     def __init__(self, cluster):
         self.cluster, self.training = cluster, cluster.training
-        self.head, self.mesh, self.lost_at, self.restored = None, {}, None, None
+        self._start(None)
+
+    def _start(self, head):
+        self.head, self.mesh, self.lost_at, self.restored = head, {}, None, None
 
     def working(self):
         head = self.head
@@ -34,12 +37,10 @@ class Pathways:
     def tick(self, train):
         head = next((host for host in self.cluster.hosts() if host.speaks), None)
         if head is not self.head:
-            self.head, self.mesh, self.lost_at = head, {}, None
+            self._start(head)
         if head is None or not head.alive:
             return
-        workers = self.cluster.workers()
-        answering = {i: hosts for i, hosts in workers.items() if all(host and host.alive for host in hosts)}
-        head.say(unresponsive=tuple(sorted(workers.keys() - answering.keys())))
+        answering = self._probe()
         if head.directive is None or (head.report.fault and head.report.fault.kind == "hang"):
             return
         if not head.at_work:
@@ -47,11 +48,22 @@ class Pathways:
         elif any(answering.get(index) is not hosts for index, hosts in self.mesh.items()):
             head.entered, self.lost_at = None, self.cluster.now
         elif self._wants_stop(answering):
-            self._snapshot(head.report.step)
-            save = self.training.save(head.report.step, head.report.epoch) if head.directive.save else None
-            head.say(phase="paused", save=save or head.report.save)
+            self._pause()
         elif train:
             self._step()
+
+    def _probe(self):
+        workers = self.cluster.workers()
+        answering = {i: hosts for i, hosts in workers.items() if all(host and host.alive for host in hosts)}
+        self.head.say(unresponsive=tuple(sorted(workers.keys() - answering.keys())))
+        return answering
+
+    def _pause(self):
+        head = self.head
+        self._snapshot(head.report.step)
+        ordered = head.directive.save or head.entered.save
+        save = self.training.save(head.report.step, head.report.epoch) if ordered else None
+        head.say(phase="paused", save=save or head.report.save)
 
     def _select(self, answering):
         directive = self.head.directive
