@@ -13,11 +13,7 @@ from pathlib import Path
 
 import psutil
 
-os.environ |= {
-    "JAX_PLATFORMS": "cpu",
-    "KUBECONFIG": os.devnull,
-    "XLA_FLAGS": "--xla_backend_optimization_level=0",
-}
+os.environ |= {"JAX_PLATFORMS": "cpu", "KUBECONFIG": os.devnull}
 
 from reslice_cli.simulation import failures, traces
 from reslice_operator.kube.client import JOBS, JOBSETS, NODES, PODS
@@ -28,7 +24,7 @@ from tests.support.trial import Trial
 
 TRACE = Path(__file__).parents[2] / "shared" / "data" / "traces" / "bamboo-p3.csv"
 TRACE_SPEEDUP = 1000
-SLICES, SNAPSHOT_EVERY = 3, 5
+SLICES, SNAPSHOT_EVERY, CHECKPOINT_EVERY = 3, 5, 20
 MOMENTS = ("step", "snapshot", "save", "compile", "restore", "growth")
 
 
@@ -118,6 +114,20 @@ def strike(job, fault, moment, draw):
     job.until(lambda status: status.resize_count > before, "a resize")
 
 
+def may_take_every_copy(fault, moment):
+    """Reaching the last three moments costs a slice, so only two are left with the state."""
+    return fault is every_slice or (fault is several_slices and moment in ("compile", "restore", "growth"))
+
+
+def assert_cheap(resize, *, may_use_checkpoint):
+    """One interval may be lost, and the copy in flight."""
+    if resize.restored_from == "checkpoint":
+        assert may_use_checkpoint, f"a snapshot should have survived: {resize}"
+        assert resize.steps_lost <= 2 * CHECKPOINT_EVERY, resize
+    else:
+        assert resize.steps_lost <= {"Growth": 0, "SliceWarned": 0}.get(resize.cause, 2 * SNAPSHOT_EVERY), resize
+
+
 def replay_trace(job, most):
     """Spot reclaims, faster than life, with no pause for the job to recover. Returns how many there were."""
     outages = failures.grouped(traces.read(str(TRACE), None, 0), 2, None).outages[:SLICES]
@@ -177,7 +187,7 @@ def soak(runtime, count, seed, directory):
             slices=(2, SLICES),
             options={"exact": True, "pad": True, "batch": 22},
             snapshot={"everySteps": SNAPSHOT_EVERY},
-            checkpoint={"everySteps": 20},
+            checkpoint={"everySteps": CHECKPOINT_EVERY},
             timeouts={"heartbeatSeconds": 4},
             maxRestarts=0,  # None of these faults may be blamed on the script.
         )
@@ -190,21 +200,25 @@ def soak(runtime, count, seed, directory):
             print(f"{TRACE.name} is not here, so all faults are random")
         pairs = [(fault, moment) for fault in FAULTS for moment in MOMENTS]
         schedule = [pair for _ in range(count // len(pairs) + 1) for pair in draw.sample(pairs, len(pairs))]
-        job.training(SLICES)
+
+        def check_new_resizes(*, may_use_checkpoint):
+            for resize in job.training(SLICES).resizes:
+                if resizes.setdefault(resize.epoch, resize) is resize:
+                    assert_cheap(resize, may_use_checkpoint=may_use_checkpoint)
+
+        check_new_resizes(may_use_checkpoint=True)  # The trace's reclaims come in bursts.
         for number, (fault, moment) in enumerate(schedule[: count - done], done + 1):
             print(f"{runtime} {number}/{count}: {fault.__name__} during {moment}", flush=True)
             strike(job, fault, moment, draw)
-            resizes |= {resize.epoch: resize for resize in job.training(SLICES).resizes}
+            check_new_resizes(may_use_checkpoint=may_take_every_copy(fault, moment))
             samples.append(usage_at_rest(job))
         status = job.finish()
         job.assert_same_experiment()
-        for resize in resizes.values():
-            allowed = {"Growth": 0, "SliceWarned": 0}.get(resize.cause, 2 * SNAPSHOT_EVERY)
-            assert resize.steps_lost <= allowed or resize.restored_from == "checkpoint", resize
         assert_levels_off(samples)
         sources = dict(collections.Counter(resize.restored_from for resize in resizes.values()))
         print(
-            f"{runtime}: {count} of {count} faults survived; {status.step} steps, bit for bit; restored from {sources}"
+            f"{runtime}: {count} of {count} faults survived; {status.step} steps, bit for bit with exact=True;"
+            f" restored from {sources}"
         )
     finally:
         sandbox.down()
