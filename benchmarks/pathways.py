@@ -13,9 +13,9 @@ OFFSETS = (13, 37, 51, 65, 89)
 """Where in a hundred steps the faults land: spread evenly over both intervals, 10 and 100."""
 
 
-def _mean_recovery(script: str, **spec: Any) -> float:
+def _mean_recovery(script: str, *arguments: str, **spec: Any) -> float:
     times = []
-    with jobs.running(script, runtime="Pathways", **spec) as (job, log):
+    with jobs.running(script, *arguments, runtime="Pathways", **spec) as (job, log):
         for turn, offset in enumerate(OFFSETS):
             since = time.time()
             whole = jobs.await_step(
@@ -39,10 +39,13 @@ def _mean_recovery(script: str, **spec: Any) -> float:
 
 
 def measure() -> Iterator[Row]:
-    ours, stock = _mean_recovery("with_reslice.py"), _mean_recovery("with_elastic_retry.py", selfManaged=True)
-    yield Row(
-        "Stock elastic_retry, over recovery on Pathways",
-        f"{stock:.2f} s against {ours:.2f} s",
-        stock / ours,
-        at_least=3,
-    )
+    ours = _mean_recovery("with_reslice.py")
+    # Most of the first ratio is the longer replay. The second is at our own interval, where the saves cost far more.
+    for every, target in ((100, 3), (10, None)):
+        stock = _mean_recovery("with_elastic_retry.py", str(every), selfManaged=True)
+        yield Row(
+            f"Stock elastic_retry with a checkpoint every {every} steps, over ours with a snapshot every 10",
+            f"{stock:.2f} s against {ours:.2f} s",
+            stock / ours,
+            at_least=target,
+        )

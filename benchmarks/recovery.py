@@ -1,4 +1,4 @@
-"""From SIGKILL of one of three slices to the next committed step: Reslice, torchft, and new processes."""
+"""From SIGKILL of one slice to the first new step, against torchft, and to any step, against new processes."""
 
 import os
 import random
@@ -22,9 +22,12 @@ TORCHFT = Path(os.environ.get("TORCHFT_VENV", Path(__file__).parents[1] / "build
 _TORCHFT_PACKAGES = ("torch==2.13.0", "torchft==0.2.0", "opentelemetry-sdk==1.39.*", "numpy")
 
 
-def _reslice() -> tuple[list[float], dict[str, int]]:
-    """No replacement starts meanwhile, as none does for the others. `goodput` has that cost."""
-    times, draw = [], random.Random(0)
+def _reslice() -> tuple[list[float], list[float], dict[str, int]]:
+    """The times to the next step, which may be a replay, and to the first new one, and the most steps lost.
+
+    No replacement starts meanwhile, as none does for the others. `goodput` has that cost.
+    """
+    times, times_to_new, draw = [], [], random.Random(0)
     with jobs.running("with_reslice.py") as (job, log):
         since = 0.0
         for turn in range(ROUNDS + 1):
@@ -37,19 +40,23 @@ def _reslice() -> tuple[list[float], dict[str, int]]:
                 signal_pod(pod)
             else:
                 job.sandbox.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false")
-            time.sleep(1.5)  # Polling would take processor time from what is being timed.
+            time.sleep(3)  # Polling would take processor time from what is being timed.
             times.append(
                 jobs.await_step(log, lambda step, since=since: step.time > since and step.size == 2).time - since
             )
+            reached = max(step.number for step in jobs.steps(log) if step.size == 3)
+            times_to_new.append(jobs.await_step(log, lambda step, old=reached: step.number > old).time - since)
             jobs.set_room(job, available=True)
         resizes = job.status().resizes
     print(
         "  detect, swap, resume:",
         [(r.seconds.detect, r.seconds.swap, r.seconds.resume) for r in resizes if r.seconds],
     )
-    return times[:ROUNDS], {
-        cause: max(r.steps_lost or 0 for r in resizes if r.cause == cause) for cause in {r.cause for r in resizes}
-    }
+    return (
+        times[:ROUNDS],
+        times_to_new[:ROUNDS],
+        {cause: max(r.steps_lost or 0 for r in resizes if r.cause == cause) for cause in {r.cause for r in resizes}},
+    )
 
 
 def _new_processes() -> list[float]:
@@ -107,17 +114,17 @@ def _summary(times: list[float]) -> str:
 
 
 def measure() -> Iterator[Row]:
-    (times, lost), restarts, torchft = _reslice(), _new_processes(), _torchft()
+    (times, times_to_new, lost), restarts, torchft = _reslice(), _new_processes(), _torchft()
     ours = statistics.median(times)
     if torchft:
         yield Row(
-            "Recovery, over torchft's",
-            f"{_summary(times)} against {_summary(torchft)}",
-            ours / statistics.median(torchft),
+            "The first new step, over torchft's",
+            f"{_summary(times_to_new)} against {_summary(torchft)}",
+            statistics.median(times_to_new) / statistics.median(torchft),
             at_most=1,
         )
     yield Row(
-        "New processes and Orbax, over recovery",
+        "The next step with new processes and Orbax, over ours",
         f"{_summary(restarts)} against {_summary(times)}",
         statistics.median(restarts) / ours,
         at_least=5,

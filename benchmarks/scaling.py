@@ -2,13 +2,21 @@
 
 import itertools
 import os
+import tempfile
 import tracemalloc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
+import numpy as np
+
 from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
 from benchmarks.memory import Host
+from reslice._local import LocalWorld
+from reslice._run import Run, enter
+from reslice._script import Script
+from reslice._settings import Settings
 from reslice.multicontroller.board import BoardClient
 from reslice.multicontroller.server import PeerServer
 from reslice.protocol import Directive
@@ -26,6 +34,21 @@ def _state(size: int, leaves: int) -> Case:
     return lambda: (host.snapshot(), host.restore()), sum(
         os.fstat(slot.descriptor).st_blocks * 512 for slot in host.slots
     )
+
+
+def _checkpoint(leaves: int) -> Case:
+    """A process's first checkpoint, which also compiles the checks of the state, and the proof before step 0."""
+    state = [np.full(1024, number, np.float32) for number in range(leaves)]
+
+    def main(run: Run) -> None:
+        run.commit(run.restore(lambda: state))
+
+    def first_checkpoint() -> None:
+        jax.clear_caches()
+        with tempfile.TemporaryDirectory() as directory:
+            enter(Script(main, {"data": -1}, 0, Settings(checkpoint_directory=directory)), LocalWorld())
+
+    return first_checkpoint, 0
 
 
 def _slices(count: int) -> Case:
@@ -67,6 +90,7 @@ def _rows() -> Iterator[Row]:
     for what, build in {
         "the state (100 MB to 1 GB)": lambda scale: _state(scale * 10**8, 8),
         "the leaves (200 to 2,000)": lambda scale: _state(scale * 200 * 4096, scale * 200),
+        "the leaves of a first checkpoint (200 to 2,000)": lambda scale: _checkpoint(scale * 200),
         "the slices (100 to 1,000)": lambda scale: _slices(scale * 100),
         "the hosts that agree (30 to 300)": lambda scale: _hosts(scale * 30),
     }.items():
