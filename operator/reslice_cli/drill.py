@@ -12,6 +12,8 @@ from reslice_operator.api.wording import counted
 from reslice_operator.kube.client import PODS
 from reslice_operator.plan.membership import allowed_sizes
 
+_MAY_BE_IDLE = ". Pathways numbers slices in its own way, so that Job may have been an idle one; try another --slice"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -59,7 +61,9 @@ def await_verdict(cluster: Cluster, before: TrainingJob, *, warned: bool, timeou
         if job.status.finished:
             return Verdict(False, f"the job ended ({job.status.phase}) before it had recovered: {job.message}")
         if time.monotonic() > deadline:
-            return Verdict(False, f"no recovery within {timeout:g} s; the job is {job.status.phase}: {job.message}")
+            reason = f"no recovery within {timeout:g} s; the job is {job.status.phase}: {job.message}"
+            idle = job.spec.on_pathways and len(before.status.slices) > before.status.active_slices
+            return Verdict(False, reason + _MAY_BE_IDLE * (idle and job.status.phase == "Running"))
         time.sleep(0.2)
 
 

@@ -192,3 +192,8 @@ def test_the_names_and_ports_that_validate_reserves_are_those_of_the_heads_sidec
     sidecars = pod(rendered(runtime="Pathways"))["initContainers"]
     assert {sidecar["name"] for sidecar in sidecars} == set(HEAD_SIDECARS)
     assert {port["containerPort"] for sidecar in sidecars for port in sidecar["ports"]} == set(HEAD_PORTS)
+
+
+def test_the_sdk_is_told_of_a_termination_message_path_that_is_not_the_default():
+    (trainer,) = pod(rendered(container={"terminationMessagePath": "/tmp/end"}))["containers"]
+    assert {"name": "RESLICE_TERMINATION_LOG", "value": "/tmp/end"} in trainer["env"]

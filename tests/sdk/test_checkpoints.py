@@ -16,6 +16,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 from flax.training.train_state import TrainState
 
 import reslice
@@ -54,6 +55,18 @@ def test_a_checkpoint_of_format_1_as_first_released_still_opens(tmp_path):
         return run.step, state["w"].tolist(), jax.random.key_data(state["key"]).tolist(), state["count"]
 
     assert Epoch(3).run(main, checkpoint_directory=str(tmp_path)) == (1, [0, 1, 2, 3], [0, 5], 7)
+
+
+def test_a_checkpoint_of_format_2_as_first_released_still_opens(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "checkpoint-format-2.tar.gz", tmp_path)
+
+    def init():
+        return {"tied": [nnx.Param(jnp.zeros(4))] * 2, "a.b": jnp.zeros(1), "a": {"b": jnp.ones(1)}, "count": 0}
+
+    state = (epoch := Epoch(3)).run(lambda run: run.restore(init), checkpoint_directory=str(tmp_path))
+    assert (state["tied"][0] is state["tied"][1], state["tied"][0][...].tolist()) == (True, [0, 1, 2, 3])
+    assert (np.isnan(state["a.b"][0]), state["a"]["b"][0], state["count"].item()) == (True, 0, 7)
+    assert "the seed was 3 and is now 0" in epoch.warnings("ExperimentChanged")[0]
 
 
 def data_files(step):

@@ -16,6 +16,7 @@ from reslice_operator.manifests.trainer import (
     Owner,
     runtime_env,
     sdk_env,
+    termination_env,
 )
 from reslice_operator.plan.actions import Create
 
@@ -100,6 +101,7 @@ def _users_pod(spec: Spec, owner: Owner, endpoint: Endpoint, limits: Json) -> Js
     if not spec.self_managed:
         ours = _merge(ours, {"env": sdk_env(spec, owner, endpoint), "volumeMounts": [TOKEN_MOUNT]})
         pod = _merge(pod, {"spec": {"volumes": [TOKEN_VOLUME]}})
+        ours["env"] += termination_env(containers[position])
     # Our variables come first, so that the user's can refer to them. JobSet refuses a name that comes twice.
     theirs = containers[position].get("env")
     taken = [item.get("name") for item in theirs if isinstance(item, dict)] if isinstance(theirs, list) else []

@@ -76,3 +76,9 @@ def sdk_env(spec: Spec, owner: Owner, endpoint: Endpoint) -> list[Json]:
         {"name": "RESLICE_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "RESLICE_MEMORY_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}},
     ]
+
+
+def termination_env(container: Json) -> list[Json]:
+    """The SDK notes in the termination message that the script has finished, so it must know of another path."""
+    path = container.get("terminationMessagePath")
+    return _literal({"RESLICE_TERMINATION_LOG": path}) if path else []
