@@ -160,3 +160,15 @@ def test_an_executable_that_failed_on_one_host_is_dropped_by_all_and_its_success
     assert ranks[0].holds(key) is None
     ranks[0].keep(key, executable)
     assert all(load())
+
+
+def test_a_counter_that_began_as_a_python_number_finds_its_executable_after_a_restore(executables, monkeypatch):
+    def two_steps(count):
+        with ThreadPoolExecutor(1) as background:
+            mesh, step = elastic_jit(lambda weights, count: (weights * 2, count + 1), executables, background)
+            with jax.set_mesh(mesh):
+                return step(*step(jnp.ones(4), count))[1]
+
+    count = two_steps(0)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *_: pytest.fail("it was compiled again"))
+    assert two_steps(count) == 4

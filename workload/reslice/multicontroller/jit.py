@@ -95,7 +95,9 @@ class ElasticJit:
 
     def _abstract(self, leaf: Any) -> jax.ShapeDtypeStruct:
         kind = jax.typeof(leaf)
-        sharding = leaf.sharding if self._on_mesh(leaf) else None
+        # A Python counter is an array after its first step, and after a restore. One executable serves both.
+        is_counter = kind.weak_type and not kind.shape
+        sharding = leaf.sharding if self._on_mesh(leaf) and not is_counter else None
         return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
 
     def _signature(self, arguments: Arguments) -> Any:
