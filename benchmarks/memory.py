@@ -17,15 +17,15 @@ import psutil
 from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
 from reslice._mesh import build_mesh
+from reslice._runtimes.base import Wanted
+from reslice._runtimes.multicontroller import transfer
+from reslice._runtimes.multicontroller.board import BoardClient
+from reslice._runtimes.multicontroller.child import Release
+from reslice._runtimes.multicontroller.server import PeerServer
+from reslice._runtimes.multicontroller.slots import Header, Slot
+from reslice._runtimes.multicontroller.snapshots import SlotSnapshots
 from reslice._state import inspection
 from reslice._state.layout import Layout
-from reslice._world import Wanted
-from reslice.multicontroller import transfer
-from reslice.multicontroller.board import BoardClient
-from reslice.multicontroller.child import Release
-from reslice.multicontroller.server import PeerServer
-from reslice.multicontroller.slots import Header, Slot
-from reslice.multicontroller.snapshots import SlotSnapshots
 from reslice.protocol import Directive
 
 SIZE, LEAVES, COPIES = 512 * 10**6, 32, 2

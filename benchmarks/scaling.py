@@ -13,12 +13,12 @@ import numpy as np
 from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
 from benchmarks.memory import Host
-from reslice._local import LocalWorld
 from reslice._run import Run, enter
+from reslice._runtimes.local import LocalWorld
+from reslice._runtimes.multicontroller.board import BoardClient
+from reslice._runtimes.multicontroller.server import PeerServer
 from reslice._script import Script
 from reslice._settings import Settings
-from reslice.multicontroller.board import BoardClient
-from reslice.multicontroller.server import PeerServer
 from reslice.protocol import Directive
 from reslice_operator.plan.planner import plan
 from tests.support.model import Toy

@@ -3,7 +3,7 @@
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from reslice._channel import Channel
+from reslice._control.channel import Channel
 from reslice._settings import Settings
 from reslice.protocol import Answer, Deadlines, Directive, Poll
 from reslice_sandbox.credentials import server_tls

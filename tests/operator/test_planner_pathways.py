@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from reslice import _events as events
-from reslice._progress import Progress
+from reslice._control import events
+from reslice._control.progress import Progress
 from reslice.protocol import DRAIN_SECONDS, FINISHED_NOTE, Fault, Report, Resumed
 from reslice_operator.api.status import Status
 from reslice_operator.plan.actions import Delete

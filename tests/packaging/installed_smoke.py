@@ -8,7 +8,12 @@ import jax.numpy as jnp
 
 import reslice
 
-for module in ("gcsfs", "reslice.pathways.runtime", "reslice.multicontroller.trainer", *sys.argv[1:]):
+for module in (
+    "gcsfs",
+    "reslice._runtimes.pathways.runtime",
+    "reslice._runtimes.multicontroller.trainer",
+    *sys.argv[1:],
+):
     importlib.import_module(module)
 
 

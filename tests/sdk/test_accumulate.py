@@ -8,7 +8,7 @@ import pytest
 
 import reslice
 from reslice._mesh import build_mesh
-from reslice.pathways.snapshots import PinnedSnapshots
+from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from tests.support.worlds import Epoch
 
 RANDOM = np.random.default_rng(0)

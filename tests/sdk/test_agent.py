@@ -73,7 +73,7 @@ def test_workers_end_with_a_trainer_that_died_and_orphans_are_reaped(start, wrap
 
 BUSY_DEVICE = """
 import os, pathlib, sys, time
-from reslice.multicontroller import child, starting
+from reslice._runtimes.multicontroller import child, starting
 from tests.support.hosts import start
 
 starting.BACKOFF_SECONDS = (0.1,)
@@ -122,7 +122,7 @@ def test_a_backend_that_fails_to_start_is_tried_again_in_the_same_epoch_and_then
 
 LOGGING = """
 import atexit, os, pathlib, sys, time
-from reslice.multicontroller import agent
+from reslice._runtimes.multicontroller import agent
 from tests.support.hosts import start
 
 directory, host = pathlib.Path(sys.argv[1]), os.environ["HOST"]
@@ -194,7 +194,7 @@ def test_a_planned_resize_unwinds_main_within_a_deadline_and_a_crash_does_not_wa
 
 LEAVING = """
 import os, sys, time
-from reslice.multicontroller import leaving
+from reslice._runtimes.multicontroller import leaving
 from tests.support.hosts import start
 
 leaving._WATCH_AFTER_SECONDS = leaving._CALL_PATIENCE = leaving._SLOW_STEP_FACTOR = 0

@@ -20,9 +20,9 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import reslice
-from reslice._checkpoints import arrays
-from reslice._checkpoints.store import Store, Term
-from reslice.pathways.snapshots import PinnedSnapshots
+from reslice._recovery.checkpoints import arrays
+from reslice._recovery.checkpoints.store import Store, Term
+from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from tests.support.counting import NOISE, init, train
 from tests.support.worlds import Epoch, saved
 
@@ -195,7 +195,7 @@ def test_a_state_that_may_have_caused_a_non_finite_loss_is_never_committed(direc
 def test_a_process_that_is_killed_in_the_middle_of_a_save_leaves_the_checkpoint_before(directory):
     script = f"""
 import os
-from reslice._checkpoints import arrays
+from reslice._recovery.checkpoints import arrays
 from tests.support.counting import train
 finish = arrays.finish_writing
 arrays.finish_writing = lambda path, layout: os.kill(os.getpid(), 9) if path.name == "20" else finish(path, layout)

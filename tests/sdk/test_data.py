@@ -13,9 +13,9 @@ from reslice._data.batches import BatchShape, Rows, stream
 from reslice._errors import IndivisibleBatch
 from reslice._mesh import build_mesh
 from reslice._run import enter
+from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._script import Script
 from reslice._settings import Settings
-from reslice.pathways.snapshots import PinnedSnapshots
 from reslice_sandbox.sandbox import wait_for
 from tests.support.worlds import Epoch, Paused
 

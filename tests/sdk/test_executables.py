@@ -12,11 +12,11 @@ from jax.experimental import serialize_executable
 from jax.experimental.layout import Format, Layout
 
 from reslice._mesh import build_mesh, place
-from reslice._world import Hooks
-from reslice.multicontroller import jit
-from reslice.multicontroller.board import BoardClient
-from reslice.multicontroller.child import Release
-from reslice.multicontroller.executables import Executables, key_of, topology_fingerprint
+from reslice._runtimes.base import JitContext
+from reslice._runtimes.multicontroller import jit
+from reslice._runtimes.multicontroller.board import BoardClient
+from reslice._runtimes.multicontroller.child import Release
+from reslice._runtimes.multicontroller.executables import Executables, key_of, topology_fingerprint
 from reslice.protocol import Directive
 
 
@@ -93,7 +93,7 @@ def test_an_executable_runs_on_a_mesh_that_reorders_its_devices_as_on_a_tpu(exec
 
 def elastic_jit(function, executables, background=None):
     mesh = build_mesh([jax.devices()[:2], jax.devices()[2:4]], {"data": -1})
-    hooks = Hooks(mesh, [], contextlib.nullcontext)
+    hooks = JitContext(mesh, [], contextlib.nullcontext)
     return mesh, jit.ElasticJit(function, {"donate_argnums": 0}, hooks, executables, (1, 2), background)
 
 

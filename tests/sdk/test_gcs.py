@@ -3,7 +3,7 @@
 import pytest
 
 import reslice
-from reslice._checkpoints import loading
+from reslice._recovery.checkpoints import loading
 from tests.support.counting import train
 from tests.support.worlds import Epoch, saved
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import reslice
-from reslice._checkpoints import arrays, loading, saving
 from reslice._errors import NonFiniteLoss
+from reslice._recovery.checkpoints import arrays, loading, saving
+from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._state.flat import PROBATION_STEPS
-from reslice.pathways.snapshots import PinnedSnapshots
 from tests.support import counting
 from tests.support.worlds import Epoch, Paused, saved
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
-from reslice.multicontroller.board import BoardClient
-from reslice.multicontroller.child import Release
-from reslice.multicontroller.server import PeerServer
-from reslice.multicontroller.slots import Slot
-from reslice.multicontroller.snapshots import SlotSnapshots
-from reslice.pathways.snapshots import PinnedSnapshots
+from reslice._runtimes.multicontroller.board import BoardClient
+from reslice._runtimes.multicontroller.child import Release
+from reslice._runtimes.multicontroller.server import PeerServer
+from reslice._runtimes.multicontroller.slots import Slot
+from reslice._runtimes.multicontroller.snapshots import SlotSnapshots
+from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice.protocol import Directive
 from reslice_sandbox.sandbox import wait_for
 from tests.support.worlds import Epoch

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import reslice
-from reslice import _events as events
-from reslice.multicontroller import leaving
-from reslice.multicontroller.board import BoardClient
+from reslice._control import events
+from reslice._runtimes.multicontroller import leaving
+from reslice._runtimes.multicontroller.board import BoardClient
 from reslice.protocol import Directive
 
 

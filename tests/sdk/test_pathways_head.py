@@ -6,12 +6,13 @@ import sys
 
 import pytest
 
-from reslice._channel import TERMINATED
+from reslice._control.channel import TERMINATED
 from reslice.protocol import FINISHED_NOTE
 
 NO_OPERATOR = """
 import atexit, os, signal, sys, threading, time
-from reslice import _channel, _events
+from reslice._control import channel as _channel
+from reslice._control import events as _events
 from reslice.protocol import Directive
 
 channels = []
@@ -25,7 +26,7 @@ def order(epoch, size, **more):
 RESIZES = """
 import jax, numpy, reslice
 from absl import app
-from reslice.pathways import unwinding
+from reslice._runtimes.pathways import unwinding
 
 jax.Device.slice_index = property(lambda device: device.id // 4)
 unwinding.AFTER_PAUSE = unwinding.AFTER_LOSS = 0.5
@@ -60,7 +61,7 @@ app.run(lambda _: main())
 
 RETURNED = """
 from reslice._settings import Settings
-from reslice.pathways.ending import Ending
+from reslice._runtimes.pathways.ending import Ending
 
 channel = _channel.Channel(Settings(), lambda: None)
 Ending(channel)
@@ -69,7 +70,7 @@ channel.progress.apply(_events.Entered(phase="returned"))
 
 TERMINATED_AFTER_MAIN = """
 from reslice._settings import Settings
-from reslice.pathways import head
+from reslice._runtimes.pathways import head
 
 head.OPERATOR_PATIENCE = 0
 atexit.register(print, "atexit")
@@ -81,7 +82,7 @@ time.sleep(600)
 LONG_STEPS = """
 from pathwaysutils.elastic import elastic
 from reslice._settings import Settings
-from reslice.pathways.head import Head
+from reslice._runtimes.pathways.head import Head
 from reslice.protocol import Deadlines
 
 queued_seconds = 0

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 from reslice._mesh import build_mesh
+from reslice._runtimes.base import Wanted
+from reslice._runtimes.multicontroller import transfer
+from reslice._runtimes.multicontroller.board import BoardClient
+from reslice._runtimes.multicontroller.child import Release
+from reslice._runtimes.multicontroller.slots import Header, Slot
+from reslice._runtimes.multicontroller.snapshots import SlotSnapshots, newest_complete
+from reslice._runtimes.multicontroller.wire import PeerError, Wire
 from reslice._state.flat import Health, StateMetadata
 from reslice._state.layout import Layout
-from reslice._world import Wanted
-from reslice.multicontroller import transfer
-from reslice.multicontroller.board import BoardClient
-from reslice.multicontroller.child import Release
-from reslice.multicontroller.slots import Header, Slot
-from reslice.multicontroller.snapshots import SlotSnapshots, newest_complete
-from reslice.multicontroller.wire import PeerError, Wire
 from reslice.protocol import Address, Directive
 from tests.support.worlds import Epoch
 

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reslice.multicontroller.board import DRAIN, BoardClient
-from reslice.multicontroller.joining import megascale_environment
-from reslice.multicontroller.stopping import StopAgreement
-from reslice.multicontroller.wire import ConnectionLost, PeerError, Wire
+from reslice._runtimes.multicontroller.board import DRAIN, BoardClient
+from reslice._runtimes.multicontroller.joining import megascale_environment
+from reslice._runtimes.multicontroller.stopping import StopAgreement
+from reslice._runtimes.multicontroller.wire import ConnectionLost, PeerError, Wire
 from reslice.protocol import Address, Directive
 from reslice_sandbox.sandbox import wait_for
 

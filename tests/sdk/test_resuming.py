@@ -12,9 +12,9 @@ import pytest
 
 import reslice
 from reslice._run import enter
+from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._script import Script
 from reslice._settings import Settings
-from reslice.pathways.snapshots import PinnedSnapshots
 from tests.support.worlds import Epoch, saved
 
 ROWS = np.arange(100)

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import reslice
-from reslice._checkpoints import arrays
 from reslice._mesh import build_mesh
+from reslice._recovery.checkpoints import arrays
+from reslice._runtimes.multicontroller.shards import Shards
+from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._state import inspection
 from reslice._state.layout import Layout
-from reslice.multicontroller.shards import Shards
-from reslice.pathways.snapshots import PinnedSnapshots
 from tests.support.worlds import Epoch
 
 DTYPES = "bool int2 int4 int8 uint16 int32 uint32 float4_e2m1fn float8_e4m3fn float8_e5m2 bfloat16 float16"

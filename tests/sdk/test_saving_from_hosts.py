@@ -11,14 +11,14 @@ from tests.support.worlds import saved
 
 SCRIPT = """
 import json, os, pathlib, sys, time
-from reslice.multicontroller.child import is_child
+from reslice._runtimes.multicontroller.child import is_child
 from tests.support.hosts import start
 
 if not is_child():
     start(print)
 
 import jax, jax.numpy as jnp, numpy as np
-from reslice._checkpoints import arrays, loading
+from reslice._recovery.checkpoints import arrays, loading
 
 loading._PAUSES = (0, 0.1)
 finish_writing = arrays.finish_writing

@@ -14,13 +14,13 @@ from jax.sharding import PartitionSpec as P
 
 import reslice
 from reslice._mesh import build_mesh
+from reslice._runtimes.multicontroller import transfer
+from reslice._runtimes.multicontroller.server import PeerServer
+from reslice._runtimes.multicontroller.shards import Shards
+from reslice._runtimes.multicontroller.slots import Header, Slot
+from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.layout import Layout
-from reslice.multicontroller import transfer
-from reslice.multicontroller.server import PeerServer
-from reslice.multicontroller.shards import Shards
-from reslice.multicontroller.slots import Header, Slot
-from reslice.pathways.snapshots import PinnedSnapshots
 from tests.support.worlds import Epoch, Paused
 
 Pair = collections.namedtuple("Pair", "left right")

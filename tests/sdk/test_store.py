@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from reslice._checkpoints.manifest import Manifest
-from reslice._checkpoints.store import Store, Superseded, TakenOver, Term
+from reslice._recovery.checkpoints.manifest import Manifest
+from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver, Term
 from reslice._state.flat import StateMetadata
 from tests.support.counting import train
 from tests.support.worlds import Epoch, saved

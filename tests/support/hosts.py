@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 
 import reslice
-from reslice._progress import Progress
-from reslice.multicontroller import agent
+from reslice._control.progress import Progress
+from reslice._runtimes.multicontroller import agent
 from reslice.protocol import Directive, Report
 
 

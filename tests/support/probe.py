@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import reslice
-from reslice.multicontroller.child import is_child
+from reslice._runtimes.multicontroller.child import is_child
 
 if os.environ.get("RESLICE_RUNTIME") == "MultiController" and not is_child():
     reslice.elastic(lambda run: None)()  # An agent needs nothing below, and imports are most of the tests' time.
@@ -85,8 +85,8 @@ def add_holds_inside_copies(directory):
     """With the old snapshot freed and the new one not yet whole; with a checkpoint written but not committed."""
     from orbax.checkpoint.experimental.v1.training.pathways import Snapshotter
 
-    from reslice._checkpoints import arrays
-    from reslice.multicontroller.shards import Shards
+    from reslice._recovery.checkpoints import arrays
+    from reslice._runtimes.multicontroller.shards import Shards
 
     def held(function, point):
         def call(*arguments):

@@ -2,9 +2,9 @@
 
 import jax
 
-from reslice._checkpoints.store import Store, Term
-from reslice._local import LocalWorld
+from reslice._recovery.checkpoints.store import Store, Term
 from reslice._run import enter
+from reslice._runtimes.local import LocalWorld
 from reslice._script import Script
 from reslice._settings import Settings
 from reslice.protocol import Directive

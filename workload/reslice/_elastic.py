@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from reslice._errors import ResliceError
 from reslice._log import ensure_visible
+from reslice._runtimes.multicontroller import child
 from reslice._script import Script
 from reslice._settings import read_settings
-from reslice.multicontroller import child
 
 if TYPE_CHECKING:
     from reslice._run import Run
@@ -45,13 +45,13 @@ def elastic(main: Any = None, /, *, mesh: Mapping[str, int] | None = None, seed:
         ensure_visible(script.settings.log_level)
         # Each runtime is imported only where it runs: they are slow to import, and an agent needs no JAX.
         if script.settings.runtime == "Pathways":
-            from reslice.pathways.runtime import train
+            from reslice._runtimes.pathways.runtime import train
         elif script.settings.runtime is None:
-            from reslice._local import train
+            from reslice._runtimes.local import train
         elif child.is_child():
-            from reslice.multicontroller.trainer import train
+            from reslice._runtimes.multicontroller.trainer import train
         else:
-            from reslice.multicontroller.agent import serve
+            from reslice._runtimes.multicontroller.agent import serve
 
             serve(script.settings)
         return train(script)

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reslice import _events as events
+from reslice._control import events
 from reslice._data.batches import BatchShape, Rows, stream
 from reslice._data.shapes import TrainingShapes
 from reslice._errors import ResliceError
 from reslice._mesh import build_mesh, place
+from reslice._runtimes.base import JitContext, World
 from reslice._script import Script
 from reslice._session import Session
-from reslice._world import Hooks, World
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Run:
 
     def jit(self, function: Callable[..., T], **options: Any) -> Callable[..., T]:
         """`jax.jit`. On MultiController it also keeps executables across resizes, and compiles ahead for one."""
-        return self._world.jit(function, options, Hooks(self._mesh, self._shapes.known, self._session.compiling))
+        return self._world.jit(function, options, JitContext(self._mesh, self._shapes.known, self._session.compiling))
 
     def batches(
         self,

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from reslice import _events as events
+from reslice._control import events
 from reslice._data.experiment import ExperimentWatch
 from reslice._data.loops import LoopEnd
 from reslice._data.tracking import Tracker
 from reslice._errors import NonFiniteLoss, ResliceError
-from reslice._keeper import Captured, Keeper
-from reslice._losses import Losses
+from reslice._recovery.losses import Losses
+from reslice._recovery.state_manager import Captured, StateManager
+from reslice._runtimes.base import World
 from reslice._script import Script
 from reslice._state.layout import Layout
 from reslice._state.monitor import listed
-from reslice._world import World
 
 _STEPPING = events.Entered(phase="step")
 _SAVING = events.Entered(phase="save")
@@ -36,7 +36,7 @@ class Session:
         self._loop_end: LoopEnd | None = None
         """Stands in for `_state` from the end of a `run.batches` loop until the next commit."""
         self._loops = 0
-        self._keeper: Keeper | None = None
+        self._state_manager: StateManager | None = None
         self._losses = Losses()
         self._phases = [events.Entered(phase="start")]
 
@@ -58,21 +58,21 @@ class Session:
     def compiling(self) -> Iterator[None]:
         with self.in_phase(_COMPILING):
             yield
-            if self._keeper:
+            if self._state_manager:
                 self._phases[0] = _STEPPING
 
-    def restored(self, caller: str = "run.commit") -> Keeper:
-        if self._keeper is None:
+    def restored(self, caller: str = "run.commit") -> StateManager:
+        if self._state_manager is None:
             raise ResliceError(f"call run.restore before {caller}: it is what finds the step to go on from")
-        return self._keeper
+        return self._state_manager
 
     def restore(self, init: Callable[[], Any], specs: Any) -> Any:
-        if self._keeper:
+        if self._state_manager:
             raise ResliceError("run.restore was called twice; put all of the state in one pytree")
         world = self._world
         with self.in_phase(events.Entered(phase="restore")):
             layout = Layout(init, specs, self._mesh)
-            keeper = self._keeper = Keeper(world, self._script.settings, layout)
+            keeper = self._state_manager = StateManager(world, self._script.settings, layout)
             orders = world.directive.reached, world.directive.checkpoint_step, world.directive.save
             self.reached, saved, save_only = world.agree("orders", orders, _highest_of_each)
             flat, source = keeper.recover(self.reached, saved) or (None, None)
@@ -186,7 +186,7 @@ class Session:
             self._pause()
         self._finishing = True
         self._losses.check()
-        if (keeper := self._keeper) and keeper.checkpoints and self._has_unsaved_loop:
+        if (keeper := self._state_manager) and keeper.checkpoints and self._has_unsaved_loop:
             keeper.checkpoints.saver.announce_end()  # To a rank that has failed, and will join in the save.
         self._world.finish(self.step)
         self._world.tell(_SAVING)
@@ -218,14 +218,14 @@ class Session:
 
     def abandon(self, error: BaseException) -> None:
         """Decides the fate of the checkpoint in flight. After the loss of a member, waiting for it could hang."""
-        if self._keeper is None or self._keeper.checkpoints is None:
+        if self._state_manager is None or self._state_manager.checkpoints is None:
             return
-        saver = self._keeper.checkpoints.saver
+        saver = self._state_manager.checkpoints.saver
         if isinstance(error, NonFiniteLoss):
             saver.abandon()
             saver.wait()  # If it was vouched for, the rollback may need it.
             return
-        if isinstance(error, Exception) and not self.paused and not self._world.may_be_echo(error):
+        if isinstance(error, Exception) and not self.paused and not self._world.is_peer_failure(error):
             if self._has_unsaved_loop and not self._finishing:
                 with suppress(Exception):  # The script's own error is the one to report.
                     saver.announce_end().result(saver.SALVAGE_SECONDS)

@@ -1,6 +1,6 @@
 """The Pathways head of an older SDK. It sees which slices answer, and takes their numbers for those of the Jobs."""
 
-from reslice._channel import OPERATOR_PATIENCE
+from reslice._control.channel import OPERATOR_PATIENCE
 from reslice.protocol import Resumed
 from reslice_operator.plan.observed import Exit
 from tests.support.chaos.training import SNAPSHOT_EVERY

@@ -1,7 +1,7 @@
 """Today's Pathways head, which numbers slices in its own way and pauses for a drain. It uses the SDK's selection."""
 
-from reslice._channel import OPERATOR_PATIENCE
-from reslice.pathways.selection import rank, select, select_for_copy
+from reslice._control.channel import OPERATOR_PATIENCE
+from reslice._runtimes.pathways.selection import rank, select, select_for_copy
 from tests.support.chaos.pathways import Pathways
 
 

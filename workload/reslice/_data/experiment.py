@@ -3,8 +3,8 @@
 from typing import Any
 
 from reslice._data.batches import Rows
+from reslice._runtimes.base import World
 from reslice._state.flat import Experiment
-from reslice._world import World
 
 
 class ExperimentWatch:

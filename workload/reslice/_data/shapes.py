@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reslice import _events as events
+from reslice._control import events
 from reslice._data import fields
 from reslice._data.batches import BatchShape
 from reslice._errors import IndivisibleBatch
 from reslice._mesh import place
-from reslice._world import World
+from reslice._runtimes.base import World
 
 _FOR_SHARD = "run.shard takes its first batch for the training batch, so shard one for an evaluation in run.phase"
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from reslice._errors import ResliceError
+from reslice._runtimes.base import World
 from reslice._state.encoding import decode, digest, digest_of_json, encode
-from reslice._world import World
 
 _TRIAL_ITEMS = 12
 """How far a new iterator is read to see whether it resumes. A prefetch queue up to about as deep is noticed too."""

@@ -1,0 +1,1 @@
+"""The link to the operator: the channel, the events of a training loop, and the report made of them."""

@@ -1,0 +1,1 @@
+"""Saves the state, and restores it from a snapshot, a peer or a checkpoint."""

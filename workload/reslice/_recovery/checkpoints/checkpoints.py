@@ -1,0 +1,141 @@
+"""One epoch's hold on the checkpoint directory: it claims it, resumes from it and saves to it."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import jax
+from etils import epath
+
+from reslice._errors import ResliceError
+from reslice._recovery.checkpoints import arrays
+from reslice._recovery.checkpoints.loading import Loader
+from reslice._recovery.checkpoints.problems import first, in_background, problem_of
+from reslice._recovery.checkpoints.read_back import read_back
+from reslice._recovery.checkpoints.saving import Saver
+from reslice._recovery.checkpoints.store import Store, TakenOver, Term
+from reslice._runtimes.base import Wanted, World
+from reslice._settings import Settings
+from reslice._state import inspection
+from reslice._state.flat import FlatState
+from reslice._state.layout import Layout
+
+
+def _term(settings: Settings, epoch: int) -> Term:
+    if settings.job_created is not None:
+        return Term(settings.job_created, settings.job_uid, epoch)
+    now = time.time_ns()  # With no operator, each run is a job of its own.
+    return Term(now // 10**9, f"local-{now}-{os.getpid()}", epoch)
+
+
+class Checkpoints:
+    def __init__(self, world: World, settings: Settings, layout: Layout) -> None:
+        self._world, self._layout = world, layout
+        self._store = Store(settings.checkpoint_directory or "", _term(settings, world.directive.epoch))
+        self._claimed = False
+        self._first_claim = in_background(lambda: problem_of(self._take_over) if world.is_leader else None)
+        self._loader = Loader(world, self._store, layout)
+        self.saver = Saver(world, self._store, layout, settings.checkpoint_keep, self._claim)
+        self.lineage = [self._store.term.job]
+
+    @property
+    def root(self) -> Any:
+        return self._store.root
+
+    def _take_over(self) -> None:
+        """A job that will be refused must not shut out the one whose directory this is."""
+        for entry in [entry for entry in self._store.entries() if entry.is_committed][:1]:
+            if manifest := self._store.whole_manifest(entry):
+                manifest.require_model(self._store.path(entry.step), self._layout)
+        self._store.claim()
+        self._claimed = True
+
+    def _claim(self) -> None:
+        """Makes sure of the term. The store may have been away when the epoch began, or have been emptied since."""
+        self._first_claim.result()
+        if not self._store.holds_term() or not self._claimed:
+            if self._claimed:
+                self._world.warn("CheckpointUnavailable", f"{self.root} has been emptied; saving begins anew")
+            self._take_over()
+
+    def _require_ownership(self) -> None:
+        """For the leader. Other trouble with the store is left to whatever uses it next."""
+        self._first_claim.result()
+        try:
+            self._store.holds_term()
+        except TakenOver:
+            raise
+        except Exception:
+            return
+
+    def load(self, wanted: Wanted, *, newer_than: int | None, has_trained: bool) -> FlatState | None:
+        if self._world.is_leader:
+            self._require_ownership()  # After the claim, no older epoch changes the directory.
+        flat = self._loader.load(wanted, newer_than=newer_than, own_only=has_trained)
+        if flat and flat.metadata.lineage[-1:] != self.lineage[-1:] and not has_trained:
+            self._loader.on_leader(f"adopt {self._store.path(flat.step)}", lambda: self._adopt(flat))
+        return flat
+
+    def _adopt(self, flat: FlatState) -> None:
+        """A new job makes the history that it resumes its own, and may replace what it has found damaged."""
+        self._claim()
+        for entry in self._store.entries():
+            writer = manifest.extras.lineage[-1:] if (manifest := self._store.whole_manifest(entry)) else []
+            if writer and (writer[0] in flat.metadata.lineage or entry.step in self._loader.damaged):
+                self._store.adopt(entry.step)
+
+    def resume_from(self, flat: FlatState) -> None:
+        job = self._store.term.job
+        self.lineage = [other for other in flat.metadata.lineage if other != job] + [job]
+        self.saver.whole_step = None if flat.step in self._loader.damaged else flat.step
+        self.saver.known_to_differ.update(self._loader.differing)
+        if self._world.directive.ceiling is not None:
+            what = f"set aside the checkpoints after step {flat.step} in {self.root}"
+            self._loader.on_leader(what, lambda: self._abandon_after(flat.step))
+
+    def _abandon_after(self, step: int) -> None:
+        self._claim()
+        for entry in self._store.entries():
+            manifest = self._store.whole_manifest(entry) if entry.step > step else None
+            if manifest and self._store.is_own(entry, manifest):
+                self._store.abandon(entry.step)
+
+    def require_writable(self) -> None:
+        """On a first start, a store that cannot be written is an error now rather than at the end."""
+        if problem := self._world.agree("claim", None, lambda _: problem_of(self._claim)):
+            raise ResliceError(f"cannot write checkpoints to {self.root}: {problem}")
+
+    def round_trip(self, layout: Layout, sample: Sequence[jax.Array]) -> Sequence[jax.Array] | str:
+        """For all ranks to call together. Writes the arrays as a save would, and returns them, or the problem."""
+        agree, paths, loaded = self._world.agree, list[str](), list[jax.Array]()
+
+        def stage(_: object) -> list[Any]:
+            return [problem_of(lambda: paths.append(str(self._store.scratch()))), *paths]
+
+        def write() -> str | None:
+            flat, writes = FlatState(0, sample, layout.initial_metadata), list[Any]()
+            started = problem_of(lambda: writes.extend(arrays.start_writing(path, layout, flat)))
+            return first([started, *(problem_of(write.result) for write in writes)])
+
+        def finish(problems: list[str | None]) -> str | None:
+            return first(problems) or problem_of(lambda: arrays.finish_writing(path, layout))
+
+        def read() -> None:
+            self._store.refresh()
+            loaded.extend(arrays.read(path, layout, layout.initial_metadata))
+
+        problem: str | None
+        problem, *staged = agree("scratch", None, stage)
+        if staged:
+            path, checksums = epath.Path(staged[0]), inspection.unify(layout.arrays, sample).checksums
+            problem = agree("scratch written", write(), finish)
+            problem = problem or agree("scratch read", problem_of(read), first)
+            problem = problem or read_back(self._world, path, layout, checksums)
+            if self._world.is_leader:
+                with suppress(Exception):  # The next epoch's claim deletes it too.
+                    self._store.delete(path)
+        if problem and self._world.is_leader:
+            self._require_ownership()
+        return problem or loaded

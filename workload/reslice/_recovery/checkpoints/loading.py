@@ -1,0 +1,153 @@
+"""Finds the checkpoint to go on from, so that every rank reaches the same verdict on each.
+
+Only proven damage makes a run rewind. A store that is away, or that denies a read, may hold a whole checkpoint.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+
+from reslice._errors import ResliceError
+from reslice._recovery.checkpoints import arrays
+from reslice._recovery.checkpoints.manifest import Manifest
+from reslice._recovery.checkpoints.problems import describe, first, problem_of, shows_damage
+from reslice._recovery.checkpoints.store import MANIFEST, Entry, Store
+from reslice._runtimes.base import Wanted, World
+from reslice._state import inspection
+from reslice._state.flat import FlatState, is_suspect
+from reslice._state.layout import Layout
+
+T = TypeVar("T")
+_PAUSES = (0, 1, 4, 15, 40, 60)
+_GARBLED = f"its {MANIFEST} is garbled"
+_NONE_READABLE = (
+    "No checkpoint can be read. Move them away to start afresh. If Reslice did not write them, give the job a new"
+    " directory, and load their weights after run.restore, if run.step == 0."
+)
+
+
+class _Unavailable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Damaged:
+    why: str
+
+
+class Loader:
+    def __init__(self, world: World, store: Store, layout: Layout) -> None:
+        self._world, self._store, self._layout = world, store, layout
+        self.damaged: set[int] = set()
+        self.differing: list[str] = []
+        """The leaves whose replicas differed when the loaded checkpoint was written."""
+
+    def load(self, wanted: Wanted, *, newer_than: int | None, own_only: bool) -> FlatState | None:
+        """Raises if there is nothing else to go on from, and the checkpoints that there are cannot be used."""
+        candidates = self.on_leader(f"list the checkpoints in {self._store.root}", self._list)
+        problems = []
+        for entry in (Entry(step, frozenset(files)) for step, files in candidates):
+            step, path = entry.step, self._store.path(entry.step)
+            if (newer_than is not None and step <= newer_than) or not wanted.admits(step, suspect=False):
+                continue
+            if entry.is_abandoned:
+                problems.append(f"checkpoint {path} is of a history that a rollback abandoned")
+                continue
+            found: Manifest | FlatState | _Damaged = self._confirmed(path, self._read_manifest, entry)
+            if isinstance(found, Manifest):
+                if own_only and not self._store.is_own(entry, found):
+                    problems.append(f"checkpoint {path} is another job's ({found.extras.lineage[-1]})")
+                    self._world.warn("CheckpointForeign", f"{problems[-1]}, so this job does not resume from it")
+                    continue
+                found.require_model(path, self._layout)
+                if not wanted.admits(step, is_suspect(step, found.extras)):
+                    continue
+                self.differing = found.differing
+                found = self._confirmed(path, self._read_arrays, step, found)
+            if isinstance(found, FlatState):
+                return found
+            self.damaged.add(step)
+            problems.append(f"checkpoint {path} is damaged: {found.why}")
+            self._world.warn("CheckpointDamaged", f"{problems[-1]}; falling back to the one before")
+        if problems and newer_than is None and not wanted.clean:
+            raise ResliceError("\n".join([*problems, _NONE_READABLE]))
+        return None
+
+    def _list(self) -> list[Any]:
+        return [[entry.step, sorted(entry.files)] for entry in self._store.entries() if not entry.is_half_written]
+
+    def on_leader(self, what: str, work: Callable[[], T]) -> T:
+        """For all ranks to call together. The leader does the work, with retries, and its result must be JSON."""
+
+        def attempt() -> T:
+            try:
+                return work()
+            except ResliceError:
+                raise
+            except Exception as error:
+                raise _Unavailable(describe(error)) from None
+
+        return self._world.agree("checkpoints", None, lambda _: self._patiently(what, attempt))
+
+    def _patiently(self, what: str, attempt: Callable[[], T]) -> T:
+        problem = ""
+        for pause in _PAUSES:
+            time.sleep(pause)
+            try:
+                return attempt()
+            except _Unavailable as error:
+                problem = str(error)
+                self._world.warn("CheckpointUnavailable", f"cannot {what} just now: {problem}")
+        raise ResliceError(f"cannot {what}, and nothing shows it to be damaged, so the job does not rewind: {problem}")
+
+    def _confirmed(self, path: Any, read: Callable[..., T | _Damaged], *arguments: Any) -> T | _Damaged:
+        """Damage that a second reading does not find was done on the way here."""
+        result = self._patiently(f"read {path}", lambda: read(*arguments))
+        return self._patiently(f"read {path}", lambda: read(*arguments)) if isinstance(result, _Damaged) else result
+
+    def _read_manifest(self, entry: Entry) -> Manifest | _Damaged:
+        if not entry.is_committed:
+            return _Damaged(f"it has no {MANIFEST}")
+        self._store.refresh()
+        manifest = None
+        try:
+            manifest = self._store.whole_manifest(entry)
+            own = None if manifest else _GARBLED
+        except ResliceError:
+            raise
+        except Exception as error:
+            own = describe(error)
+        problem = self._world.agree("manifest", own, first)
+        if problem and problem != _GARBLED:
+            raise _Unavailable(problem)
+        return manifest if manifest and not problem else _Damaged(_GARBLED)
+
+    def _read_arrays(self, step: int, manifest: Manifest) -> FlatState | _Damaged:
+        layout, path, loaded = self._layout, self._store.path(step), list[jax.Array]()
+        self._store.refresh()
+        own = problem_of(lambda: loaded.extend(arrays.read(path, layout, manifest.extras)))
+        problem, proven = self._world.agree("read", own, lambda problems: self._judge(path, first(problems)))
+        if problem and proven:
+            return _Damaged(problem)
+        if problem:
+            raise _Unavailable(problem)
+        # The manifest lists arrays in the order that they had, and the script's classes may have been edited since.
+        ours = {leaf.path: index for index, leaf in enumerate(layout.arrays)}
+        indexes = [ours[name] for name in manifest.leaves if name in ours]
+        unified = inspection.unify(layout.arrays, loaded)
+        for index, expected in zip(indexes, manifest.checksums, strict=False):
+            if unified.checksums[index] != expected:
+                return _Damaged(f"the checksum of {layout.arrays[index].path} is wrong")
+        weak = [indexes[stored] for stored in manifest.extras.weak]
+        return FlatState(step, unified.arrays, manifest.extras.model_copy(update={"weak": weak}))
+
+    def _judge(self, path: Any, problem: str | None) -> tuple[str | None, bool]:
+        """Orbax says that a file is missing when it may not look, so only a listing proves that."""
+        if problem is None or shows_damage(problem):
+            return problem, True
+        names: set[str] = set()
+        listed = problem_of(lambda: names.update(self._store.names(path / "state"))) is None
+        return problem, listed and arrays.METADATA not in names

@@ -1,0 +1,38 @@
+"""With no operator, the script just trains, on whatever devices JAX finds."""
+
+from typing import Any, NoReturn
+
+import jax
+
+from reslice._control.events import Event
+from reslice._errors import ResliceError
+from reslice._mesh import group_by_slice
+from reslice._run import enter
+from reslice._runtimes.base import World
+from reslice._script import Script
+from reslice.protocol import Directive
+
+
+class LocalWorld(World):
+    def __init__(self) -> None:
+        self.slices = group_by_slice(jax.devices())
+        self.directive = Directive(epoch=0)
+        self.is_leader = jax.process_index() == 0
+
+    def tell(self, event: Event) -> None:
+        """Nobody is watching."""
+
+    def should_stop(self, step: int) -> bool:
+        return False
+
+    def should_save(self) -> bool:
+        return False
+
+    def pause(self) -> NoReturn:
+        raise AssertionError("a local run is never asked to stop")
+
+
+def train(script: Script) -> Any:
+    if script.settings.checkpoint_directory and jax.process_count() > 1:
+        raise ResliceError("checkpoints from several processes need the operator; unset RESLICE_CHECKPOINT_DIRECTORY")
+    return enter(script, LocalWorld())

@@ -1,0 +1,121 @@
+"""A child of the agent: the user's own command line again, first as a standby and then as the trainer."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from reslice._control.events import Event
+from reslice._runtimes.multicontroller.processes import MARKER, ProcessTree
+from reslice.protocol import Address, Directive, Message
+
+DESCRIPTORS = "RESLICE_AGENT_DESCRIPTORS"
+"""Set in a child: its socket to the agent, then the snapshot slots."""
+READY = b"ready\n"
+
+_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+_LONGEST_DEATH = 60.0
+_FIRST_DIRECTORY = Path.cwd()
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",  # A resize ends a trainer with SIGKILL.
+    "PYTHONHASHSEED": "0",  # Or sets would be in another order on each host, and in each epoch.
+}
+# The kernel kills the child when the agent dies, however it dies. preexec_fn is unsafe beside threads.
+_DIE_WITH_PARENT = (
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); "
+    "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
+)
+
+
+class Release(Message):
+    """What turns a standby into a trainer."""
+
+    directive: Directive
+    agent: Address
+    attempt: int = 0
+    """How many times the trainers of this epoch have failed to start JAX."""
+
+
+def is_child() -> bool:
+    return DESCRIPTORS in os.environ
+
+
+def own_command() -> tuple[list[str], Path]:
+    """With the directory that it was started in, which `__file__` remembers even after a chdir."""
+    script, path = sys.argv[0], str(getattr(sys.modules["__main__"], "__file__", ""))
+    directory = Path(path.removesuffix(script)) if path.endswith(f"/{script}") else _FIRST_DIRECTORY
+    return [sys.executable, *sys.orig_argv[1:]], directory
+
+
+class Child:
+    """Start it from the main thread: it is tied to the life of the thread that starts it."""
+
+    def __init__(self, slots: Sequence[int], heard: Callable[[Event], None], changed: Callable[[], None]) -> None:
+        self.ready = False
+        self.exit_code: int | None = None
+        """Negative for a signal. Set once everything that the child said has been heard."""
+        self._socket, theirs = socket.socketpair()
+        descriptors = [theirs.fileno(), *slots]
+        command, directory = own_command()
+        marker = secrets.token_hex(8)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command],
+                cwd=directory,
+                env={**_DEFAULTS, **os.environ, DESCRIPTORS: ",".join(map(str, descriptors)), MARKER: marker},
+                pass_fds=descriptors,
+                process_group=0,
+            )
+        self.pid = self._process.pid
+        self._tree = ProcessTree(self.pid, marker)
+        self._listener = threading.Thread(target=self._listen, args=(heard, changed), daemon=True)
+        self._reaper = threading.Thread(target=self._reap, args=(changed,), daemon=True)
+        self._listener.start()
+        self._reaper.start()
+
+    def _listen(self, heard: Callable[[Event], None], changed: Callable[[], None]) -> None:
+        with suppress(OSError), self._socket.makefile("rb") as lines:
+            for line in lines:
+                if line == READY:
+                    self.ready = True
+                    changed()
+                elif line.endswith(b"\n"):
+                    heard(_EVENT.validate_json(line))
+
+    def _reap(self, changed: Callable[[], None]) -> None:
+        code = self._process.wait()
+        with suppress(OSError):  # A forked data loader may still hold the other end.
+            self._socket.shutdown(socket.SHUT_RD)
+        self._listener.join()
+        self._socket.close()
+        self.exit_code = code
+        changed()
+        self._tree.end()
+
+    def release(self, release: Release) -> None:
+        with suppress(OSError):  # Its death is noticed by the reaper.
+            self._socket.sendall(release.model_dump_json().encode() + b"\n")
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def end(self, grace: float = 0) -> None:
+        """Returns when it and all that it started are gone: the accelerators are free, and the slots are still."""
+        if grace:
+            self._process.terminate()
+            self._reaper.join(grace)
+        if self.exit_code is None:
+            self._tree.kill()
+            self._process.kill()
+        self._reaper.join(_LONGEST_DEATH)
+        if self._reaper.is_alive():  # A wedged driver or mount. Giving up the pod gets the slice replaced.
+            print("reslice: the trainer does not die of SIGKILL; giving up this host", file=sys.stderr, flush=True)
+            os._exit(128 + signal.SIGKILL)

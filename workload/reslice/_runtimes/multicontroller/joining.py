@@ -1,0 +1,133 @@
+"""Forms a new `jax.distributed` world, with the hosts renumbered for this epoch."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from reslice._errors import ResliceError
+from reslice._mesh import group_by_slice
+from reslice._runtimes.multicontroller import compilation_cache
+from reslice._runtimes.multicontroller.blame import StartFailure, is_missing_backend
+from reslice._runtimes.multicontroller.board import BoardClient
+from reslice._runtimes.multicontroller.child import Release
+from reslice._runtimes.multicontroller.executables import topology_fingerprint
+from reslice.protocol import Address, Directive
+
+_REMEDIES = {
+    "tpu": "Install jax[tpu] in the image",
+    "gpu": "Install jax[cuda12] in the image, and on GKE put /usr/local/nvidia/lib64 on LD_LIBRARY_PATH",
+}
+_STORES = 3
+_MOST_KNOCKS = 10_000
+"""In a second, by all ranks together, at a coordinator that is not listening yet."""
+_LONG_ENOUGH = 10**6
+"""The agent keeps the deadlines. JAX's own would end the process with less to say."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    slices: list[list[jax.Device]]
+    stores: list[Address]
+    """One agent in each of the first few slices."""
+    topology: str
+    """As the leader sees it, so that all ranks use the same keys for executables."""
+
+
+def megascale_environment(directive: Directive) -> dict[str, str]:
+    """Tells libtpu of the slices. The variables that describe the inside of a slice stay as GKE set them."""
+    assert directive.leader is not None and directive.rank is not None
+    return {
+        "MEGASCALE_NUM_SLICES": str(len(directive.slices)),
+        "MEGASCALE_SLICE_ID": str(directive.rank // directive.hosts_per_slice),
+        "MEGASCALE_COORDINATOR_ADDRESS": directive.leader.host,
+    }
+
+
+def join(release: Release, board: BoardClient, kind: str) -> Joined:
+    """Returns only when every rank has its devices, so that a failed start can be tried again by all of them."""
+    directive = release.directive
+    assert directive.leader is not None
+    host, hosts, is_leader = directive.leader.host, directive.hosts_per_slice, directive.rank == 0
+
+    def conclude(votes: list[Any]) -> tuple[str, bool]:
+        return votes[0][0], compilation_cache.is_shared([view for _, view in votes])
+
+    with compilation_cache.probe_file(write=is_leader) as own_probe:
+        port, stores, probe = board.agree(
+            f"join {release.attempt}",
+            release.agent.model_dump(),
+            lambda agents: (_free_port(host), agents[::hosts][:_STORES], own_probe),
+        )
+        devices = _start_backend(directive, host, port, kind)
+        own = topology_fingerprint(devices)
+        vote = own, compilation_cache.view(probe, own)
+        topology, cache_is_shared = board.agree(f"joined {release.attempt}", vote, conclude)
+    if not cache_is_shared:
+        compilation_cache.turn_off(explain=is_leader)
+
+    per_slice = len(devices) // len(directive.slices)
+    in_order = [devices[first : first + per_slice] for first in range(0, len(devices), per_slice)]
+    return Joined(group_by_slice(devices) if kind == "tpu" else in_order, [Address(**s) for s in stores], topology)
+
+
+def _start_backend(directive: Directive, host: str, port: int, kind: str) -> list[jax.Device]:
+    if kind == "tpu":
+        os.environ.update(megascale_environment(directive))
+    try:
+        if (ranks := len(directive.slices) * directive.hosts_per_slice) > 1:
+            _initialize(host, port, ranks, directive.rank or 0)
+        devices = jax.devices()
+    except (RuntimeError, OSError) as error:
+        raise _diagnose(error, kind) from error
+    require_accelerators(kind)
+    return sorted(devices, key=lambda device: (device.process_index, device.id))
+
+
+def require_accelerators(kind: str) -> None:
+    """JAX falls back to the CPU with only a line in the log. With JAX_PLATFORMS set, that is what was asked for."""
+    if kind != "cpu" and jax.default_backend() == "cpu" and not jax.config.values["jax_platforms"]:
+        try:
+            jax.devices("cuda" if kind == "gpu" else kind)
+        except RuntimeError as error:  # It tells why the backend did not start.
+            raise _diagnose(error, kind) from error
+        raise ResliceError(f"the job asks for {kind.upper()}s, but JAX's default platform is set to the CPU")
+
+
+def _diagnose(error: Exception, kind: str) -> Exception:
+    if not is_missing_backend(error):
+        return StartFailure(str(error))
+    remedy = _REMEDIES.get(kind, "Check JAX_PLATFORMS")
+    return ResliceError(f"the job asks for {kind.upper()}s, but JAX finds none. {remedy}. JAX says: {error}")
+
+
+def _initialize(host: str, port: int, ranks: int, rank: int) -> None:
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    while rank and not _is_listening(host, port):  # gRPC would back off for a second.
+        time.sleep(max(0.002, ranks / _MOST_KNOCKS))
+    jax.distributed.initialize(
+        address,
+        ranks,
+        rank,
+        cluster_detection_method="deactivate",  # Detection may ask a metadata server.
+        coordinator_bind_address=address,
+        initialization_timeout=_LONG_ENOUGH,
+        heartbeat_timeout_seconds=_LONG_ENOUGH,
+        shutdown_timeout_seconds=_LONG_ENOUGH,
+    )
+
+
+def _free_port(host: str) -> int:
+    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _is_listening(host: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((host, port), 1):
+        return True
+    return False

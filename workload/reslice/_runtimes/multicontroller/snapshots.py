@@ -1,0 +1,160 @@
+"""Snapshots in the agent's slots, and the agreement on which of them an epoch resumes from."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+
+from reslice._runtimes.base import Snapshots, Wanted, to_overwrite
+from reslice._runtimes.multicontroller import transfer
+from reslice._runtimes.multicontroller.board import BoardClient
+from reslice._runtimes.multicontroller.child import Release
+from reslice._runtimes.multicontroller.shards import Shards
+from reslice._runtimes.multicontroller.slots import Header, Slot
+from reslice._runtimes.multicontroller.wire import PeerError
+from reslice._state.flat import FlatState, StateMetadata
+from reslice._state.layout import Layout
+from reslice.protocol import Address, Message, Source
+
+_MOST_DONORS = 8
+
+
+class Offer(Message):
+    header: Header
+    donors: list[Address]
+
+
+def newest_complete(
+    needed: set[str], holdings: Sequence[tuple[Address, Sequence[Header]]], usable: Callable[[Header], bool]
+) -> list[Offer]:
+    """An offer for each needed layout, at the newest step at which somebody holds every one of them."""
+    steps: defaultdict[int, dict[str, Offer]] = defaultdict(dict)
+    for address, headers in holdings:
+        for header in headers:
+            if header.layout in needed and usable(header):
+                offer = steps[header.step].setdefault(header.layout, Offer(header=header, donors=[]))
+                if offer.header == header and len(offer.donors) < _MOST_DONORS:
+                    offer.donors.append(address)
+    complete = [step for step, offers in steps.items() if offers.keys() == needed]
+    return list(steps[max(complete)].values()) if complete else []
+
+
+def _is_same_snapshot(one: Header, other: Header) -> bool:
+    """Their metadata may differ from host to host, as a timestamp does."""
+    return one.model_copy(update={"metadata_size": other.metadata_size}) == other
+
+
+class SlotSnapshots(Snapshots):
+    way_to_save_memory = "shard the state over more hosts, or set spec.snapshot.copies to 1"
+
+    def __init__(self, slots: Sequence[Slot], release: Release, board: BoardClient, on_cpu: bool) -> None:
+        self._slots, self._release, self._board, self._on_cpu = slots, release, board, on_cpu
+        self._shards: Shards | None = None
+        self._offer: Offer | None = None
+        self._failed: set[int] = set()
+
+    def _shards_of(self, layout: Layout) -> Shards:
+        self._shards = self._shards or Shards(layout)
+        return self._shards
+
+    def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
+        """One more share passes through JAX's own host buffers, off an accelerator or into a checkpoint."""
+        return self._shards_of(layout).size * (len(self._slots) + (checkpoints or not self._on_cpu))
+
+    def _slot_for(self, *, suspect: bool) -> Slot:
+        return self._slots[to_overwrite([slot.header for slot in self._slots], suspect=suspect)]
+
+    def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
+        shards, slot = self._shards_of(layout), self._slot_for(suspect=flat.is_suspect)
+        metadata = flat.metadata.model_dump_json().encode()
+        header = Header(
+            step=flat.step,
+            layout=shards.digest,
+            size=shards.size,
+            metadata_size=len(metadata),
+            suspect=flat.is_suspect,
+            rollback_epoch=self._release.directive.rollback_epoch,
+        )
+        slot.clear()
+        shards.store(flat.arrays, slot.data(shards.size))
+        slot.seal(header, metadata)
+        done()
+
+    def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        shards = Shards(layout)
+        buffer = memoryview(bytearray(shards.size))
+        shards.store(arrays, buffer)
+        return shards.load(buffer)
+
+    def prepare(self) -> None:
+        """Maps every slot in the background, so that no snapshot waits for its pages."""
+        if shards := self._shards:
+            for slot in self._slots:
+                threading.Thread(target=slot.data, args=(shards.size,), daemon=True).start()
+
+    def wait(self) -> None:
+        """The copy is made inside `take`."""
+
+    def newest(self, layout: Layout, wanted: Wanted) -> int | None:
+        digest = self._shards_of(layout).digest
+        mine = {
+            "layout": digest,
+            "agent": self._release.agent.model_dump(),
+            "headers": [header.model_dump() for slot in self._slots if (header := slot.header)],
+        }
+        offer = self._board.agree("inventory", mine, partial(self._decide, wanted), part=digest)
+        self._offer = Offer.model_validate(offer) if offer else None
+        return self._offer.header.step if self._offer else None
+
+    def _is_usable(self, wanted: Wanted, header: Header) -> bool:
+        """Once a rollback is over, a host that took no part in it may still hold the steps that it abandoned."""
+        current = wanted.ceiling is not None or header.rollback_epoch == self._release.directive.rollback_epoch
+        return current and wanted.admits(header.step, header.suspect)
+
+    def _decide(self, wanted: Wanted, members: list[dict[str, Any]]) -> dict[str, Any]:
+        directive = self._release.directive
+        ask = partial(transfer.inventory, secret=directive.secret, epoch=directive.epoch, timeout=self._patience)
+        with ThreadPoolExecutor(32) as threads:
+            holdings = list(zip(directive.donors, threads.map(ask, directive.donors), strict=True))
+        holdings[:0] = [(Address(**m["agent"]), [Header(**header) for header in m["headers"]]) for m in members]
+        offers = newest_complete({member["layout"] for member in members}, holdings, partial(self._is_usable, wanted))
+        return {offer.header.layout: offer.model_dump() for offer in offers}
+
+    @property
+    def _patience(self) -> float:
+        return max(1.0, self._release.directive.deadlines.heartbeat)
+
+    def load(self, layout: Layout, step: int) -> tuple[FlatState, Source] | None:
+        assert self._offer is not None
+        shards, directive, header = self._shards_of(layout), self._release.directive, self._offer.header
+        held = [s for s in self._slots if (own := s.header) and _is_same_snapshot(own, header)]
+        slot, source = (held[0], "snapshot") if held else (self._slot_for(suspect=header.suspect), "peer")
+        if not held:
+            first = (directive.rank or 0) // directive.hosts_per_slice % len(self._offer.donors)
+            donors = self._offer.donors[first:] + self._offer.donors[:first]  # Joiners spread over the donors.
+            if not transfer.pull(slot, header, donors, directive.secret, self._patience):
+                source = "lost"
+        # Also a barrier: no donor overwrites a slot until every pull is over.
+        sources = self._board.agree("fetched", source, lambda all_: sorted(set(all_)))
+        if "lost" in sources:
+            if step in self._failed:  # Its donors are alive, yet cannot deliver.
+                raise PeerError(f"the snapshot of step {step} cannot be fetched from any peer")
+            self._failed.add(step)
+            return None
+        for other in self._slots:
+            if other is not slot and (own := other.header) and own.step >= step:
+                other.clear()
+        header = slot.header or header
+        metadata = slot.extras(header)
+        if header.rollback_epoch != directive.rollback_epoch:  # The new history begins with this snapshot.
+            slot.seal(header.model_copy(update={"rollback_epoch": directive.rollback_epoch}), metadata)
+        flat = FlatState(step, shards.load(slot.data(shards.size)), StateMetadata.model_validate_json(metadata))
+        return flat, "peer" if "peer" in sources else "snapshot"
+
+    def forget(self) -> None:
+        for slot in self._slots:
+            slot.clear()

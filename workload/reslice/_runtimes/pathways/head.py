@@ -1,0 +1,195 @@
+"""The head's side of the job: it follows the operator's epochs, probes slices, and watches its own loop."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import jax
+
+from reslice._control import events
+from reslice._control.channel import OPERATOR_PATIENCE, TERMINATED, Channel
+from reslice._log import log
+from reslice._runtimes.pathways.ending import Ending
+from reslice._runtimes.pathways.probe import Prober
+from reslice._runtimes.pathways.selection import rank, select, select_for_copy
+from reslice._runtimes.pathways.unwinding import Unwinding
+from reslice._settings import Settings
+from reslice.protocol import DRAIN_SECONDS, Directive, Fault
+
+_PROBE_EVERY = 0.5
+_TICK = 0.1
+_DRAIN_PATIENCE = DRAIN_SECONDS + 15
+"""The operator ends a drain sooner than this, unless it is away."""
+_EXIT_SECONDS = 10.0
+_STUCK_IN_CLEANUP = Fault(
+    kind="hang", message="a `with` or `finally` block in main() does not end, even if interrupted"
+)
+
+
+class Head:
+    def __init__(self, settings: Settings) -> None:
+        self._changed = threading.Event()
+        self.channel = Channel(settings, self._changed.set)
+        self.progress = self.channel.progress
+        self.unwinding = Unwinding()
+        self.mesh: tuple[int, ...] = ()
+        self._ending = Ending(self.channel)
+        self._prober = Prober({})
+        self._reporting = threading.Lock()
+        self._closed = threading.Event()
+        self._epoch = 0
+        """The last epoch that the loop ran in. A copy before a drain does not count."""
+        self._holders: set[int] = set()
+        """The slices that have the newest snapshot."""
+        self._paused_at_step: int | None = None
+        self._terminated_at: float | None = None
+        if threading.current_thread() is threading.main_thread():
+            self._users_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
+        self.progress.announce(expendable=0)
+        self.channel.start()
+        threading.Thread(target=self._watch, name="reslice-watchdog", daemon=True).start()
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._terminated_at = self._terminated_at or time.monotonic()
+
+    def _exit(self) -> NoReturn:
+        """The script's own SIGTERM handler runs now that the state is safe, but cannot call this a success."""
+        self.channel.flush(1)
+        if self._terminated_at and callable(self._users_handler):
+            with suppress(SystemExit):
+                self._users_handler(signal.SIGTERM, None)
+        raise SystemExit(TERMINATED)
+
+    @property
+    def must_exit(self) -> bool:
+        directive = self.channel.directive
+        overdue = self._terminated_at is not None and time.monotonic() - self._terminated_at > OPERATOR_PATIENCE
+        return overdue or self.channel.dismissed or bool(directive and directive.ended)
+
+    def attach(self, slices: Mapping[int, Sequence[jax.Device]]) -> None:
+        self._prober = Prober(slices)
+        self._probe(slices)
+        self.progress.announce(ready=True)
+        threading.Thread(target=self._probe_idle_slices, name="reslice-prober", daemon=True).start()
+
+    def close(self) -> None:
+        """`main` has been left for good."""
+        self._closed.set()
+        self._prober.close(1)
+        self.channel.flush(5)
+
+    def tell(self, event: events.Event) -> None:
+        if isinstance(event, events.Restored):
+            self._holders, self._paused_at_step = set(self.mesh), None
+        elif isinstance(event, events.Entered) and event.phase == "paused":
+            self._paused_at_step = self.progress.current.step
+        self.progress.apply(event)
+
+    def _probe(self, indexes: Collection[int]) -> set[int]:
+        answering = self._prober.probe(indexes, self.channel.deadlines)
+        with self._reporting:
+            silent = self._prober.slices.keys() - self._prober.answering
+            self._holders.difference_update(silent)
+            self.progress.announce(unresponsive=tuple(sorted(silent)), mesh_broken=not silent.isdisjoint(self.mesh))
+        return answering
+
+    def _ranked(self, directive: Directive) -> list[int]:
+        answering = self._probe(self._prober.slices)
+        return rank(directive, answering, self._holders, self._prober.lost_at)
+
+    def is_mesh_whole(self) -> bool:
+        return self._probe(self.mesh) == set(self.mesh)
+
+    def _probe_idle_slices(self) -> None:
+        while not self._closed.wait(_PROBE_EVERY):
+            self._probe(self._prober.slices.keys() - self._prober.busy)
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_TICK)
+            self.progress.announce(terminating=self._terminated_at is not None)
+            self.progress.check_deadline(self.channel.deadlines, handover=False)
+            if self.unwinding.watch():
+                self.progress.apply(events.Faulted(fault=_STUCK_IN_CLEANUP))
+            # A loop that hangs, has not begun or is over never comes to the boundary at which it would exit.
+            report = self.progress.current
+            stuck = not report.ready or (report.fault is not None and report.fault.kind == "hang")
+            if self.must_exit and (stuck or (report.phase == "returned" and self._terminated_at)):
+                self._force_exit()
+
+    def _force_exit(self) -> NoReturn:
+        if not self._ending.reached:
+            self._ending.cut_short = True
+            self.unwinding.exit(TERMINATED)
+        time.sleep(_EXIT_SECONDS)
+        os._exit(TERMINATED)
+
+    def wants_stop(self) -> bool:
+        """Asked at each step boundary. An epoch that the slices in use can serve needs no stop."""
+        directive = self.channel.directive
+        assert directive is not None
+        if directive.save or self.must_exit:
+            return True
+        if directive.epoch == self._epoch:
+            return False
+        if directive.draining or select(directive, self._ranked(directive)) != self.mesh:
+            return True
+        self._epoch = directive.epoch
+        self.progress.adopt(
+            directive.epoch, resized=self.progress.current.ahead, resizing_since=directive.resizing_since
+        )
+        return False
+
+    def admit(self, *, lost: bool) -> Directive:
+        """Waits until there is something to run on, sets `mesh` to it, and enters that epoch."""
+        self._probe(self.mesh)  # Once they have answered, they have no steps queued.
+        self._prober.busy = frozenset()
+        since = paused_since = time.monotonic()
+        while True:
+            self._changed.clear()
+            if self.must_exit:
+                self._exit()
+            directive = self.channel.directive
+            alone = lost and time.monotonic() - since > OPERATOR_PATIENCE
+            if directive and (directive.epoch > self._epoch or alone):
+                with self._reporting:  # Or a probe could report the old mesh as broken in the new epoch.
+                    self.mesh = ()
+                if directive.epoch > self.progress.current.epoch:
+                    paused_since = time.monotonic()
+                if directive.epoch > self.progress.current.epoch or self.progress.current.phase != "idle":
+                    abrupt = lost or not (directive.graceful or directive.epoch == self.progress.current.epoch)
+                    self.progress.leave(directive.epoch, abrupt=abrupt)
+                ranked = self._ranked(directive)
+                overdue = bool(directive.slices) and time.monotonic() - paused_since > _DRAIN_PATIENCE
+                if directive.draining and not directive.save and not overdue:
+                    if mesh := self._prepare_for_drain(directive, ranked):
+                        return self._enter(directive.model_copy(update={"save": True}), mesh)
+                elif mesh := select(directive, ranked):
+                    if directive.epoch == self._epoch:
+                        self.progress.announce(ahead=True)
+                        log.warning("no word from the operator; going on with slices %s", list(mesh))
+                    self._epoch = directive.epoch
+                    return self._enter(directive, mesh)
+            self._changed.wait(_TICK)
+
+    def _prepare_for_drain(self, directive: Directive, ranked: list[int]) -> tuple[int, ...]:
+        """Reports how many slices can go at no cost. If that is too few, returns a mesh to copy the state to.
+
+        Nothing says which slices the warned Jobs are until they have gone, so any slice may be one of them.
+        """
+        save = self.progress.current.save
+        checkpointed = self._paused_at_step in (directive.checkpoint_step, save.step if save else 0)
+        expendable = len(self._prober.slices) if checkpointed or not self._holders else len(self._holders) - 1
+        self.progress.announce(expendable=expendable)
+        return () if expendable >= directive.draining else select_for_copy(directive, ranked)
+
+    def _enter(self, directive: Directive, mesh: tuple[int, ...]) -> Directive:
+        self.mesh, self._prober.busy = mesh, frozenset(mesh)
+        reached = max(directive.reached, self.progress.last_step)
+        self.progress.announce(expendable=0)
+        self.progress.begin(first_start=not reached)
+        return directive.model_copy(update={"reached": reached})

@@ -1,0 +1,153 @@
+"""Runs `main` under pathwaysutils' `elastic_retry`, with the operator deciding the slices of each attempt."""
+
+import ctypes
+import dataclasses
+import functools
+import gc
+import io
+import logging
+import sys
+from typing import Any, NoReturn
+
+import jax
+import pathwaysutils
+from pathwaysutils.elastic import elastic, manager
+
+from reslice._control import events
+from reslice._errors import IndivisibleBatch, NonFiniteLoss, fault_of
+from reslice._log import log
+from reslice._run import enter
+from reslice._runtimes.base import World
+from reslice._runtimes.pathways.head import Head
+from reslice._runtimes.pathways.snapshots import PinnedSnapshots
+from reslice._runtimes.pathways.unwinding import is_data_loss
+from reslice._script import Script
+from reslice.protocol import Directive
+
+_MOST_UNEXPLAINED = 3
+"""DATA_LOSS while every slice answers may be a slice that came back at once, but not again and again."""
+
+
+class PathwaysWorld(World):
+    def __init__(self, head: Head, directive: Directive, slices: Any, snapshots: PinnedSnapshots) -> None:
+        self._head, self.directive, self.slices, self.snapshots = head, directive, slices, snapshots
+
+    def tell(self, event: events.Event) -> None:
+        self._head.tell(event)
+
+    def should_stop(self, step: int) -> bool:
+        return self._head.wants_stop()
+
+    def should_save(self) -> bool:
+        directive = self._head.channel.directive
+        ordered = self.directive.save or bool(directive and directive.save)
+        return ordered or (self._head.must_exit and not self._head.channel.dismissed)
+
+    def is_peer_failure(self, error: BaseException) -> bool:
+        return not self._head.is_mesh_whole()
+
+    def pause(self) -> NoReturn:
+        self.tell(events.Entered(phase="paused"))
+        signal = manager.ScaleUpSignalError()
+        self._head.unwinding.begin(signal)
+        raise signal
+
+
+class _UsersError(Exception):
+    """Carries an error past `elastic_retry`, which takes anything that says INTERNAL for a lost slice."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def _release_last_attempt() -> None:
+    gc.collect()  # Ends its prefetching.
+    jax.clear_caches()  # Executables and traces refer to the old mesh.
+    gc.collect()
+    # glibc keeps freed memory in each thread's arena, so the head would grow over its first dozens of resizes.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class _Controller:
+    def __init__(self, script: Script, head: Head) -> None:
+        self._script = dataclasses.replace(script, main=functools.partial(head.unwinding.call, script.main))
+        self._head = head
+        self._slices = elastic.get_slice_to_devices(jax.devices())
+        self._snapshots = PinnedSnapshots(script.settings.snapshot_copies)
+        self._lost = False
+        self._unexplained = 0
+        head.attach(self._slices)
+        self._directive = head.admit(lost=False)
+        # The Manager's own probes have no deadline and leak an executable each, so it is given no slices to probe.
+        self._manager = manager.Manager([])
+
+    def train(self) -> Any:
+        retry = self._manager.elastic_retry(
+            minimum_slice_count=0,  # `admit` does the waiting, because it must hear the operator meanwhile.
+            pre_callback=self._activate,
+            on_elastic_event_callback=self._admit,
+        )
+        return retry(self._attempt)()
+
+    def _admit(self) -> None:
+        self._manager.slice_to_devices = {}
+        self._directive = self._head.admit(lost=self._lost)
+
+    def _activate(self) -> None:
+        """Called after the Manager's probe, and before it picks the default device."""
+        self._manager.slice_to_devices = {index: self._slices[index] for index in self._head.mesh}
+        self._manager.active_slice_indices = self._head.mesh
+
+    def _attempt(self) -> Any:
+        _release_last_attempt()
+        self._lost = False
+        slices = [self._slices[index] for index in self._head.mesh]
+        try:
+            return enter(self._script, PathwaysWorld(self._head, self._directive, slices, self._snapshots))
+        except manager.ScaleUpSignalError:
+            raise
+        except (NonFiniteLoss, IndivisibleBatch) as error:
+            self._head.progress.apply(events.Faulted(fault=fault_of(error)))
+            raise manager.ScaleUpSignalError from None
+        except Exception as error:
+            self._lost = self._is_slice_loss(error)
+            if self._lost:
+                raise jax.errors.JaxRuntimeError(f"DATA_LOSS: a slice was lost: {error}") from None
+            raise _UsersError(error) from None
+
+    def _is_slice_loss(self, error: Exception) -> bool:
+        """Judged by whether a member was lost, not by the error's type."""
+        if self._head.progress.current.resumed:
+            self._unexplained = 0
+        if not self._head.is_mesh_whole():
+            return True
+        self._unexplained += 1
+        return is_data_loss(error) and self._unexplained <= _MOST_UNEXPLAINED
+
+
+def _quiet_pathwaysutils() -> None:
+    """absl.app shows INFO, at which the Manager tells of attempts and counts of slices that are not the job's."""
+    logger = logging.getLogger("pathwaysutils.elastic")
+    if logger.level == logging.NOTSET and not log.isEnabledFor(logging.DEBUG):
+        logger.setLevel(logging.WARNING)
+
+
+def train(script: Script) -> Any:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Or prints would reach the pod's log late, and be lost with it.
+        sys.stdout.reconfigure(line_buffering=True)
+    _quiet_pathwaysutils()
+    head = Head(script.settings)
+    try:
+        pathwaysutils.initialize()
+        gc.freeze()  # Each resize collects garbage, and need not walk the imported modules for that.
+        try:
+            return _Controller(script, head).train()
+        except _UsersError as carrier:
+            error = carrier.error
+        raise error
+    except Exception as failure:
+        head.progress.apply(events.Faulted(fault=fault_of(failure)))
+        raise
+    finally:
+        head.close()
