@@ -17,7 +17,7 @@ import psutil
 from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
 from reslice._mesh import build_mesh
-from reslice._runtimes.base import Wanted
+from reslice._runtimes.base import RestoreFilter
 from reslice._runtimes.multicontroller import transfer
 from reslice._runtimes.multicontroller.board import BoardClient
 from reslice._runtimes.multicontroller.child import Release
@@ -56,7 +56,7 @@ class Host:
         self._snapshots.take(self.layout, flat, lambda: None)
 
     def restore(self) -> object:
-        found = self._snapshots.load(self.layout, self._snapshots.newest(self.layout, Wanted()) or 0)
+        found = self._snapshots.load(self.layout, self._snapshots.newest(self.layout, RestoreFilter()) or 0)
         return found and jax.block_until_ready(self.layout.thaw(found[0]))
 
     def close(self) -> None:

@@ -215,7 +215,7 @@ def test_each_copy_is_reported_once_with_its_logical_size(tmp_path, caplog):
         train(tmp_path, 20, epoch=epoch)
     logger.removeHandler(caplog.handler)
     size = (16 + NOISE.nbytes + 8) / 1e9
-    copies = [(e.transfer.kind, e.transfer.step, e.transfer.gigabytes) for e in epoch.told("copied")]
+    copies = [(e.transfer.kind, e.transfer.step, e.transfer.gigabytes) for e in epoch.told("transferred")]
     assert copies == [("load", 10, size), ("save", 20, size)]
     assert f"saved step 20: {size:.4g} GB at" in caplog.text
 

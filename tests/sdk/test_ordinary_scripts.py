@@ -108,7 +108,7 @@ def test_an_evaluation_batch_of_any_length_does_not_limit_the_jobs_sizes():
 
     odd, even = (epoch := Epoch(2)).run(main)
     assert (odd.is_fully_replicated, even.is_fully_replicated, odd.tolist()) == (True, False, DATA[:7].tolist())
-    assert [event.number for event in epoch.told("divides")] == [2]
+    assert [event.must_divide for event in epoch.told("size-constraint")] == [2]
 
 
 def test_a_pair_of_inputs_and_targets_is_two_columns():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from reslice._mesh import build_mesh
-from reslice._runtimes.base import Wanted
+from reslice._runtimes.base import RestoreFilter
 from reslice._runtimes.multicontroller import transfer
 from reslice._runtimes.multicontroller.board import BoardClient
 from reslice._runtimes.multicontroller.child import Release
@@ -144,6 +144,6 @@ def test_a_rollback_takes_a_clean_snapshot_and_a_donor_that_missed_it_cannot_bri
         take(own, step, since), take(parked, step, since)
     assert sorted(slot.header.step for slot in own) == [10, 30]
     rollback = snapshots(own, epoch=2, rollback_epoch=2, donors=(donor.address,))
-    assert rollback.newest(layout, Wanted(ceiling=30, clean=True)) == 10
+    assert rollback.newest(layout, RestoreFilter(max_restore_step=30, skip_suspect=True)) == 10
     assert rollback.load(layout, 10)[0].arrays[0].tolist() == [10, 10]
-    assert snapshots(own, epoch=3, rollback_epoch=2, donors=(donor.address,)).newest(layout, Wanted()) == 10
+    assert snapshots(own, epoch=3, rollback_epoch=2, donors=(donor.address,)).newest(layout, RestoreFilter()) == 10

@@ -22,7 +22,7 @@ class Epoch(LocalWorld):
         self.directive = Directive(**{"epoch": 1} | directive)
         self.snapshots, self.events, self._stop_at, self._save = snapshots, [], stop_at, save
 
-    def tell(self, event):
+    def emit(self, event):
         self.events.append(event)
 
     def should_stop(self, step):

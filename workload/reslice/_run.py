@@ -156,7 +156,7 @@ class Run:
 
 def enter(script: Script, world: World) -> Any:
     """Runs `main` for one epoch. If it returns, the final checkpoint is committed."""
-    world.tell(events.Entered(phase="start"))
+    world.emit(events.Entered(phase="start"))
     run = Run(script, world)
     session = run._session
     with jax.set_mesh(run.mesh):
@@ -171,5 +171,5 @@ def enter(script: Script, world: World) -> Any:
         except BaseException as error:
             session.abandon(error)
             raise
-    world.tell(events.Entered(phase="returned"))
+    world.emit(events.Entered(phase="returned"))
     return result

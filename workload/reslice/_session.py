@@ -47,12 +47,12 @@ class Session:
     @contextmanager
     def in_phase(self, phase: events.Entered) -> Iterator[None]:
         self._phases.append(phase)
-        self._world.tell(phase)
+        self._world.emit(phase)
         try:
             yield
         finally:
             self._phases.pop()
-            self._world.tell(self._phases[-1])
+            self._world.emit(self._phases[-1])
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -85,7 +85,7 @@ class Session:
             recheck = source == "checkpoint" or jax.process_count() == 1
             self.tracker.restore(self.step, metadata.tracked, metadata.experiment.streams, recheck=recheck)
             self._save(checkpoint=False)
-            world.tell(events.Restored(step=self.step, source=source))
+            world.emit(events.Restored(step=self.step, source=source))
             self._phases[0] = _COMPILING  # With plain jax.jit, that is what the first step mostly is.
         if save_only:
             self._save_before_resize(checkpoint=True)
@@ -110,9 +110,9 @@ class Session:
         if keeper.checkpoints:
             keeper.checkpoints.saver.vouch_for(step - 1 if due or loss is None else step - 2)
         self._phases[0] = _STEPPING
-        world.tell(events.Committed(step=step, loss=self._losses.latest, replayed=step <= self.reached))
+        world.emit(events.Committed(step=step, loss=self._losses.latest, replayed=step <= self.reached))
         if world.is_leader and (first or self._losses.points is not points):
-            world.tell(events.Curve(points=tuple(self._losses.points)))
+            world.emit(events.LossCurve(points=tuple(self._losses.points)))
         if stop:
             # Inside run.batches, the rest of the loop's body runs first: it may log, evaluate or break.
             at_once = self._stopped or not world.in_batch
@@ -189,7 +189,7 @@ class Session:
         if (keeper := self._state_manager) and keeper.checkpoints and self._has_unsaved_loop:
             keeper.checkpoints.saver.announce_end()  # To a rank that has failed, and will join in the save.
         self._world.finish(self.step)
-        self._world.tell(_SAVING)
+        self._world.emit(_SAVING)
         if keeper and keeper.checkpoints:
             # The store may have failed for a moment, or have been emptied meanwhile, so it gets a second try.
             if problem := self._save_result() and self._save_result():

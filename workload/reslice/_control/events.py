@@ -1,4 +1,4 @@
-"""What a training loop tells whoever watches it."""
+"""The events that a training loop emits. `Progress` turns them into the report that the operator receives."""
 
 from typing import Annotated, Literal
 
@@ -8,17 +8,20 @@ from reslice.protocol import Fault, Message, Notice, Phase, Source, Transfer
 
 
 class Entered(Message):
+    """The loop has entered a phase, which decides its deadline and how its time is accounted for."""
+
     type: Literal["entered"] = "entered"
     phase: Phase
     name: str = ""
     timeout: float | None = None
-    """For the user's own phases, which have no deadline unless they give one."""
+    """Only for `run.phase`, which has no deadline unless the user gives one."""
 
 
 class Restored(Message):
     type: Literal["restored"] = "restored"
     step: int
     source: Source | None
+    """None if the state came from `init`."""
 
 
 class Committed(Message):
@@ -28,18 +31,22 @@ class Committed(Message):
     replayed: bool
 
 
-class Divides(Message):
-    type: Literal["divides"] = "divides"
-    number: int
+class SizeConstraint(Message):
+    """The training batch can only be split if the number of slices divides this number."""
+
+    type: Literal["size-constraint"] = "size-constraint"
+    must_divide: int
 
 
-class Curve(Message):
-    type: Literal["curve"] = "curve"
+class LossCurve(Message):
+    type: Literal["loss-curve"] = "loss-curve"
     points: tuple[tuple[int, float], ...]
 
 
-class Copied(Message):
-    type: Literal["copied"] = "copied"
+class Transferred(Message):
+    """A snapshot, a checkpoint save or a restore has completed."""
+
+    type: Literal["transferred"] = "transferred"
     transfer: Transfer
 
 
@@ -49,6 +56,8 @@ class SaveFailed(Message):
 
 
 class Noticed(Message):
+    """A warning for the user. Training continues."""
+
     type: Literal["noticed"] = "noticed"
     notice: Notice
 
@@ -60,7 +69,7 @@ class Faulted(Message):
 
 
 class HostUnfit(Message):
-    """Another trainer would meet the same broken device, so the slice is to be replaced."""
+    """A device has failed. A new trainer would use the same device, so the slice must be replaced."""
 
     type: Literal["host-unfit"] = "host-unfit"
 
@@ -80,7 +89,7 @@ class TryingExecutable(Message):
 
 
 class Unwinding(Message):
-    """The state is safe, and the script is cleaning up before a planned resize."""
+    """The state is saved, and the script's `with` and `finally` blocks are running before a planned resize."""
 
     type: Literal["unwinding"] = "unwinding"
 
@@ -89,9 +98,9 @@ Event = Annotated[
     Entered
     | Restored
     | Committed
-    | Divides
-    | Curve
-    | Copied
+    | SizeConstraint
+    | LossCurve
+    | Transferred
     | SaveFailed
     | Noticed
     | Faulted

@@ -103,16 +103,16 @@ class Progress:
                     if event.source == "checkpoint":
                         self._rewind = self.current.epoch, event.step
                     self._set(step=event.step)
-                case events.Curve():
+                case events.LossCurve():
                     self._set(losses=event.points)
-                case events.Divides():
-                    self.announce(divides=event.number)
-                case events.Copied(transfer=transfer) if transfer.kind == "snapshot":
+                case events.SizeConstraint():
+                    self.announce(divides=event.must_divide)
+                case events.Transferred(transfer=transfer) if transfer.kind == "snapshot":
                     self._snapshot_at = self._clock()
                     self._set(snapshot=transfer)
-                case events.Copied(transfer=transfer) if transfer.kind == "save":
+                case events.Transferred(transfer=transfer) if transfer.kind == "save":
                     self.announce(save=transfer, save_error=None)
-                case events.Copied(transfer=transfer):
+                case events.Transferred(transfer=transfer):
                     self._set(load=transfer)
                 case events.SaveFailed():
                     self.announce(save_error=event.message)

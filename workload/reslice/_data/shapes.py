@@ -28,7 +28,7 @@ class TrainingShapes:
         if shape not in self.known:
             self.known.append(shape)
             if unpadded := [s.global_batch // s.ways for s in self.known if not s.pad]:
-                self._world.tell(events.Divides(number=math.gcd(*unpadded)))
+                self._world.emit(events.SizeConstraint(must_divide=math.gcd(*unpadded)))
         if not shape.fits(slices):
             raise IndivisibleBatch(f"a batch of {shape.global_batch} does not divide over {slices} slices; {remedy}")
         return shape

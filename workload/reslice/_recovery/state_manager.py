@@ -10,7 +10,7 @@ import jax
 from reslice._errors import ResliceError
 from reslice._log import log
 from reslice._recovery.rehearsal import rehearse
-from reslice._runtimes.base import Snapshots, Wanted, World
+from reslice._runtimes.base import RestoreFilter, Snapshots, World
 from reslice._settings import Settings
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout, Leaves
@@ -47,8 +47,10 @@ class StateManager:
         self._check_fitness()
         started, ceiling = time.perf_counter(), self._world.directive.ceiling
         # A leaf may turn NaN some steps before the loss does. With no clean copy, a suspect one is worth a try.
-        found = None if ceiling is None else self._find(Wanted(ceiling, clean=True), reached, checkpoint_step)
-        found = found or self._find(Wanted(ceiling), reached, checkpoint_step)
+        found = (
+            None if ceiling is None else self._find(RestoreFilter(ceiling, skip_suspect=True), reached, checkpoint_step)
+        )
+        found = found or self._find(RestoreFilter(ceiling), reached, checkpoint_step)
         if found is None:
             if reached:
                 raise ResliceError(self._why_lost(reached))
@@ -56,16 +58,16 @@ class StateManager:
             return None
         flat, source = found
         jax.block_until_ready(flat.arrays)
-        self._world.measured(self._transfer("load", flat.step, started))
+        self._world.report_transfer(self._transfer("load", flat.step, started))
         return self._resume(flat, source, checkpoint_step), source
 
-    def _find(self, wanted: Wanted, reached: int, checkpoint_step: int) -> tuple[FlatState, Source] | None:
+    def _find(self, allowed: RestoreFilter, reached: int, checkpoint_step: int) -> tuple[FlatState, Source] | None:
         snapshots = self._snapshots
         while True:  # Each round that fails has lost a donor, so this ends.
-            step = snapshots.newest(self.layout, wanted) if snapshots else None
-            behind = step is None or checkpoint_step > step or wanted.ceiling is not None
+            step = snapshots.newest(self.layout, allowed) if snapshots else None
+            behind = step is None or checkpoint_step > step or allowed.max_restore_step is not None
             checkpoints = self.checkpoints if behind else None
-            if checkpoints and (flat := checkpoints.load(wanted, newer_than=step, has_trained=reached > 0)):
+            if checkpoints and (flat := checkpoints.load(allowed, newer_than=step, has_trained=reached > 0)):
                 if snapshots:
                     snapshots.forget()
                 return flat, "checkpoint"
@@ -163,7 +165,7 @@ class StateManager:
 
         def done() -> None:
             self._copy_unfinished = False
-            self._world.measured(self._transfer("snapshot", step, started))
+            self._world.report_transfer(self._transfer("snapshot", step, started))
 
         snapshots.take(self.layout, flat, done)
 

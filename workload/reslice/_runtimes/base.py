@@ -1,25 +1,29 @@
-"""What a `Run` needs of a runtime. Everything else is shared between the runtimes."""
+"""The interface that each runtime implements. All other code is shared between the runtimes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 
 import jax
 
 from reslice._control import events
-from reslice._data.batches import BatchShape
+from reslice._control.updates import update_transfer
 from reslice._errors import clipped
 from reslice._log import log
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout
 from reslice.protocol import Directive, Notice, Source, Transfer
 
+if TYPE_CHECKING:
+    from reslice._data.batches import BatchShape
+
 T = TypeVar("T")
 
 
-class Copy(Protocol):
-    """A snapshot, as far as choosing among them goes."""
+class SnapshotInfo(Protocol):
+    """What is needed to choose among snapshots."""
 
     @property
     def step(self) -> int: ...
@@ -28,44 +32,51 @@ class Copy(Protocol):
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """Which copies a restore may use."""
+class RestoreFilter:
+    """Which snapshots and checkpoints a restore may use."""
 
-    ceiling: int | None = None
-    clean: bool = False
+    max_restore_step: int | None = None
+    skip_suspect: bool = False
+    """Skips a state in which a leaf has recently become NaN or infinite."""
 
-    def admits(self, step: int, suspect: bool) -> bool:
-        return (self.ceiling is None or step <= self.ceiling) and not (self.clean and suspect)
+    def allows(self, step: int, suspect: bool) -> bool:
+        return (self.max_restore_step is None or step <= self.max_restore_step) and not (self.skip_suspect and suspect)
 
 
-def to_overwrite(copies: Sequence[Copy | None], *, suspect: bool) -> int:
-    """The index of an empty place, else of the oldest copy. A suspect snapshot does not replace the last clean one."""
-    ranks = [(-1, -1) if copy is None else (suspect and not copy.suspect, copy.step) for copy in copies]
+def slot_to_overwrite(slots: Sequence[SnapshotInfo | None], *, suspect: bool) -> int:
+    """The index of an empty slot, or else of the oldest snapshot.
+
+    A suspect snapshot replaces another suspect one first, so that a clean one is left to roll back to.
+    """
+    ranks = [(-1, -1) if held is None else (suspect and not held.suspect, held.step) for held in slots]
     return ranks.index(min(ranks))
 
 
 class Snapshots(ABC):
+    """Copies of the state in host memory, which survive a resize."""
+
     way_to_save_memory: ClassVar[str]
+    """Advice for the error that says that the container's memory limit is too low."""
 
     @abstractmethod
     def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
-        """The most memory that snapshots and checkpoints take in this container."""
+        """The peak memory that snapshots and checkpoints use in this container."""
 
     @abstractmethod
     def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
-        """When this returns, the arrays may be donated. `done` is called once the copy is whole."""
+        """When this returns, the arrays may be donated. `done` is called once the snapshot is complete."""
 
     @abstractmethod
     def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         """Copies the arrays out and back as a snapshot would, and keeps nothing."""
 
     @abstractmethod
-    def newest(self, layout: Layout, wanted: Wanted) -> int | None:
-        """The newest wanted step of which every member can get a snapshot."""
+    def newest(self, layout: Layout, allowed: RestoreFilter) -> int | None:
+        """The newest allowed step of which every member can get a snapshot."""
 
     @abstractmethod
     def load(self, layout: Layout, step: int) -> tuple[FlatState, Source] | None:
-        """What `newest` found, or None on every rank if it has been lost since. Drops newer snapshots."""
+        """Loads the step that `newest` found, and drops newer ones. None on every rank if it has been lost since."""
 
     @abstractmethod
     def forget(self) -> None:
@@ -73,66 +84,67 @@ class Snapshots(ABC):
 
     @abstractmethod
     def wait(self) -> None:
-        """Until no copy is in flight."""
+        """Blocks until no snapshot is being copied."""
 
 
 @dataclass(frozen=True)
 class JitContext:
-    """What a runtime's `jit` may ask of the `Run`."""
+    """What a runtime's `jit` needs from the run."""
 
     mesh: jax.sharding.Mesh
-    batch_shapes: Sequence[BatchShape]
-    compiling: Callable[[], Any]
-    """A context manager."""
+    batch_shapes: Sequence["BatchShape"]
+    compiling: Callable[[], AbstractContextManager[object]]
+    """Wraps a compilation, so that it gets the compile deadline and not the step deadline."""
 
 
 class World(ABC):
-    """One epoch, as one process sees it."""
+    """One membership epoch as one process sees it: its devices, the other ranks, and the operator."""
 
     slices: Sequence[Sequence[jax.Device]]
     directive: Directive
-    """The one that the epoch began with."""
+    """The directive that began the epoch."""
     is_leader: bool = True
     snapshots: Snapshots | None = None
     in_batch: bool = False
-    """The loop's body holds a batch from `run.batches`."""
+    """True while the body of a `run.batches` loop is running."""
 
     @abstractmethod
-    def tell(self, event: events.Event) -> None: ...
+    def emit(self, event: events.Event) -> None:
+        """Passes the event on to this host's `Progress`."""
 
     @abstractmethod
     def should_stop(self, step: int) -> bool:
-        """Asked at every step boundary. All ranks get their first yes at the same step."""
+        """Called at every step boundary. It first returns true at the same step on all ranks."""
 
     @abstractmethod
     def should_save(self) -> bool:
-        """Whether the stop calls for a checkpoint. Only the leader is asked."""
+        """Whether this stop needs a checkpoint. It is called only on the leader."""
 
     @abstractmethod
     def pause(self) -> NoReturn:
-        """Leave the loop: the state is safe."""
+        """Raises the exception that leaves `main` for a resize. The state has been saved by then."""
 
     def finish(self, step: int) -> None:  # noqa: B027
-        """`main` has returned on this host, or has called `sys.exit(0)`. The final save comes next."""
+        """Called before the final save, when `main` has returned or called `sys.exit(0)` on this host."""
 
     def agree(self, topic: str, value: Any, decide: Callable[[list[Any]], T]) -> T:
-        """A barrier. The leader decides on every rank's value, and all get the result. Both must be JSON."""
+        """A barrier. The leader calls `decide` with every rank's value, and all get the result. Both must be JSON."""
         return decide([value])
 
-    def jit(self, function: Callable[..., Any], options: dict[str, Any], hooks: JitContext) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any], options: dict[str, Any], context: JitContext) -> Callable[..., Any]:
         return jax.jit(function, **options)
 
     def is_peer_failure(self, error: BaseException) -> bool:
-        """Whether the error looks like the loss of a member, and so must not be lingered over."""
+        """Whether another member's failure may have caused the error. If so, do not wait for the pending save."""
         return False
 
     def warn(self, reason: str, message: str) -> None:
         if self.is_leader:
             log.warning("%s", message)
-            self.tell(events.Noticed(notice=Notice(reason=reason, message=clipped(message))))
+            self.emit(events.Noticed(notice=Notice(reason=reason, message=clipped(message))))
 
-    def measured(self, transfer: Transfer) -> None:
+    def report_transfer(self, transfer: Transfer) -> None:
         if self.is_leader:
             what = {"snapshot": "snapshot of", "save": "saved", "load": "loaded"}[transfer.kind]
             log.info("%s step %d: %.4g GB at %.3g GB/s", what, transfer.step, transfer.gigabytes, transfer.rate)
-            self.tell(events.Copied(transfer=transfer.model_copy(update={"epoch": self.directive.epoch})))
+            self.emit(events.Transferred(transfer=update_transfer(transfer, epoch=self.directive.epoch)))

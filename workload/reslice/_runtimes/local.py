@@ -19,7 +19,7 @@ class LocalWorld(World):
         self.directive = Directive(epoch=0)
         self.is_leader = jax.process_index() == 0
 
-    def tell(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         """Nobody is watching."""
 
     def should_stop(self, step: int) -> bool:

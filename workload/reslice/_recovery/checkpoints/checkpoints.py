@@ -16,7 +16,7 @@ from reslice._recovery.checkpoints.problems import first, in_background, problem
 from reslice._recovery.checkpoints.read_back import read_back
 from reslice._recovery.checkpoints.saving import Saver
 from reslice._recovery.checkpoints.store import Store, TakenOver, Term
-from reslice._runtimes.base import Wanted, World
+from reslice._runtimes.base import RestoreFilter, World
 from reslice._settings import Settings
 from reslice._state import inspection
 from reslice._state.flat import FlatState
@@ -70,10 +70,10 @@ class Checkpoints:
         except Exception:
             return
 
-    def load(self, wanted: Wanted, *, newer_than: int | None, has_trained: bool) -> FlatState | None:
+    def load(self, allowed: RestoreFilter, *, newer_than: int | None, has_trained: bool) -> FlatState | None:
         if self._world.is_leader:
             self._require_ownership()  # After the claim, no older epoch changes the directory.
-        flat = self._loader.load(wanted, newer_than=newer_than, own_only=has_trained)
+        flat = self._loader.load(allowed, newer_than=newer_than, own_only=has_trained)
         if flat and flat.metadata.lineage[-1:] != self.lineage[-1:] and not has_trained:
             self._loader.on_leader(f"adopt {self._store.path(flat.step)}", lambda: self._adopt(flat))
         return flat

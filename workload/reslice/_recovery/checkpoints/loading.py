@@ -15,7 +15,7 @@ from reslice._recovery.checkpoints import arrays
 from reslice._recovery.checkpoints.manifest import Manifest
 from reslice._recovery.checkpoints.problems import describe, first, problem_of, shows_damage
 from reslice._recovery.checkpoints.store import MANIFEST, Entry, Store
-from reslice._runtimes.base import Wanted, World
+from reslice._runtimes.base import RestoreFilter, World
 from reslice._state import inspection
 from reslice._state.flat import FlatState, is_suspect
 from reslice._state.layout import Layout
@@ -45,13 +45,13 @@ class Loader:
         self.differing: list[str] = []
         """The leaves whose replicas differed when the loaded checkpoint was written."""
 
-    def load(self, wanted: Wanted, *, newer_than: int | None, own_only: bool) -> FlatState | None:
+    def load(self, allowed: RestoreFilter, *, newer_than: int | None, own_only: bool) -> FlatState | None:
         """Raises if there is nothing else to go on from, and the checkpoints that there are cannot be used."""
         candidates = self.on_leader(f"list the checkpoints in {self._store.root}", self._list)
         problems = []
         for entry in (Entry(step, frozenset(files)) for step, files in candidates):
             step, path = entry.step, self._store.path(entry.step)
-            if (newer_than is not None and step <= newer_than) or not wanted.admits(step, suspect=False):
+            if (newer_than is not None and step <= newer_than) or not allowed.allows(step, suspect=False):
                 continue
             if entry.is_abandoned:
                 problems.append(f"checkpoint {path} is of a history that a rollback abandoned")
@@ -63,7 +63,7 @@ class Loader:
                     self._world.warn("CheckpointForeign", f"{problems[-1]}, so this job does not resume from it")
                     continue
                 found.require_model(path, self._layout)
-                if not wanted.admits(step, is_suspect(step, found.extras)):
+                if not allowed.allows(step, is_suspect(step, found.extras)):
                     continue
                 self.differing = found.differing
                 found = self._confirmed(path, self._read_arrays, step, found)
@@ -72,7 +72,7 @@ class Loader:
             self.damaged.add(step)
             problems.append(f"checkpoint {path} is damaged: {found.why}")
             self._world.warn("CheckpointDamaged", f"{problems[-1]}; falling back to the one before")
-        if problems and newer_than is None and not wanted.clean:
+        if problems and newer_than is None and not allowed.skip_suspect:
             raise ResliceError("\n".join([*problems, _NONE_READABLE]))
         return None
 

@@ -146,7 +146,7 @@ class Saver:
             problem = self._confirm(manifest)
         if committed and not problem:
             self.whole_step, gigabytes = save.step, self._layout.nbytes / 1e9
-            self._world.measured(Transfer(kind="save", step=save.step, gigabytes=gigabytes, seconds=seconds))
+            self._world.report_transfer(Transfer(kind="save", step=save.step, gigabytes=gigabytes, seconds=seconds))
         dropped = save.vouched.done() and not save.vouched.result()
         return None if dropped else self._report(save.step, problem)
 
@@ -179,7 +179,7 @@ class Saver:
             log.info("epoch %d did not save step %d, since a newer one has begun", self._store.term.epoch, step)
         elif self._world.is_leader:
             log.error("%s", message)
-            self._world.tell(events.SaveFailed(message=message))
+            self._world.emit(events.SaveFailed(message=message))
         return message
 
     def _has_successor(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from reslice._runtimes.base import Snapshots, Wanted, to_overwrite
+from reslice._runtimes.base import RestoreFilter, Snapshots, slot_to_overwrite
 from reslice._runtimes.multicontroller import transfer
 from reslice._runtimes.multicontroller.board import BoardClient
 from reslice._runtimes.multicontroller.child import Release
@@ -66,7 +66,7 @@ class SlotSnapshots(Snapshots):
         return self._shards_of(layout).size * (len(self._slots) + (checkpoints or not self._on_cpu))
 
     def _slot_for(self, *, suspect: bool) -> Slot:
-        return self._slots[to_overwrite([slot.header for slot in self._slots], suspect=suspect)]
+        return self._slots[slot_to_overwrite([slot.header for slot in self._slots], suspect=suspect)]
 
     def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
         shards, slot = self._shards_of(layout), self._slot_for(suspect=flat.is_suspect)
@@ -99,29 +99,31 @@ class SlotSnapshots(Snapshots):
     def wait(self) -> None:
         """The copy is made inside `take`."""
 
-    def newest(self, layout: Layout, wanted: Wanted) -> int | None:
+    def newest(self, layout: Layout, allowed: RestoreFilter) -> int | None:
         digest = self._shards_of(layout).digest
         mine = {
             "layout": digest,
             "agent": self._release.agent.model_dump(),
             "headers": [header.model_dump() for slot in self._slots if (header := slot.header)],
         }
-        offer = self._board.agree("inventory", mine, partial(self._decide, wanted), part=digest)
+        offer = self._board.agree("inventory", mine, partial(self._decide, allowed), part=digest)
         self._offer = Offer.model_validate(offer) if offer else None
         return self._offer.header.step if self._offer else None
 
-    def _is_usable(self, wanted: Wanted, header: Header) -> bool:
+    def _is_usable(self, allowed: RestoreFilter, header: Header) -> bool:
         """Once a rollback is over, a host that took no part in it may still hold the steps that it abandoned."""
-        current = wanted.ceiling is not None or header.rollback_epoch == self._release.directive.rollback_epoch
-        return current and wanted.admits(header.step, header.suspect)
+        current = (
+            allowed.max_restore_step is not None or header.rollback_epoch == self._release.directive.rollback_epoch
+        )
+        return current and allowed.allows(header.step, header.suspect)
 
-    def _decide(self, wanted: Wanted, members: list[dict[str, Any]]) -> dict[str, Any]:
+    def _decide(self, allowed: RestoreFilter, members: list[dict[str, Any]]) -> dict[str, Any]:
         directive = self._release.directive
         ask = partial(transfer.inventory, secret=directive.secret, epoch=directive.epoch, timeout=self._patience)
         with ThreadPoolExecutor(32) as threads:
             holdings = list(zip(directive.donors, threads.map(ask, directive.donors), strict=True))
         holdings[:0] = [(Address(**m["agent"]), [Header(**header) for header in m["headers"]]) for m in members]
-        offers = newest_complete({member["layout"] for member in members}, holdings, partial(self._is_usable, wanted))
+        offers = newest_complete({member["layout"] for member in members}, holdings, partial(self._is_usable, allowed))
         return {offer.header.layout: offer.model_dump() for offer in offers}
 
     @property

@@ -44,7 +44,7 @@ class AgentLink:
         with self._socket.makefile("rb") as lines:
             return Release.model_validate_json(lines.readline())
 
-    def tell(self, event: events.Event) -> None:
+    def emit(self, event: events.Event) -> None:
         with self._lock:
             self._socket.sendall(event.model_dump_json().encode() + b"\n")
 
@@ -58,9 +58,9 @@ class TrainerWorld(World):
         joined = join(release, self._board, kind)
         self.slices = joined.slices
         self.snapshots = self._snapshots = SlotSnapshots(slots, release, self._board, on_cpu=kind == "cpu")
-        self._executables = Executables(release, self._board, joined.stores, joined.topology, link.tell)
+        self._executables = Executables(release, self._board, joined.stores, joined.topology, link.emit)
         self.background = ThreadPoolExecutor(1, "reslice-compile") if self.is_leader else None
-        self._departures = DepartureWatch(self._board, release.directive, link.tell)
+        self._departures = DepartureWatch(self._board, release.directive, link.emit)
         self._boundaries = 0
         self.is_unwinding = False
 
@@ -72,20 +72,26 @@ class TrainerWorld(World):
     def in_batch(self, held: bool) -> None:
         self._departures.note_batch(held)
 
-    def tell(self, event: events.Event) -> None:
+    def emit(self, event: events.Event) -> None:
         self._departures.note_event(event)
         if not (self.is_unwinding and isinstance(event, events.Entered)):
-            self._link.tell(event)
+            self._link.emit(event)
 
     def agree(self, topic: str, value: Any, decide: Callable[[list[Any]], T]) -> T:
         self._departures.note_agreement()
         return self._board.agree(topic, value, decide)
 
-    def jit(self, function: Callable[..., Any], options: dict[str, Any], hooks: JitContext) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any], options: dict[str, Any], context: JitContext) -> Callable[..., Any]:
         if options.get("static_argnums") is not None or options.get("static_argnames") is not None:
-            return super().jit(function, options, hooks)
+            return super().jit(function, options, context)
         return ElasticJit(
-            function, options, hooks, self._executables, self.directive.sizes, self.background, self._departures.calling
+            function,
+            options,
+            context,
+            self._executables,
+            self.directive.sizes,
+            self.background,
+            self._departures.calling,
         )
 
     def should_stop(self, step: int) -> bool:
@@ -105,7 +111,7 @@ class TrainerWorld(World):
 
     def finish(self, step: int) -> None:
         if not self.is_unwinding:
-            self.tell(events.Entered(phase="save"))  # Waiting for the leader's export is no slow step.
+            self.emit(events.Entered(phase="save"))  # Waiting for the leader's export is no slow step.
             self._departures.leave(step)
 
     def pause(self) -> NoReturn:
@@ -114,7 +120,7 @@ class TrainerWorld(World):
                 self.agree("pause", None, len)
             self._departures.stop()
             self.is_unwinding = True
-            self.tell(events.Unwinding())
+            self.emit(events.Unwinding())
         raise Resizing
 
     def hand_over(self) -> NoReturn:
@@ -122,7 +128,7 @@ class TrainerWorld(World):
         run_exit_handlers()
         with suppress(PeerError):  # Ending the leader's trainer aborts the others, so it waits for their cleanup.
             self._board.agree("unwound", None, len)
-        self._link.tell(events.Entered(phase="paused"))
+        self._link.emit(events.Entered(phase="paused"))
         _await_agent()
 
 
@@ -161,29 +167,29 @@ def train(script: Script) -> Any:
         world = TrainerWorld(script, link, release, slots)
         result = _run_epoch(script, world)
     except StartFailure as error:
-        link.tell(events.StartFailed(message=clipped(str(error))))
+        link.emit(events.StartFailed(message=clipped(str(error))))
         _await_agent()
     except ExecutableFailure as error:
         log.warning("%s", error)
-        link.tell(events.Faulted(fault=Fault(kind="crash", message=clipped(str(error)))))
+        link.emit(events.Faulted(fault=Fault(kind="crash", message=clipped(str(error)))))
         _await_agent()
     except (NonFiniteLoss, IndivisibleBatch) as error:
-        link.tell(events.Faulted(fault=fault_of(error)))
+        link.emit(events.Faulted(fault=fault_of(error)))
         _await_agent()
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else 1
-        link.tell(events.Faulted(fault=fault_of(stop), exit_code=code))
+        link.emit(events.Faulted(fault=fault_of(stop), exit_code=code))
         raise
     except BaseException as error:
         if is_device_failure(error):
             log.error("giving up this host, because a device has failed: %s", error)
-            link.tell(events.HostUnfit())
+            link.emit(events.HostUnfit())
             _await_agent()
         if not is_link_failure(error):
-            link.tell(events.Faulted(fault=fault_of(error)))
+            link.emit(events.Faulted(fault=fault_of(error)))
             raise
         log.warning("lost touch with another host: %s", error)
-        link.tell(events.Faulted(fault=Fault(kind="link", message=clipped(f"lost touch with another host: {error}"))))
+        link.emit(events.Faulted(fault=Fault(kind="link", message=clipped(f"lost touch with another host: {error}"))))
         os._exit(1)  # Now, so that the accelerators are free by the time that the next epoch comes.
     if world.background:
         world.background.shutdown(cancel_futures=True)

@@ -82,7 +82,7 @@ class Head:
         self._prober.close(1)
         self.channel.flush(5)
 
-    def tell(self, event: events.Event) -> None:
+    def emit(self, event: events.Event) -> None:
         if isinstance(event, events.Restored):
             self._holders, self._paused_at_step = set(self.mesh), None
         elif isinstance(event, events.Entered) and event.phase == "paused":

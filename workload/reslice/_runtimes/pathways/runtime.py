@@ -32,8 +32,8 @@ class PathwaysWorld(World):
     def __init__(self, head: Head, directive: Directive, slices: Any, snapshots: PinnedSnapshots) -> None:
         self._head, self.directive, self.slices, self.snapshots = head, directive, slices, snapshots
 
-    def tell(self, event: events.Event) -> None:
-        self._head.tell(event)
+    def emit(self, event: events.Event) -> None:
+        self._head.emit(event)
 
     def should_stop(self, step: int) -> bool:
         return self._head.wants_stop()
@@ -47,7 +47,7 @@ class PathwaysWorld(World):
         return not self._head.is_mesh_whole()
 
     def pause(self) -> NoReturn:
-        self.tell(events.Entered(phase="paused"))
+        self.emit(events.Entered(phase="paused"))
         signal = manager.ScaleUpSignalError()
         self._head.unwinding.begin(signal)
         raise signal

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from orbax.checkpoint.experimental.v1.training.pathways import Snapshotter
 
-from reslice._runtimes.base import Snapshots, Wanted, to_overwrite
+from reslice._runtimes.base import RestoreFilter, Snapshots, slot_to_overwrite
 from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.layout import Layout
 from reslice.protocol import Source
@@ -58,7 +58,7 @@ class PinnedSnapshots(Snapshots):
 
     def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
         self.wait()  # The Snapshotter would skip the step instead.
-        slot = self._slots[to_overwrite([slot.held for slot in self._slots], suspect=flat.is_suspect)]
+        slot = self._slots[slot_to_overwrite([slot.held for slot in self._slots], suspect=flat.is_suspect)]
         slot.empty()
         held = _Held(flat.step, flat.is_suspect, flat.metadata)
         slot.snapshotter.save(held.step, list(flat.arrays))
@@ -83,10 +83,10 @@ class PinnedSnapshots(Snapshots):
         if self._in_flight:
             self._in_flight.result()
 
-    def newest(self, layout: Layout, wanted: Wanted) -> int | None:
+    def newest(self, layout: Layout, allowed: RestoreFilter) -> int | None:
         self.wait()
         held = [slot.held for slot in self._slots if slot.held]
-        return max((copy.step for copy in held if wanted.admits(copy.step, copy.suspect)), default=None)
+        return max((copy.step for copy in held if allowed.allows(copy.step, copy.suspect)), default=None)
 
     def load(self, layout: Layout, step: int) -> tuple[FlatState, Source] | None:
         slot, held = next((slot, slot.held) for slot in self._slots if slot.held and slot.held.step == step)
