@@ -17,13 +17,13 @@ import psutil
 from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
 from reslice._mesh import build_mesh
-from reslice._runtimes.base import RestoreFilter
-from reslice._runtimes.multicontroller import transfer
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.child import Release
-from reslice._runtimes.multicontroller.server import PeerServer
-from reslice._runtimes.multicontroller.slots import Header, Slot
-from reslice._runtimes.multicontroller.snapshots import SlotSnapshots
+from reslice._runtimes.base import Wanted
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.peers import transfer
+from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
+from reslice._runtimes.multicontroller.peers.server import PeerServer
+from reslice._runtimes.multicontroller.trainer.snapshots import BufferSnapshots
 from reslice._state import inspection
 from reslice._state.layout import Layout
 from reslice.protocol import Directive
@@ -40,12 +40,12 @@ class Host:
 
         self.layout = Layout(init, None, build_mesh([jax.devices()[:1]], {"data": 1}))
         self.state = jax.tree.map(jnp.copy, jax.block_until_ready(self.layout.initial()))
-        self.slots = [Slot() for _ in range(COPIES)]
+        self.slots = [SnapshotBuffer() for _ in range(COPIES)]
         self._server = PeerServer("127.0.0.1", self.slots, lambda: "secret")
         directive = Directive(epoch=1, secret="secret", leader=self._server.address, rank=0, slices=(0,))
-        release = Release(directive=directive, agent=self._server.address)
+        release = Assignment(directive=directive, agent=self._server.address)
         self._snapshots, self._step = (
-            SlotSnapshots(self.slots, release, BoardClient(directive), on_cpu=True),
+            BufferSnapshots(self.slots, release, RendezvousClient(directive), on_cpu=True),
             0,
         )
 
@@ -67,9 +67,9 @@ class Host:
 
 def _donor(pipe: Connection) -> None:
     """Another process, which serves the same bytes as an agent and over a bare socket."""
-    slot = Slot()
+    slot = SnapshotBuffer()
     slot.data(SIZE)[:] = os.urandom(SIZE)
-    slot.seal(Header(step=1, layout="layout", size=SIZE, metadata_size=2), b"{}")
+    slot.seal(SnapshotHeader(step=1, layout="layout", size=SIZE, metadata_size=2), b"{}")
     with socket.create_server(("127.0.0.1", 0)) as bare:
         pipe.send((PeerServer("127.0.0.1", [slot], lambda: "secret").address, slot.header, bare.getsockname()))
         while True:
@@ -82,7 +82,7 @@ def _transfer() -> Row:
     donor = multiprocessing.get_context("spawn").Process(target=_donor, args=(theirs,), daemon=True)
     donor.start()
     address, header, bare_address = ours.recv()
-    slot = Slot()
+    slot = SnapshotBuffer()
 
     def bare() -> None:
         with socket.create_connection(bare_address) as connection:

@@ -15,8 +15,8 @@ from benchmarks.figures import Row, medians
 from benchmarks.memory import Host
 from reslice._run import Run, enter
 from reslice._runtimes.local import LocalWorld
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.server import PeerServer
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
+from reslice._runtimes.multicontroller.peers.server import PeerServer
 from reslice._script import Script
 from reslice._settings import Settings
 from reslice.protocol import Directive
@@ -65,12 +65,12 @@ def _hosts(count: int) -> Case:
     server, epochs = PeerServer("127.0.0.1", [], lambda: "secret"), itertools.count(1)
 
     def take_part(directive: Directive) -> None:
-        board = BoardClient(directive)
+        board = RendezvousClient(directive)
         for _ in range(_AGREEMENTS):
             board.agree("topic", directive.rank, len)
 
     def resize() -> None:
-        server.board.advance(epoch := next(epochs))
+        server.rendezvous.advance(epoch := next(epochs))
         common = Directive(epoch=epoch, secret="secret", leader=server.address, slices=tuple(range(count)))
         with ThreadPoolExecutor(count) as threads:
             list(threads.map(take_part, (common.model_copy(update={"rank": rank}) for rank in range(count))))

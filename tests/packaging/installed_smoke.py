@@ -11,7 +11,7 @@ import reslice
 for module in (
     "gcsfs",
     "reslice._runtimes.pathways.runtime",
-    "reslice._runtimes.multicontroller.trainer",
+    "reslice._runtimes.multicontroller.trainer.main",
     *sys.argv[1:],
 ):
     importlib.import_module(module)

@@ -1,6 +1,6 @@
 import pytest
 
-from reslice._runtimes.multicontroller.server import PeerServer
+from reslice._runtimes.multicontroller.peers.server import PeerServer
 
 
 @pytest.fixture

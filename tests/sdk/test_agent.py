@@ -73,12 +73,13 @@ def test_workers_end_with_a_trainer_that_died_and_orphans_are_reaped(start, wrap
 
 BUSY_DEVICE = """
 import os, pathlib, sys, time
-from reslice._runtimes.multicontroller import child, starting
+from reslice._runtimes.multicontroller.assignment import is_child
+from reslice._runtimes.multicontroller.agent import starting
 from tests.support.hosts import start
 
 starting.BACKOFF_SECONDS = (0.1,)
 os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{sys.argv[1]}/cache-{os.environ['HOST']}"
-if child.is_child() and os.environ["HOST"] == "1":
+if is_child() and os.environ["HOST"] == "1":
     import jax
     from jax._src import xla_bridge
 
@@ -122,7 +123,7 @@ def test_a_backend_that_fails_to_start_is_tried_again_in_the_same_epoch_and_then
 
 LOGGING = """
 import atexit, os, pathlib, sys, time
-from reslice._runtimes.multicontroller import agent
+from reslice._runtimes.multicontroller.agent import loop
 from tests.support.hosts import start
 
 directory, host = pathlib.Path(sys.argv[1]), os.environ["HOST"]
@@ -133,7 +134,7 @@ class Patience(float):
     def __radd__(self, now):
         return now + (0.5 if (directory / "impatient").exists() else 600)
 
-agent.UNWIND_SECONDS = Patience(0.5)
+loop.UNWIND_SECONDS = Patience(0.5)
 
 def main(run, directory):
     import jax.numpy as jnp
@@ -194,7 +195,7 @@ def test_a_planned_resize_unwinds_main_within_a_deadline_and_a_crash_does_not_wa
 
 LEAVING = """
 import os, sys, time
-from reslice._runtimes.multicontroller import leaving
+from reslice._runtimes.multicontroller.trainer import leaving
 from tests.support.hosts import start
 
 leaving._WATCH_AFTER_SECONDS = leaving._CALL_PATIENCE = leaving._SLOW_STEP_FACTOR = 0

@@ -13,10 +13,10 @@ from jax.experimental.layout import Format, Layout
 
 from reslice._mesh import build_mesh, place
 from reslice._runtimes.base import JitContext
-from reslice._runtimes.multicontroller import jit
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.child import Release
-from reslice._runtimes.multicontroller.executables import Executables, key_of, topology_fingerprint
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.compile import jit
+from reslice._runtimes.multicontroller.compile.executables import Executables, key_of, topology_fingerprint
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Directive
 
 
@@ -71,7 +71,9 @@ def test_an_executable_is_kept_only_for_the_topology_and_the_compiler_settings_t
 def executables(serve):
     server = serve()
     directive = Directive(epoch=1, secret="secret", leader=server.address, rank=0, slices=(0,))
-    return Executables(Release(directive=directive, agent=server.address), BoardClient(directive), [server.address])
+    return Executables(
+        Assignment(directive=directive, agent=server.address), RendezvousClient(directive), [server.address]
+    )
 
 
 def test_an_executable_that_does_not_load_means_compiling(executables):
@@ -147,7 +149,9 @@ def test_an_executable_that_failed_on_one_host_is_dropped_by_all_and_its_success
     addresses, ranks = [server.address for server in servers], []
     for rank, address in enumerate(addresses):
         directive = Directive(epoch=1, secret="secret", leader=addresses[0], rank=rank, slices=(0, 1))
-        ranks.append(Executables(Release(directive=directive, agent=address), BoardClient(directive), addresses[:1]))
+        ranks.append(
+            Executables(Assignment(directive=directive, agent=address), RendezvousClient(directive), addresses[:1])
+        )
 
     def load():
         with ThreadPoolExecutor(2) as threads:

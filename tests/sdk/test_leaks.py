@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.child import Release
-from reslice._runtimes.multicontroller.server import PeerServer
-from reslice._runtimes.multicontroller.slots import Slot
-from reslice._runtimes.multicontroller.snapshots import SlotSnapshots
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
+from reslice._runtimes.multicontroller.peers.server import PeerServer
+from reslice._runtimes.multicontroller.trainer.snapshots import BufferSnapshots
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice.protocol import Directive
 from reslice_sandbox.sandbox import wait_for
@@ -58,14 +58,14 @@ def test_1000_pinned_snapshots_and_50_resizes_leave_nothing_behind():
 
 
 def test_1000_slot_snapshots_and_50_resizes_leave_nothing_behind():
-    slots = [Slot(), Slot()]
+    slots = [SnapshotBuffer(), SnapshotBuffer()]
     server = PeerServer("127.0.0.1", slots, lambda: "secret")
 
     def snapshots_for(epoch):
-        server.board.advance(epoch)
+        server.rendezvous.advance(epoch)
         directive = Directive(epoch=epoch, secret="secret", leader=server.address, rank=0, slices=(0,))
-        return SlotSnapshots(
-            slots, Release(directive=directive, agent=server.address), BoardClient(directive), on_cpu=True
+        return BufferSnapshots(
+            slots, Assignment(directive=directive, agent=server.address), RendezvousClient(directive), on_cpu=True
         )
 
     assert_levels_off(snapshots_for)

@@ -7,8 +7,8 @@ import pytest
 
 import reslice
 from reslice._control import events
-from reslice._runtimes.multicontroller import leaving
-from reslice._runtimes.multicontroller.board import BoardClient
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
+from reslice._runtimes.multicontroller.trainer import leaving
 from reslice.protocol import Directive
 
 
@@ -20,14 +20,14 @@ def pair(serve, monkeypatch):
     server, reported, watches = serve(), queue.SimpleQueue(), []
     for rank in range(2):
         directive = Directive(epoch=1, secret="secret", leader=server.address, rank=rank, slices=(2, 5))
-        watches.append(leaving.DepartureWatch(BoardClient(directive), directive, reported.put))
+        watches.append(leaving.DepartureWatch(RendezvousClient(directive), directive, reported.put))
         watches[-1].note_step(7)
     with ThreadPoolExecutor(1) as thread:
         left = thread.submit(watches[1].leave, 7)
-        BoardClient(directive).await_proposal("left")
+        RendezvousClient(directive).await_proposal("left")
         yield watches[0], reported, left
         watches[0].stop()
-        server.board.advance(2)
+        server.rendezvous.advance(2)
 
 
 def call(watch):

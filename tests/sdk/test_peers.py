@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from reslice._mesh import build_mesh
-from reslice._runtimes.base import RestoreFilter
-from reslice._runtimes.multicontroller import transfer
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.child import Release
-from reslice._runtimes.multicontroller.slots import Header, Slot
-from reslice._runtimes.multicontroller.snapshots import SlotSnapshots, newest_complete
-from reslice._runtimes.multicontroller.wire import PeerError, Wire
+from reslice._runtimes.base import Wanted
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.peers import transfer
+from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
+from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
+from reslice._runtimes.multicontroller.trainer.snapshots import BufferSnapshots, newest_complete
 from reslice._state.flat import Health, StateMetadata
 from reslice._state.layout import Layout
 from reslice.protocol import Address, Directive
@@ -25,7 +25,7 @@ from tests.support.worlds import Epoch
 DATA = os.urandom(5 * transfer.CHUNK + 123)
 
 
-HEADER = Header(step=10, layout="layout", size=len(DATA), metadata_size=2)
+HEADER = SnapshotHeader(step=10, layout="layout", size=len(DATA), metadata_size=2)
 
 
 def filled(slot):
@@ -34,13 +34,13 @@ def filled(slot):
     return slot
 
 
-class Dying(Slot):
+class Dying(SnapshotBuffer):
     def send(self, socket_descriptor, start, end):
         super().send(socket_descriptor, start, start + 100)
         raise OSError("the donor has died")
 
 
-class Corrupting(Slot):
+class Corrupting(SnapshotBuffer):
     def send(self, socket_descriptor, start, end):
         os.write(socket_descriptor, bytes([DATA[start] ^ 1]))
         super().send(socket_descriptor, start + 1, end)
@@ -48,21 +48,23 @@ class Corrupting(Slot):
 
 @pytest.mark.parametrize("bad", [Dying, Corrupting])
 def test_a_pull_moves_to_another_donor_when_one_fails(serve, bad):
-    slot = Slot()
+    slot = SnapshotBuffer()
     assert not transfer.pull(slot, HEADER, [serve(filled(bad())).address], "secret", 10)
     assert slot.header is None
-    assert transfer.pull(slot, HEADER, [serve(filled(bad())).address, serve(filled(Slot())).address], "secret", 10)
+    assert transfer.pull(
+        slot, HEADER, [serve(filled(bad())).address, serve(filled(SnapshotBuffer())).address], "secret", 10
+    )
     assert (slot.header, slot.data(len(DATA)) == DATA) == (HEADER, True)
 
 
 def test_one_reset_connection_does_not_cost_the_only_donor(serve):
-    class ResetOnce(Slot):
+    class ResetOnce(SnapshotBuffer):
         def send(self, *arguments):
             if next(calls) == 0:
                 raise ConnectionResetError
             super().send(*arguments)
 
-    calls, slot = itertools.count(), Slot()
+    calls, slot = itertools.count(), SnapshotBuffer()
     data = DATA[:100]
     (donor := ResetOnce()).data(100)[:] = data
     donor.seal(header := HEADER.model_copy(update={"size": 100}), b"{}")
@@ -71,31 +73,33 @@ def test_one_reset_connection_does_not_cost_the_only_donor(serve):
 
 
 def test_a_pull_draws_on_its_donors_at_the_same_time(serve):
-    class Meeting(Slot):
+    class Meeting(SnapshotBuffer):
         def send(self, *arguments):
             asked[self].set()
             assert all(event.wait(30) for event in asked.values())
             super().send(*arguments)
 
     asked = {filled(Meeting()): threading.Event() for _ in range(2)}
-    assert transfer.pull(Slot(), HEADER, [serve(slot).address for slot in asked], "secret", 60)
+    assert transfer.pull(SnapshotBuffer(), HEADER, [serve(slot).address for slot in asked], "secret", 60)
 
 
 def test_a_host_of_another_job_gets_nothing(serve):
     with pytest.raises(PeerError, match="does not belong to this job"):
-        Wire.dial(serve(filled(Slot())).address, "another secret", 10)
+        Connection.dial(serve(filled(SnapshotBuffer())).address, "another secret", 10)
 
 
 def test_a_slot_whose_write_was_cut_short_holds_nothing():
-    slot = Slot()
-    slot.seal(Header(step=1, layout="layout", size=0, metadata_size=2), b"{}")
+    slot = SnapshotBuffer()
+    slot.seal(SnapshotHeader(step=1, layout="layout", size=0, metadata_size=2), b"{}")
     slot.clear()
-    assert Slot(slot.descriptor).header is None
+    assert SnapshotBuffer(slot.descriptor).header is None
 
 
 def test_members_resume_from_the_newest_step_that_they_all_can_get():
     def holds(host, layout, *steps):
-        return Address(host=host, port=1), [Header(step=s, layout=layout, size=1, metadata_size=0) for s in steps]
+        return Address(host=host, port=1), [
+            SnapshotHeader(step=s, layout=layout, size=1, metadata_size=0) for s in steps
+        ]
 
     holdings = [
         holds("a0", "first", 10, 20),
@@ -116,9 +120,9 @@ def test_members_resume_from_the_newest_step_that_they_all_can_get():
 
 def test_a_donor_touches_only_the_chunk_that_it_serves(serve):
     """Mapping 100 GB at once would stop the agent's heartbeats for longer than the operator waits."""
-    slot = Slot()
-    slot.seal(Header(step=10, layout="layout", size=64 * transfer.CHUNK, metadata_size=2), b"{}")
-    with Wire.dial(serve(slot).address, "secret", 10) as wire:
+    slot = SnapshotBuffer()
+    slot.seal(SnapshotHeader(step=10, layout="layout", size=64 * transfer.CHUNK, metadata_size=2), b"{}")
+    with Connection.dial(serve(slot).address, "secret", 10) as wire:
         wire.call("chunk", header=slot.header.model_dump(), start=0, end=transfer.CHUNK)
         wire.receive_into(memoryview(bytearray(transfer.CHUNK)))
         assert wire.receive()["checksum"]
@@ -127,13 +131,19 @@ def test_a_donor_touches_only_the_chunk_that_it_serves(serve):
 
 def test_a_rollback_takes_a_clean_snapshot_and_a_donor_that_missed_it_cannot_bring_the_old_history_back(serve):
     mesh = build_mesh(Epoch(1).slices, {"data": -1})
-    layout, own, parked = Layout(lambda: jnp.zeros(2), None, mesh), [Slot(), Slot()], [Slot()]
+    layout, own, parked = (
+        Layout(lambda: jnp.zeros(2), None, mesh),
+        [SnapshotBuffer(), SnapshotBuffer()],
+        [SnapshotBuffer()],
+    )
     server, donor = serve(*own), serve(*parked)
-    donor.board.advance(9)
+    donor.rendezvous.advance(9)
 
     def snapshots(slots, **orders):
         directive = Directive(secret="secret", leader=server.address, rank=0, slices=(0,), **orders)
-        return SlotSnapshots(slots, Release(directive=directive, agent=server.address), BoardClient(directive), True)
+        return BufferSnapshots(
+            slots, Assignment(directive=directive, agent=server.address), RendezvousClient(directive), True
+        )
 
     def take(slots, step, since):
         flat = layout.freeze(step, layout.flatten(np.full(2, step, "f")))

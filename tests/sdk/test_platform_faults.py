@@ -5,9 +5,9 @@ import pytest
 from jax._src import xla_bridge
 
 import reslice
-from reslice._runtimes.multicontroller import compilation_cache
-from reslice._runtimes.multicontroller.blame import StartFailure, is_link_failure
-from reslice._runtimes.multicontroller.joining import require_accelerators
+from reslice._runtimes.multicontroller.compile import compilation_cache
+from reslice._runtimes.multicontroller.failures import StartFailure, is_link_failure
+from reslice._runtimes.multicontroller.trainer.joining import require_accelerators
 
 
 @pytest.mark.parametrize(

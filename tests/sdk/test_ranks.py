@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reslice._runtimes.multicontroller.board import DRAIN, BoardClient
-from reslice._runtimes.multicontroller.joining import megascale_environment
-from reslice._runtimes.multicontroller.stopping import StopAgreement
-from reslice._runtimes.multicontroller.wire import ConnectionLost, PeerError, Wire
+from reslice._runtimes.multicontroller.peers.connection import Connection, ConnectionLost, PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import DRAIN, RendezvousClient
+from reslice._runtimes.multicontroller.trainer.joining import megascale_environment
+from reslice._runtimes.multicontroller.trainer.stopping import StopAgreement
 from reslice.protocol import Address, Directive
 from reslice_sandbox.sandbox import wait_for
 
@@ -21,7 +21,7 @@ def directive(server, rank, ranks, epoch=1):
 
 def test_all_ranks_stop_at_one_step_however_far_apart_they_are(serve):
     server = serve()
-    boards = [BoardClient(directive(server, rank, 3)) for rank in range(3)]
+    boards = [RendezvousClient(directive(server, rank, 3)) for rank in range(3)]
     agreements = [StopAgreement(board) for board in boards]
     assert not any(agreement.reached(step) for agreement, step in zip(agreements, (5, 7, 6), strict=True))
     boards[1].raise_flags(DRAIN)
@@ -53,16 +53,16 @@ def test_a_drain_is_heard_though_the_connection_that_waited_for_it_was_reset(ser
             board(wire, **request)
 
     monkeypatch.setattr(server, "_op_board", reset_twice)
-    agreement = StopAgreement(BoardClient(directive(server, 0, 1)))
+    agreement = StopAgreement(RendezvousClient(directive(server, 0, 1)))
     assert not agreement.reached(5)
     wait_for(lambda: len(resets) == 2, "the resets")
-    BoardClient(directive(server, 0, 1)).raise_flags(DRAIN)
-    assert BoardClient(directive(server, 0, 1), timeout=30).await_proposal("stop/1/verdict") == 5
+    RendezvousClient(directive(server, 0, 1)).raise_flags(DRAIN)
+    assert RendezvousClient(directive(server, 0, 1), timeout=30).await_proposal("stop/1/verdict") == 5
     assert agreement.reached(6)
 
 
 def test_ranks_agree_though_the_first_answer_to_every_request_is_lost(serve, monkeypatch):
-    server, call, local = serve(), Wire.call, threading.local()
+    server, call, local = serve(), Connection.call, threading.local()
 
     def lose_every_other_answer(wire, op, **arguments):
         answer = call(wire, op, **arguments)
@@ -72,31 +72,31 @@ def test_ranks_agree_though_the_first_answer_to_every_request_is_lost(serve, mon
         return answer
 
     def rank(number):
-        board = BoardClient(directive(server, number, 3), timeout=30)
+        board = RendezvousClient(directive(server, number, 3), timeout=30)
         return [board.agree("sum", number * turn, sum) for turn in range(20)]
 
-    monkeypatch.setattr(Wire, "call", lose_every_other_answer)
+    monkeypatch.setattr(Connection, "call", lose_every_other_answer)
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(rank, range(3))) == [[3 * turn for turn in range(20)]] * 3
-    assert len(server.board._topics) == 2, "only the last round is kept"
+    assert len(server.rendezvous._topics) == 2, "only the last round is kept"
 
 
 def test_a_dead_leader_is_not_dialled_again(monkeypatch):
-    dial, dialled = Wire.dial, []
-    monkeypatch.setattr(Wire, "dial", lambda *arguments: dialled.append(None) or dial(*arguments))
+    dial, dialled = Connection.dial, []
+    monkeypatch.setattr(Connection, "dial", lambda *arguments: dialled.append(None) or dial(*arguments))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         leader = Address(host="127.0.0.1", port=closed.getsockname()[1])
         with pytest.raises(PeerError, match="cannot reach"):
-            BoardClient(Directive(epoch=1, leader=leader, rank=0, slices=(0,))).is_raised(DRAIN)
+            RendezvousClient(Directive(epoch=1, leader=leader, rank=0, slices=(0,))).is_raised(DRAIN)
     assert len(dialled) == 1
 
 
 def test_the_board_refuses_an_old_epoch_and_releases_whoever_waits_on_it(serve):
     server = serve()
     with ThreadPoolExecutor(1) as thread:
-        waiting = thread.submit(BoardClient(directive(server, 1, 2)).agree, "topic", None, len)
-        server.board.advance(2)
+        waiting = thread.submit(RendezvousClient(directive(server, 1, 2)).agree, "topic", None, len)
+        server.rendezvous.advance(2)
         with pytest.raises(PeerError, match="epoch 1 is over"):
             waiting.result()
 
@@ -104,17 +104,17 @@ def test_the_board_refuses_an_old_epoch_and_releases_whoever_waits_on_it(serve):
 @pytest.mark.parametrize("first", [True, False])
 def test_the_first_to_ask_decides_whether_an_epoch_gets_under_way(serve, first):
     server = serve()
-    one, other = (BoardClient(directive(server, rank, 2)) for rank in range(2))
+    one, other = (RendezvousClient(directive(server, rank, 2)) for rank in range(2))
     assert other.is_under_way(proposed=first) is first
     assert one.is_under_way(proposed=not first) is first
-    assert BoardClient(directive(server, 0, 2, epoch=2)).is_under_way(proposed=not first) is not first
+    assert RendezvousClient(directive(server, 0, 2, epoch=2)).is_under_way(proposed=not first) is not first
 
 
 def test_each_rank_is_sent_only_its_part_of_a_verdict(serve):
     server = serve()
 
     def rank(number):
-        board = BoardClient(directive(server, number, 3))
+        board = RendezvousClient(directive(server, number, 3))
         return board.agree("topic", number, lambda votes: {"0": min(votes), "1": max(votes)}, part=str(number))
 
     with ThreadPoolExecutor(3) as threads:
@@ -122,11 +122,11 @@ def test_each_rank_is_sent_only_its_part_of_a_verdict(serve):
 
 
 def test_many_ranks_agree_again_and_again_on_one_connection_each(serve, monkeypatch):
-    server, dial, dialled = serve(), Wire.dial, []
-    monkeypatch.setattr(Wire, "dial", lambda *arguments: dialled.append(None) or dial(*arguments))
+    server, dial, dialled = serve(), Connection.dial, []
+    monkeypatch.setattr(Connection, "dial", lambda *arguments: dialled.append(None) or dial(*arguments))
 
     def rank(number):
-        board = BoardClient(directive(server, number, 40))
+        board = RendezvousClient(directive(server, number, 40))
         return [board.agree("sum", number * turn, sum) for turn in range(3)]
 
     with ThreadPoolExecutor(40) as threads:

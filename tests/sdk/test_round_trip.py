@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import reslice
 from reslice._mesh import build_mesh
 from reslice._recovery.checkpoints import arrays
-from reslice._runtimes.multicontroller.shards import Shards
+from reslice._runtimes.multicontroller.trainer.shards import Shards
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._state import inspection
 from reslice._state.layout import Layout

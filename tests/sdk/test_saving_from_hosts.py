@@ -11,7 +11,7 @@ from tests.support.worlds import saved
 
 SCRIPT = """
 import json, os, pathlib, sys, time
-from reslice._runtimes.multicontroller.child import is_child
+from reslice._runtimes.multicontroller.assignment import is_child
 from tests.support.hosts import start
 
 if not is_child():

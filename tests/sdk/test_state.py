@@ -14,10 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 import reslice
 from reslice._mesh import build_mesh
-from reslice._runtimes.multicontroller import transfer
-from reslice._runtimes.multicontroller.server import PeerServer
-from reslice._runtimes.multicontroller.shards import Shards
-from reslice._runtimes.multicontroller.slots import Header, Slot
+from reslice._runtimes.multicontroller.peers import transfer
+from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
+from reslice._runtimes.multicontroller.peers.server import PeerServer
+from reslice._runtimes.multicontroller.trainer.shards import Shards
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.layout import Layout
@@ -112,11 +112,11 @@ def test_state_comes_back_whole_at_another_size(name, source, tmp_path):
 @pytest.mark.parametrize("name", STATES)
 def test_state_comes_back_whole_from_a_peer(name):
     layout = Layout(*STATES[name], build_mesh(Epoch(2).slices, {"fsdp": -1}))
-    state, shards, donor, joiner = changed(layout.initial()), Shards(layout), Slot(), Slot()
+    state, shards, donor, joiner = changed(layout.initial()), Shards(layout), SnapshotBuffer(), SnapshotBuffer()
     flat = layout.freeze(1, layout.flatten(state))
     shards.store(flat.arrays, donor.data(shards.size))
     metadata = flat.metadata.model_dump_json().encode()
-    donor.seal(Header(step=1, layout=shards.digest, size=shards.size, metadata_size=len(metadata)), metadata)
+    donor.seal(SnapshotHeader(step=1, layout=shards.digest, size=shards.size, metadata_size=len(metadata)), metadata)
     server = PeerServer("127.0.0.1", [donor], lambda: "secret")
     assert transfer.pull(joiner, donor.header, [server.address], "secret", 10)
     server.close()

@@ -14,7 +14,7 @@ import psutil
 
 import reslice
 from reslice._control.progress import Progress
-from reslice._runtimes.multicontroller import agent
+from reslice._runtimes.multicontroller.agent import loop
 from reslice.protocol import Directive, Report
 
 
@@ -42,7 +42,7 @@ class FileChannel:
 
 
 def start(main):
-    agent.Channel = FileChannel
+    loop.Channel = FileChannel
     reslice.elastic(main)(Path(sys.argv[1]))
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import reslice
-from reslice._runtimes.multicontroller.child import is_child
+from reslice._runtimes.multicontroller.assignment import is_child
 
 if os.environ.get("RESLICE_RUNTIME") == "MultiController" and not is_child():
     reslice.elastic(lambda run: None)()  # An agent needs nothing below, and imports are most of the tests' time.
@@ -86,7 +86,7 @@ def add_holds_inside_copies(directory):
     from orbax.checkpoint.experimental.v1.training.pathways import Snapshotter
 
     from reslice._recovery.checkpoints import arrays
-    from reslice._runtimes.multicontroller.shards import Shards
+    from reslice._runtimes.multicontroller.trainer.shards import Shards
 
     def held(function, point):
         def call(*arguments):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from reslice._errors import ResliceError
 from reslice._log import ensure_visible
-from reslice._runtimes.multicontroller import child
+from reslice._runtimes.multicontroller.assignment import is_child
 from reslice._script import Script
 from reslice._settings import read_settings
 
@@ -48,10 +48,10 @@ def elastic(main: Any = None, /, *, mesh: Mapping[str, int] | None = None, seed:
             from reslice._runtimes.pathways.runtime import train
         elif script.settings.runtime is None:
             from reslice._runtimes.local import train
-        elif child.is_child():
-            from reslice._runtimes.multicontroller.trainer import train
+        elif is_child():
+            from reslice._runtimes.multicontroller.trainer.main import train
         else:
-            from reslice._runtimes.multicontroller.agent import serve
+            from reslice._runtimes.multicontroller.agent.loop import serve
 
             serve(script.settings)
         return train(script)

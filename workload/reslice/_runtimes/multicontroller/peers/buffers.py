@@ -19,7 +19,7 @@ _LENGTH = struct.Struct("=I")
 _DATA = mmap.ALLOCATIONGRANULARITY
 
 
-class Header(Message):
+class SnapshotHeader(Message):
     format: Literal[1] = 1
     step: int
     layout: str
@@ -32,7 +32,7 @@ class Header(Message):
     """The history that it belongs to: that which the rollback in this epoch began."""
 
 
-class Slot:
+class SnapshotBuffer:
     def __init__(self, descriptor: int | None = None) -> None:
         # Not /dev/shm, which has 64 MB in a container.
         self.descriptor = os.memfd_create("reslice-snapshot") if descriptor is None else descriptor
@@ -41,22 +41,22 @@ class Slot:
         self._lock = threading.Lock()
 
     @property
-    def header(self) -> Header | None:
+    def header(self) -> SnapshotHeader | None:
         page = os.pread(self.descriptor, 1024, 0).ljust(_LENGTH.size, b"\0")
         (length,) = _LENGTH.unpack_from(page)
-        return Header.model_validate_json(page[_LENGTH.size :][:length]) if length else None
+        return SnapshotHeader.model_validate_json(page[_LENGTH.size :][:length]) if length else None
 
     def clear(self) -> None:
         os.pwrite(self.descriptor, _LENGTH.pack(0), 0)
 
-    def seal(self, header: Header, metadata: bytes) -> None:
+    def seal(self, header: SnapshotHeader, metadata: bytes) -> None:
         encoded = header.model_dump_json().encode()
         self.clear()
         os.pwrite(self.descriptor, metadata, _DATA + header.size)
         os.pwrite(self.descriptor, encoded, _LENGTH.size)
         os.pwrite(self.descriptor, _LENGTH.pack(len(encoded)), 0)
 
-    def extras(self, header: Header) -> bytes:
+    def extras(self, header: SnapshotHeader) -> bytes:
         return os.pread(self.descriptor, header.metadata_size, _DATA + header.size)
 
     def data(self, size: int) -> memoryview:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from reslice._runtimes.multicontroller.board import Board, Reader
-from reslice._runtimes.multicontroller.slots import Header, Slot
-from reslice._runtimes.multicontroller.wire import HANDSHAKE_SECONDS, PeerError, Wire
+from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
+from reslice._runtimes.multicontroller.peers.connection import HANDSHAKE_SECONDS, Connection, PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import Reader, Rendezvous
 from reslice.protocol import Address
 
 _MOST_EXECUTABLES = 32
@@ -18,8 +18,8 @@ _MOST_EXECUTABLE_BYTES = 2 << 30
 
 
 class PeerServer:
-    def __init__(self, host: str, slots: Sequence[Slot], secret: Callable[[], str]) -> None:
-        self.board = Board()
+    def __init__(self, host: str, slots: Sequence[SnapshotBuffer], secret: Callable[[], str]) -> None:
+        self.rendezvous = Rendezvous()
         self._slots, self._secret = slots, secret
         self._executables: OrderedDict[str, tuple[str, bytes]] = OrderedDict()
         self._failed_executables: set[str] = set()
@@ -45,7 +45,7 @@ class PeerServer:
     def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(PeerError, OSError):
             connection.settimeout(HANDSHAKE_SECONDS)
-            wire = Wire(connection, self._secret(), dialled=False)
+            wire = Connection(connection, self._secret(), dialled=False)
             connection.settimeout(None)
             while True:
                 request = wire.receive()
@@ -56,7 +56,7 @@ class PeerServer:
 
     def _op_board(
         self,
-        wire: Wire,
+        wire: Connection,
         epoch: int,
         post: dict[str, Any] | None,
         topic: str,
@@ -69,32 +69,32 @@ class PeerServer:
         def answer(values: list[Any] | None) -> None:
             with suppress(PeerError):
                 if values is None:
-                    wire.send(refused=self.board.refusal(epoch))
+                    wire.send(refused=self.rendezvous.refusal(epoch))
                 else:
                     wire.send(values=values if part is None else [value.get(part) for value in values])
 
-        self.board.clear(epoch, clear)
+        self.rendezvous.clear(epoch, clear)
         if post:
-            self.board.post(epoch, **post)
-        self.board.read(epoch, topic, Reader(posts, answer))
+            self.rendezvous.post(epoch, **post)
+        self.rendezvous.read(epoch, topic, Reader(posts, answer))
 
-    def _op_inventory(self, wire: Wire, epoch: int) -> None:
+    def _op_inventory(self, wire: Connection, epoch: int) -> None:
         """None while this host's trainer of an older epoch may still take another snapshot."""
-        settled = self.board.has_reached(epoch, timeout=0.5)
+        settled = self.rendezvous.has_reached(epoch, timeout=0.5)
         wire.send(headers=[h.model_dump() for slot in self._slots if (h := slot.header)] if settled else None)
 
-    def _holding(self, header: dict[str, Any]) -> tuple[Slot, Header]:
-        wanted = Header.model_validate(header)
+    def _holding(self, header: dict[str, Any]) -> tuple[SnapshotBuffer, SnapshotHeader]:
+        wanted = SnapshotHeader.model_validate(header)
         for slot in self._slots:
             if slot.header == wanted:
                 return slot, wanted
         raise PeerError(f"this host no longer holds step {wanted.step}")
 
-    def _op_extras(self, wire: Wire, header: dict[str, Any]) -> None:
+    def _op_extras(self, wire: Connection, header: dict[str, Any]) -> None:
         slot, held = self._holding(header)
         wire.send(extras=slot.extras(held).decode())
 
-    def _op_chunk(self, wire: Wire, header: dict[str, Any], start: int, end: int) -> None:
+    def _op_chunk(self, wire: Connection, header: dict[str, Any], start: int, end: int) -> None:
         slot, held = self._holding(header)
         end = min(end, held.size)
         wire.send()
@@ -103,16 +103,16 @@ class PeerServer:
         self._holding(header)  # It was not being overwritten meanwhile.
         wire.send(checksum=checksum)
 
-    def _op_has_executable(self, wire: Wire, key: str) -> None:
+    def _op_has_executable(self, wire: Connection, key: str) -> None:
         wire.send(digest=self._executables.get(key, (None,))[0], failed=key in self._failed_executables)
 
-    def _op_drop_executable(self, wire: Wire, key: str) -> None:
+    def _op_drop_executable(self, wire: Connection, key: str) -> None:
         with self._lock:
             self._executables.pop(key, None)
             self._failed_executables.discard(key)
         wire.send()
 
-    def _op_get_executable(self, wire: Wire, key: str) -> None:
+    def _op_get_executable(self, wire: Connection, key: str) -> None:
         with self._lock:
             if key not in self._executables:
                 raise PeerError("this host no longer holds the executable")
@@ -121,7 +121,7 @@ class PeerServer:
         wire.send(size=len(executable))
         wire.send_bytes(executable)
 
-    def _op_put_executable(self, wire: Wire, key: str, digest: str, size: int) -> None:
+    def _op_put_executable(self, wire: Connection, key: str, digest: str, size: int) -> None:
         executable = bytearray(size)
         wire.receive_into(memoryview(executable))
         if hashlib.sha256(executable).hexdigest() != digest:

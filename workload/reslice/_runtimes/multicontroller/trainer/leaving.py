@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 from reslice._control import events
 from reslice._errors import ResliceError
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.wire import PeerError
+from reslice._runtimes.multicontroller.peers.connection import PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Directive, Fault, Message
 
 _TOPIC = "left"
@@ -39,7 +39,7 @@ class DepartureWatch:
     Work that needs no other host, such as the leader's export after the loop, is no fault however long it takes.
     """
 
-    def __init__(self, board: BoardClient, directive: Directive, report: Callable[[events.Event], None]) -> None:
+    def __init__(self, board: RendezvousClient, directive: Directive, report: Callable[[events.Event], None]) -> None:
         self._board, self._report, self._step_deadline = board, report, directive.deadlines.step
         index, host = divmod(directive.rank or 0, directive.hosts_per_slice)
         self._host = f"host {host} of slice {directive.slices[index]}"

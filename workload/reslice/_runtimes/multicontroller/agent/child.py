@@ -14,12 +14,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from reslice._control.events import Event
-from reslice._runtimes.multicontroller.processes import MARKER, ProcessTree
-from reslice.protocol import Address, Directive, Message
-
-DESCRIPTORS = "RESLICE_AGENT_DESCRIPTORS"
-"""Set in a child: its socket to the agent, then the snapshot slots."""
-READY = b"ready\n"
+from reslice._runtimes.multicontroller.agent.processes import MARKER, ProcessTree
+from reslice._runtimes.multicontroller.assignment import DESCRIPTORS, READY, Assignment
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 _LONGEST_DEATH = 60.0
@@ -33,19 +29,6 @@ _DIE_WITH_PARENT = (
     "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); "
     "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
 )
-
-
-class Release(Message):
-    """What turns a standby into a trainer."""
-
-    directive: Directive
-    agent: Address
-    attempt: int = 0
-    """How many times the trainers of this epoch have failed to start JAX."""
-
-
-def is_child() -> bool:
-    return DESCRIPTORS in os.environ
 
 
 def own_command() -> tuple[list[str], Path]:
@@ -100,7 +83,7 @@ class Child:
         changed()
         self._tree.end()
 
-    def release(self, release: Release) -> None:
+    def release(self, release: Assignment) -> None:
         with suppress(OSError):  # Its death is noticed by the reaper.
             self._socket.sendall(release.model_dump_json().encode() + b"\n")
 

@@ -6,7 +6,8 @@ import sys
 from contextlib import suppress
 
 from reslice._errors import ResliceError
-from reslice._runtimes.multicontroller import child
+from reslice._runtimes.multicontroller.agent.child import own_command
+from reslice._runtimes.multicontroller.assignment import DESCRIPTORS
 
 _NO_SUCH_PLATFORM = "reslice_forbids_a_backend_before_main"
 _REPLAY_SECONDS = 120
@@ -29,8 +30,8 @@ def refuse_early_backend() -> None:
 
 def _where() -> str:
     """Runs the script once more with a platform that does not exist, so that JAX raises at that very line."""
-    command, directory = child.own_command()
-    env = os.environ | {"JAX_PLATFORMS": _NO_SUCH_PLATFORM, child.DESCRIPTORS: ""}
+    command, directory = own_command()
+    env = os.environ | {"JAX_PLATFORMS": _NO_SUCH_PLATFORM, DESCRIPTORS: ""}
     with suppress(subprocess.TimeoutExpired):
         output = subprocess.run(
             command,

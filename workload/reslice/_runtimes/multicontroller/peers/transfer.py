@@ -9,29 +9,29 @@ from contextlib import suppress
 import xxhash
 
 from reslice._log import log
-from reslice._runtimes.multicontroller.slots import Header, Slot
-from reslice._runtimes.multicontroller.wire import PeerError, Wire, redialling
+from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
+from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError, redialling
 from reslice.protocol import Address
 
 CHUNK = 2 << 20
 _STREAMS = 4
 
 
-def inventory(donor: Address, secret: str, epoch: int, timeout: float) -> list[Header]:
+def inventory(donor: Address, secret: str, epoch: int, timeout: float) -> list[SnapshotHeader]:
     """What a host that is no longer a member holds, once its old trainer has stopped. Nothing, if it is gone."""
 
-    def ask() -> list[Header]:
-        with Wire.dial(donor, secret, timeout) as wire:
+    def ask() -> list[SnapshotHeader]:
+        with Connection.dial(donor, secret, timeout) as wire:
             while (headers := wire.call("inventory", epoch=epoch)["headers"]) is None:
                 pass
-            return [Header.model_validate(header) for header in headers]
+            return [SnapshotHeader.model_validate(header) for header in headers]
 
     with suppress(PeerError):
         return redialling(ask)
     return []
 
 
-def pull(slot: Slot, header: Header, donors: Sequence[Address], secret: str, timeout: float) -> bool:
+def pull(slot: SnapshotBuffer, header: SnapshotHeader, donors: Sequence[Address], secret: str, timeout: float) -> bool:
     """Whether the slot now holds the snapshot."""
     slot.clear()
     data, wanted = slot.data(header.size), header.model_dump()
@@ -47,7 +47,7 @@ def pull(slot: Slot, header: Header, donors: Sequence[Address], secret: str, tim
     def fetch(donor: Address) -> None:
         start = None
         try:
-            with Wire.dial(donor, secret, timeout) as wire:
+            with Connection.dial(donor, secret, timeout) as wire:
                 if not metadata:
                     metadata.append(wire.call("extras", header=wanted)["extras"])
                 while (start := take()) is not None:

@@ -13,8 +13,8 @@ from jax.stages import Compiled
 
 from reslice._log import log
 from reslice._runtimes.base import JitContext
-from reslice._runtimes.multicontroller.blame import ExecutableFailure, is_device_failure, is_link_failure
-from reslice._runtimes.multicontroller.executables import Executables, key_of
+from reslice._runtimes.multicontroller.compile.executables import Executables, key_of
+from reslice._runtimes.multicontroller.failures import ExecutableFailure, is_device_failure, is_link_failure
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _MISMATCH = re.compile(r"(?i)computation was compiled|compiled object called with")

@@ -14,19 +14,24 @@ from reslice._errors import IndivisibleBatch, NonFiniteLoss, ResliceError, clipp
 from reslice._log import log
 from reslice._run import enter
 from reslice._runtimes.base import JitContext, World
-from reslice._runtimes.multicontroller.blame import ExecutableFailure, StartFailure, is_device_failure, is_link_failure
-from reslice._runtimes.multicontroller.board import SAVE, BoardClient
-from reslice._runtimes.multicontroller.child import DESCRIPTORS, READY, Release
-from reslice._runtimes.multicontroller.executables import Executables
-from reslice._runtimes.multicontroller.jit import ElasticJit
-from reslice._runtimes.multicontroller.joining import join
-from reslice._runtimes.multicontroller.leaving import DepartureWatch
-from reslice._runtimes.multicontroller.slots import Slot
-from reslice._runtimes.multicontroller.snapshots import SlotSnapshots
-from reslice._runtimes.multicontroller.stopping import StopAgreement
-from reslice._runtimes.multicontroller.unwinding import Resizing, run_exit_handlers
-from reslice._runtimes.multicontroller.warm_up import warm_up
-from reslice._runtimes.multicontroller.wire import PeerError
+from reslice._runtimes.multicontroller.assignment import DESCRIPTORS, READY, Assignment
+from reslice._runtimes.multicontroller.compile.executables import Executables
+from reslice._runtimes.multicontroller.compile.jit import ElasticJit
+from reslice._runtimes.multicontroller.failures import (
+    ExecutableFailure,
+    StartFailure,
+    is_device_failure,
+    is_link_failure,
+)
+from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer
+from reslice._runtimes.multicontroller.peers.connection import PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import SAVE, RendezvousClient
+from reslice._runtimes.multicontroller.trainer.joining import join
+from reslice._runtimes.multicontroller.trainer.leaving import DepartureWatch
+from reslice._runtimes.multicontroller.trainer.snapshots import BufferSnapshots
+from reslice._runtimes.multicontroller.trainer.stopping import StopAgreement
+from reslice._runtimes.multicontroller.trainer.unwinding import Resizing, run_exit_handlers
+from reslice._runtimes.multicontroller.trainer.warm_up import warm_up
 from reslice._script import Script
 from reslice.protocol import Fault
 
@@ -39,10 +44,10 @@ class AgentLink:
         self._socket.set_inheritable(False)
         self._lock = threading.Lock()
 
-    def stand_by(self) -> Release:
+    def stand_by(self) -> Assignment:
         self._socket.sendall(READY)
         with self._socket.makefile("rb") as lines:
-            return Release.model_validate_json(lines.readline())
+            return Assignment.model_validate_json(lines.readline())
 
     def emit(self, event: events.Event) -> None:
         with self._lock:
@@ -50,15 +55,15 @@ class AgentLink:
 
 
 class TrainerWorld(World):
-    def __init__(self, script: Script, link: AgentLink, release: Release, slots: Sequence[Slot]) -> None:
+    def __init__(self, script: Script, link: AgentLink, release: Assignment, slots: Sequence[SnapshotBuffer]) -> None:
         kind = script.settings.accelerator_kind
         self.directive, self.is_leader = release.directive, release.directive.rank == 0
-        self._link, self._board = link, BoardClient(release.directive)
+        self._link, self._board = link, RendezvousClient(release.directive)
         self._stop = StopAgreement(self._board)
         joined = join(release, self._board, kind)
         self.slices = joined.slices
-        self.snapshots = self._snapshots = SlotSnapshots(slots, release, self._board, on_cpu=kind == "cpu")
-        self._executables = Executables(release, self._board, joined.stores, joined.topology, link.emit)
+        self.snapshots = self._snapshots = BufferSnapshots(slots, release, self._board, on_cpu=kind == "cpu")
+        self._executables = Executables(release, self._board, joined.stores, joined.topology, link.tell)
         self.background = ThreadPoolExecutor(1, "reslice-compile") if self.is_leader else None
         self._departures = DepartureWatch(self._board, release.directive, link.emit)
         self._boundaries = 0
@@ -160,7 +165,7 @@ def train(script: Script) -> Any:
         raise ResliceError("a MultiController script can call only one @reslice.elastic function, and only once")
     os.environ[DESCRIPTORS] = ""
     first, *others = map(int, descriptors.split(","))
-    link, slots = AgentLink(first), [Slot(descriptor) for descriptor in others]
+    link, slots = AgentLink(first), [SnapshotBuffer(descriptor) for descriptor in others]
     warm_up(script.settings)
     release = link.stand_by()
     try:

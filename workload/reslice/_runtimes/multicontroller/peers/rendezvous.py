@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from reslice._runtimes.multicontroller.wire import PeerError, Wire, redialling
+from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError, redialling
 from reslice.protocol import Directive
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class _Topic:
     waiting: list[Reader] = field(default_factory=list)
 
 
-class Board:
+class Rendezvous:
     """Whoever completes a topic answers its readers. Waking a thread for each would take seconds in a large job."""
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ class Board:
         return f"epoch {epoch} is over; the job is at epoch {self.epoch}"
 
 
-class BoardClient:
+class RendezvousClient:
     """Thread-safe, as long as each topic is used by one thread. A trainer's deadlines are its agent's to keep."""
 
     def __init__(self, directive: Directive, timeout: float | None = None) -> None:
@@ -93,7 +93,7 @@ class BoardClient:
         self._rank, self._ranks = directive.rank, len(directive.slices) * directive.hosts_per_slice
         self._timeout = timeout
         self._rounds: Counter[str] = Counter()
-        self._idle: deque[Wire] = deque()
+        self._idle: deque[Connection] = deque()
 
     def __del__(self) -> None:
         self._close_idle()
@@ -112,7 +112,7 @@ class BoardClient:
         try:
             wire = self._idle.pop()
         except IndexError:
-            wire = Wire.dial(self._leader, self._secret, self._timeout)
+            wire = Connection.dial(self._leader, self._secret, self._timeout)
         try:
             values: list[Any] = wire.call("board", epoch=self._epoch, post=post, **read)["values"]
         except BaseException:

@@ -20,9 +20,9 @@ from jaxlib import version, xla_client
 
 from reslice._control import events
 from reslice._log import log
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.child import Release
-from reslice._runtimes.multicontroller.wire import PeerError, Wire, redialling
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError, redialling
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Address
 
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
@@ -78,8 +78,8 @@ def key_of(lowered: Lowered, mesh: Mesh, options: Any, topology: str = "") -> st
 class Executables:
     def __init__(
         self,
-        release: Release,
-        board: BoardClient,
+        release: Assignment,
+        board: RendezvousClient,
         stores: Sequence[Address],
         topology: str = "",
         tell: Callable[[events.Event], None] = lambda _: None,
@@ -89,8 +89,8 @@ class Executables:
         self._board, self._stores, self._tell = board, stores, tell
         self.topology = topology
 
-    def _dial(self, address: Address) -> Wire:
-        return Wire.dial(address, self._directive.secret, self._directive.deadlines.heartbeat)
+    def _dial(self, address: Address) -> Connection:
+        return Connection.dial(address, self._directive.secret, self._directive.deadlines.heartbeat)
 
     def _ask_agent(self, op: str, key: str | None) -> dict[str, Any]:
         def exchange() -> dict[str, Any]:

@@ -58,7 +58,7 @@ def _failure(what: str, error: OSError) -> PeerError:
     return (ConnectionLost if broken or error.errno == errno.ETIMEDOUT else PeerError)(f"{what}: {error}")
 
 
-class Wire:
+class Connection:
     def __init__(self, connection: socket.socket, secret: str, *, dialled: bool) -> None:
         """Each side proves that it has the secret before anything else is read from it."""
         self.socket = connection

@@ -9,13 +9,13 @@ from typing import Any
 
 import jax
 
-from reslice._runtimes.base import RestoreFilter, Snapshots, slot_to_overwrite
-from reslice._runtimes.multicontroller import transfer
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.child import Release
-from reslice._runtimes.multicontroller.shards import Shards
-from reslice._runtimes.multicontroller.slots import Header, Slot
-from reslice._runtimes.multicontroller.wire import PeerError
+from reslice._runtimes.base import Snapshots, Wanted, to_overwrite
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.peers import transfer
+from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
+from reslice._runtimes.multicontroller.peers.connection import PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
+from reslice._runtimes.multicontroller.trainer.shards import Shards
 from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.layout import Layout
 from reslice.protocol import Address, Message, Source
@@ -24,12 +24,14 @@ _MOST_DONORS = 8
 
 
 class Offer(Message):
-    header: Header
+    header: SnapshotHeader
     donors: list[Address]
 
 
 def newest_complete(
-    needed: set[str], holdings: Sequence[tuple[Address, Sequence[Header]]], usable: Callable[[Header], bool]
+    needed: set[str],
+    holdings: Sequence[tuple[Address, Sequence[SnapshotHeader]]],
+    usable: Callable[[SnapshotHeader], bool],
 ) -> list[Offer]:
     """An offer for each needed layout, at the newest step at which somebody holds every one of them."""
     steps: defaultdict[int, dict[str, Offer]] = defaultdict(dict)
@@ -43,15 +45,17 @@ def newest_complete(
     return list(steps[max(complete)].values()) if complete else []
 
 
-def _is_same_snapshot(one: Header, other: Header) -> bool:
+def _is_same_snapshot(one: SnapshotHeader, other: SnapshotHeader) -> bool:
     """Their metadata may differ from host to host, as a timestamp does."""
     return one.model_copy(update={"metadata_size": other.metadata_size}) == other
 
 
-class SlotSnapshots(Snapshots):
+class BufferSnapshots(Snapshots):
     way_to_save_memory = "shard the state over more hosts, or set spec.snapshot.copies to 1"
 
-    def __init__(self, slots: Sequence[Slot], release: Release, board: BoardClient, on_cpu: bool) -> None:
+    def __init__(
+        self, slots: Sequence[SnapshotBuffer], release: Assignment, board: RendezvousClient, on_cpu: bool
+    ) -> None:
         self._slots, self._release, self._board, self._on_cpu = slots, release, board, on_cpu
         self._shards: Shards | None = None
         self._offer: Offer | None = None
@@ -65,13 +69,13 @@ class SlotSnapshots(Snapshots):
         """One more share passes through JAX's own host buffers, off an accelerator or into a checkpoint."""
         return self._shards_of(layout).size * (len(self._slots) + (checkpoints or not self._on_cpu))
 
-    def _slot_for(self, *, suspect: bool) -> Slot:
-        return self._slots[slot_to_overwrite([slot.header for slot in self._slots], suspect=suspect)]
+    def _slot_for(self, *, suspect: bool) -> SnapshotBuffer:
+        return self._slots[to_overwrite([slot.header for slot in self._slots], suspect=suspect)]
 
     def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
         shards, slot = self._shards_of(layout), self._slot_for(suspect=flat.is_suspect)
         metadata = flat.metadata.model_dump_json().encode()
-        header = Header(
+        header = SnapshotHeader(
             step=flat.step,
             layout=shards.digest,
             size=shards.size,
@@ -110,7 +114,7 @@ class SlotSnapshots(Snapshots):
         self._offer = Offer.model_validate(offer) if offer else None
         return self._offer.header.step if self._offer else None
 
-    def _is_usable(self, allowed: RestoreFilter, header: Header) -> bool:
+    def _is_usable(self, wanted: Wanted, header: SnapshotHeader) -> bool:
         """Once a rollback is over, a host that took no part in it may still hold the steps that it abandoned."""
         current = (
             allowed.max_restore_step is not None or header.rollback_epoch == self._release.directive.rollback_epoch
@@ -122,8 +126,8 @@ class SlotSnapshots(Snapshots):
         ask = partial(transfer.inventory, secret=directive.secret, epoch=directive.epoch, timeout=self._patience)
         with ThreadPoolExecutor(32) as threads:
             holdings = list(zip(directive.donors, threads.map(ask, directive.donors), strict=True))
-        holdings[:0] = [(Address(**m["agent"]), [Header(**header) for header in m["headers"]]) for m in members]
-        offers = newest_complete({member["layout"] for member in members}, holdings, partial(self._is_usable, allowed))
+        holdings[:0] = [(Address(**m["agent"]), [SnapshotHeader(**header) for header in m["headers"]]) for m in members]
+        offers = newest_complete({member["layout"] for member in members}, holdings, partial(self._is_usable, wanted))
         return {offer.header.layout: offer.model_dump() for offer in offers}
 
     @property

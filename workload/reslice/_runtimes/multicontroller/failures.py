@@ -4,7 +4,7 @@ import re
 
 import jax
 
-from reslice._runtimes.multicontroller.wire import PeerError
+from reslice._runtimes.multicontroller.peers.connection import PeerError
 
 _COLLECTIVE = re.compile(r"Gloo|gloo/|\bNCCL\b|\bnccl[A-Z]|(?i:megascale)|CoordinationService|coordination service")
 _UNREACHABLE = re.compile(r"(UNAVAILABLE|ABORTED|DATA_LOSS|DEADLINE_EXCEEDED):")

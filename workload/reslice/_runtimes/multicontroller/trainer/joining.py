@@ -11,11 +11,11 @@ import jax
 
 from reslice._errors import ResliceError
 from reslice._mesh import group_by_slice
-from reslice._runtimes.multicontroller import compilation_cache
-from reslice._runtimes.multicontroller.blame import StartFailure, is_missing_backend
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.child import Release
-from reslice._runtimes.multicontroller.executables import topology_fingerprint
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.compile import compilation_cache
+from reslice._runtimes.multicontroller.compile.executables import topology_fingerprint
+from reslice._runtimes.multicontroller.failures import StartFailure, is_missing_backend
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Address, Directive
 
 _REMEDIES = {
@@ -48,7 +48,7 @@ def megascale_environment(directive: Directive) -> dict[str, str]:
     }
 
 
-def join(release: Release, board: BoardClient, kind: str) -> Joined:
+def join(release: Assignment, board: RendezvousClient, kind: str) -> Joined:
     """Returns only when every rank has its devices, so that a failed start can be tried again by all of them."""
     directive = release.directive
     assert directive.leader is not None

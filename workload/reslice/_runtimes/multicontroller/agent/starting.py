@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from reslice._runtimes.multicontroller.board import BoardClient
-from reslice._runtimes.multicontroller.wire import PeerError
+from reslice._runtimes.multicontroller.peers.connection import PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Directive
 
 BACKOFF_SECONDS = (1.0, 2.0, 4.0, 8.0)
@@ -41,7 +41,7 @@ class StartAttempt:
         self._news.set()
 
     def _watch(self) -> None:
-        board, topic = BoardClient(self._directive, self._directive.deadlines.heartbeat), f"retry/{self.number}"
+        board, topic = RendezvousClient(self._directive, self._directive.deadlines.heartbeat), f"retry/{self.number}"
         while self.outcome is None:
             self._news.wait(_POLL_SECONDS)
             if self._closed:
@@ -55,7 +55,7 @@ class StartAttempt:
                     self.outcome = "leader lost"
         self._changed()
 
-    def _settle(self, board: BoardClient, topic: str) -> None:
+    def _settle(self, board: RendezvousClient, topic: str) -> None:
         """Only the first host to fail is blamed, because its failure breaks the start of the others."""
         culprit, failures = board.propose(topic, (self._directive.rank, self.failures + 1))
         if culprit == self._directive.rank:

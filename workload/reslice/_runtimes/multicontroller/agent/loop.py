@@ -14,14 +14,15 @@ from reslice._control import events
 from reslice._control.channel import OPERATOR_PATIENCE, TERMINATED, Channel
 from reslice._errors import clipped
 from reslice._log import log
-from reslice._runtimes.multicontroller.board import DRAIN, SAVE, BoardClient
-from reslice._runtimes.multicontroller.child import Child, Release
-from reslice._runtimes.multicontroller.early_backend import refuse_early_backend
-from reslice._runtimes.multicontroller.processes import adopt_orphans, reap_orphans
-from reslice._runtimes.multicontroller.server import PeerServer
-from reslice._runtimes.multicontroller.slots import Slot
-from reslice._runtimes.multicontroller.starting import StartAttempt
-from reslice._runtimes.multicontroller.wire import PeerError
+from reslice._runtimes.multicontroller.agent.child import Child
+from reslice._runtimes.multicontroller.agent.early_backend import refuse_early_backend
+from reslice._runtimes.multicontroller.agent.processes import adopt_orphans, reap_orphans
+from reslice._runtimes.multicontroller.agent.starting import StartAttempt
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer
+from reslice._runtimes.multicontroller.peers.connection import PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import DRAIN, SAVE, RendezvousClient
+from reslice._runtimes.multicontroller.peers.server import PeerServer
 from reslice._settings import Settings
 from reslice.protocol import Directive, Fault, Notice
 
@@ -42,7 +43,7 @@ class Agent:
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe to use from a signal handler.
         self._channel = Channel(settings, self._wake)
         self._progress = self._channel.progress
-        self._slots = [Slot() for _ in range(settings.snapshot_copies)]
+        self._slots = [SnapshotBuffer() for _ in range(settings.snapshot_copies)]
         self._server = PeerServer(settings.pod_ip, self._slots, self._secret)
         self._standby: Child | None = None
         self._trainer: Child | None = None
@@ -126,7 +127,7 @@ class Agent:
             return True
         if not self._under_way:
             with suppress(PeerError):  # Then the leader is lost or has moved on, and nobody can be drained.
-                self._under_way = BoardClient(running, running.deadlines.heartbeat).is_under_way(proposed=False)
+                self._under_way = RendezvousClient(running, running.deadlines.heartbeat).is_under_way(proposed=False)
         return self._under_way
 
     def _follow(self, directive: Directive) -> None:
@@ -143,7 +144,9 @@ class Agent:
         if self._running and not self._released_at and self._standby and self._standby.ready:
             self._trainer, self._standby, self._released_at = self._standby, None, time.monotonic()
             self._attempt = StartAttempt(self._running, self._attempts, self._start_failures, self._wake)
-            self._trainer.release(Release(directive=self._running, agent=self._server.address, attempt=self._attempts))
+            self._trainer.release(
+                Assignment(directive=self._running, agent=self._server.address, attempt=self._attempts)
+            )
         if self._running is None and not directive.holds_state:
             for slot in self._slots:  # They would be stale by the time that this host joins again.
                 slot.clear()
@@ -162,7 +165,7 @@ class Agent:
         self._untried_executables.clear()
         self._attempt, self._attempts, self._unwind_by = None, 0, None
         progress.leave(directive.epoch, abrupt=not directive.graceful and progress.current.phase != "paused")
-        self._server.board.advance(directive.epoch)
+        self._server.rendezvous.advance(directive.epoch)
         self._trainer, self._running, self._released_at = None, None, 0.0
         self._flags, self._under_way = set(), False
         if directive.rank is not None:
@@ -180,7 +183,7 @@ class Agent:
     def _raise_flags(self, directive: Directive, flags: list[str]) -> None:
         raised = self._flags
         try:
-            BoardClient(directive).raise_flags(*flags)
+            RendezvousClient(directive).raise_flags(*flags)
         except PeerError:  # If the leader is lost, the epoch ends by itself. If not, it must still hear of this.
             time.sleep(_FLAG_RETRY_SECONDS)
             raised.difference_update(flags)

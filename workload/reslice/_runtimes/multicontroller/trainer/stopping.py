@@ -3,8 +3,8 @@
 import threading
 from concurrent.futures import Future
 
-from reslice._runtimes.multicontroller.board import DRAIN, BoardClient
-from reslice._runtimes.multicontroller.wire import PeerError
+from reslice._runtimes.multicontroller.peers.connection import PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import DRAIN, RendezvousClient
 
 
 class StopAgreement:
@@ -14,7 +14,7 @@ class StopAgreement:
     The offer comes from a thread, so it is made even by a rank that is inside a collective.
     """
 
-    def __init__(self, board: BoardClient) -> None:
+    def __init__(self, board: RendezvousClient) -> None:
         self._board = board
         self._lock = threading.Lock()
         self._step = 0
