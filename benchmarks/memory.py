@@ -17,13 +17,13 @@ import psutil
 from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
 from reslice._mesh import build_mesh
-from reslice._runtimes.base import Wanted
+from reslice._runtimes.base import RestoreFilter
 from reslice._runtimes.multicontroller.assignment import Assignment
 from reslice._runtimes.multicontroller.peers import transfer
-from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice._runtimes.multicontroller.peers.server import PeerServer
-from reslice._runtimes.multicontroller.trainer.snapshots import BufferSnapshots
+from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot
+from reslice._runtimes.multicontroller.trainer.snapshots import SlotSnapshots
 from reslice._state import inspection
 from reslice._state.layout import Layout
 from reslice.protocol import Directive
@@ -40,12 +40,12 @@ class Host:
 
         self.layout = Layout(init, None, build_mesh([jax.devices()[:1]], {"data": 1}))
         self.state = jax.tree.map(jnp.copy, jax.block_until_ready(self.layout.initial()))
-        self.slots = [SnapshotBuffer() for _ in range(COPIES)]
+        self.slots = [SnapshotSlot() for _ in range(COPIES)]
         self._server = PeerServer("127.0.0.1", self.slots, lambda: "secret")
         directive = Directive(epoch=1, secret="secret", leader=self._server.address, rank=0, slices=(0,))
         release = Assignment(directive=directive, agent=self._server.address)
         self._snapshots, self._step = (
-            BufferSnapshots(self.slots, release, RendezvousClient(directive), on_cpu=True),
+            SlotSnapshots(self.slots, release, RendezvousClient(directive), on_cpu=True),
             0,
         )
 
@@ -67,7 +67,7 @@ class Host:
 
 def _donor(pipe: Connection) -> None:
     """Another process, which serves the same bytes as an agent and over a bare socket."""
-    slot = SnapshotBuffer()
+    slot = SnapshotSlot()
     slot.data(SIZE)[:] = os.urandom(SIZE)
     slot.seal(SnapshotHeader(step=1, layout="layout", size=SIZE, metadata_size=2), b"{}")
     with socket.create_server(("127.0.0.1", 0)) as bare:
@@ -82,7 +82,7 @@ def _transfer() -> Row:
     donor = multiprocessing.get_context("spawn").Process(target=_donor, args=(theirs,), daemon=True)
     donor.start()
     address, header, bare_address = ours.recv()
-    slot = SnapshotBuffer()
+    slot = SnapshotSlot()
 
     def bare() -> None:
         with socket.create_connection(bare_address) as connection:

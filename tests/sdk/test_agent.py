@@ -74,10 +74,10 @@ def test_workers_end_with_a_trainer_that_died_and_orphans_are_reaped(start, wrap
 BUSY_DEVICE = """
 import os, pathlib, sys, time
 from reslice._runtimes.multicontroller.assignment import is_child
-from reslice._runtimes.multicontroller.agent import starting
+from reslice._runtimes.multicontroller.agent.machine import start_retries
 from tests.support.hosts import start
 
-starting.BACKOFF_SECONDS = (0.1,)
+start_retries.BACKOFF_SECONDS = (0.1,)
 os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{sys.argv[1]}/cache-{os.environ['HOST']}"
 if is_child() and os.environ["HOST"] == "1":
     import jax
@@ -123,7 +123,7 @@ def test_a_backend_that_fails_to_start_is_tried_again_in_the_same_epoch_and_then
 
 LOGGING = """
 import atexit, os, pathlib, sys, time
-from reslice._runtimes.multicontroller.agent import loop
+from reslice._runtimes.multicontroller.agent.machine import trainers
 from tests.support.hosts import start
 
 directory, host = pathlib.Path(sys.argv[1]), os.environ["HOST"]
@@ -134,7 +134,7 @@ class Patience(float):
     def __radd__(self, now):
         return now + (0.5 if (directory / "impatient").exists() else 600)
 
-loop.UNWIND_SECONDS = Patience(0.5)
+trainers.UNWIND_SECONDS = Patience(0.5)
 
 def main(run, directory):
     import jax.numpy as jnp

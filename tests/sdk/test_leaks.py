@@ -8,10 +8,10 @@ import numpy as np
 import psutil
 
 from reslice._runtimes.multicontroller.assignment import Assignment
-from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice._runtimes.multicontroller.peers.server import PeerServer
-from reslice._runtimes.multicontroller.trainer.snapshots import BufferSnapshots
+from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
+from reslice._runtimes.multicontroller.trainer.snapshots import SlotSnapshots
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice.protocol import Directive
 from reslice_sandbox.sandbox import wait_for
@@ -58,13 +58,13 @@ def test_1000_pinned_snapshots_and_50_resizes_leave_nothing_behind():
 
 
 def test_1000_slot_snapshots_and_50_resizes_leave_nothing_behind():
-    slots = [SnapshotBuffer(), SnapshotBuffer()]
+    slots = [SnapshotSlot(), SnapshotSlot()]
     server = PeerServer("127.0.0.1", slots, lambda: "secret")
 
     def snapshots_for(epoch):
         server.rendezvous.advance(epoch)
         directive = Directive(epoch=epoch, secret="secret", leader=server.address, rank=0, slices=(0,))
-        return BufferSnapshots(
+        return SlotSnapshots(
             slots, Assignment(directive=directive, agent=server.address), RendezvousClient(directive), on_cpu=True
         )
 

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 from reslice._mesh import build_mesh
-from reslice._runtimes.base import Wanted
+from reslice._runtimes.base import RestoreFilter
 from reslice._runtimes.multicontroller.assignment import Assignment
 from reslice._runtimes.multicontroller.peers import transfer
-from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
 from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
-from reslice._runtimes.multicontroller.trainer.snapshots import BufferSnapshots, newest_complete
+from reslice._runtimes.multicontroller.peers.selection import Holding, select_snapshot
+from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot
+from reslice._runtimes.multicontroller.trainer.snapshots import SlotSnapshots
 from reslice._state.flat import Health, StateMetadata
 from reslice._state.layout import Layout
 from reslice.protocol import Address, Directive
@@ -34,13 +35,13 @@ def filled(slot):
     return slot
 
 
-class Dying(SnapshotBuffer):
+class Dying(SnapshotSlot):
     def send(self, socket_descriptor, start, end):
         super().send(socket_descriptor, start, start + 100)
         raise OSError("the donor has died")
 
 
-class Corrupting(SnapshotBuffer):
+class Corrupting(SnapshotSlot):
     def send(self, socket_descriptor, start, end):
         os.write(socket_descriptor, bytes([DATA[start] ^ 1]))
         super().send(socket_descriptor, start + 1, end)
@@ -48,23 +49,23 @@ class Corrupting(SnapshotBuffer):
 
 @pytest.mark.parametrize("bad", [Dying, Corrupting])
 def test_a_pull_moves_to_another_donor_when_one_fails(serve, bad):
-    slot = SnapshotBuffer()
+    slot = SnapshotSlot()
     assert not transfer.pull(slot, HEADER, [serve(filled(bad())).address], "secret", 10)
     assert slot.header is None
     assert transfer.pull(
-        slot, HEADER, [serve(filled(bad())).address, serve(filled(SnapshotBuffer())).address], "secret", 10
+        slot, HEADER, [serve(filled(bad())).address, serve(filled(SnapshotSlot())).address], "secret", 10
     )
     assert (slot.header, slot.data(len(DATA)) == DATA) == (HEADER, True)
 
 
 def test_one_reset_connection_does_not_cost_the_only_donor(serve):
-    class ResetOnce(SnapshotBuffer):
+    class ResetOnce(SnapshotSlot):
         def send(self, *arguments):
             if next(calls) == 0:
                 raise ConnectionResetError
             super().send(*arguments)
 
-    calls, slot = itertools.count(), SnapshotBuffer()
+    calls, slot = itertools.count(), SnapshotSlot()
     data = DATA[:100]
     (donor := ResetOnce()).data(100)[:] = data
     donor.seal(header := HEADER.model_copy(update={"size": 100}), b"{}")
@@ -73,33 +74,36 @@ def test_one_reset_connection_does_not_cost_the_only_donor(serve):
 
 
 def test_a_pull_draws_on_its_donors_at_the_same_time(serve):
-    class Meeting(SnapshotBuffer):
+    class Meeting(SnapshotSlot):
         def send(self, *arguments):
             asked[self].set()
             assert all(event.wait(30) for event in asked.values())
             super().send(*arguments)
 
     asked = {filled(Meeting()): threading.Event() for _ in range(2)}
-    assert transfer.pull(SnapshotBuffer(), HEADER, [serve(slot).address for slot in asked], "secret", 60)
+    assert transfer.pull(SnapshotSlot(), HEADER, [serve(slot).address for slot in asked], "secret", 60)
 
 
 def test_a_host_of_another_job_gets_nothing(serve):
     with pytest.raises(PeerError, match="does not belong to this job"):
-        Connection.dial(serve(filled(SnapshotBuffer())).address, "another secret", 10)
+        Connection.dial(serve(filled(SnapshotSlot())).address, "another secret", 10)
 
 
 def test_a_slot_whose_write_was_cut_short_holds_nothing():
-    slot = SnapshotBuffer()
+    slot = SnapshotSlot()
     slot.seal(SnapshotHeader(step=1, layout="layout", size=0, metadata_size=2), b"{}")
     slot.clear()
-    assert SnapshotBuffer(slot.descriptor).header is None
+    assert SnapshotSlot(slot.descriptor).header is None
 
 
 def test_members_resume_from_the_newest_step_that_they_all_can_get():
     def holds(host, layout, *steps):
-        return Address(host=host, port=1), [
-            SnapshotHeader(step=s, layout=layout, size=1, metadata_size=0) for s in steps
-        ]
+        headers = [SnapshotHeader(step=step, layout=layout, size=1, metadata_size=0) for step in steps]
+        return Holding(agent=Address(host=host, port=1), headers=headers)
+
+    def select(layouts, newest=99):
+        offers = select_snapshot(layouts, holdings, lambda step, _: step <= newest, history=0)
+        return [(offer.header.step, [donor.host for donor in offer.donors]) for offer in offers.values()]
 
     holdings = [
         holds("a0", "first", 10, 20),
@@ -107,20 +111,14 @@ def test_members_resume_from_the_newest_step_that_they_all_can_get():
         holds("b0", "first", 20, 30),
         holds("b1", "second", 20),
     ]
-    offers = newest_complete({"first", "second"}, holdings, lambda _: True)
-    assert [(o.header.step, [donor.host for donor in o.donors]) for o in offers] == [
-        (20, ["a0", "b0"]),
-        (20, ["b1"]),
-    ]
-    assert {offer.header.step for offer in newest_complete({"first", "second"}, holdings, lambda h: h.step <= 19)} == {
-        10
-    }
-    assert newest_complete({"first", "third"}, holdings, lambda _: True) == []
+    assert select({"first", "second"}) == [(20, ["a0", "b0"]), (20, ["b1"])]
+    assert select({"first", "second"}, newest=19) == [(10, ["a0"]), (10, ["a1"])]
+    assert select({"first", "third"}) == []
 
 
 def test_a_donor_touches_only_the_chunk_that_it_serves(serve):
     """Mapping 100 GB at once would stop the agent's heartbeats for longer than the operator waits."""
-    slot = SnapshotBuffer()
+    slot = SnapshotSlot()
     slot.seal(SnapshotHeader(step=10, layout="layout", size=64 * transfer.CHUNK, metadata_size=2), b"{}")
     with Connection.dial(serve(slot).address, "secret", 10) as wire:
         wire.call("chunk", header=slot.header.model_dump(), start=0, end=transfer.CHUNK)
@@ -133,15 +131,15 @@ def test_a_rollback_takes_a_clean_snapshot_and_a_donor_that_missed_it_cannot_bri
     mesh = build_mesh(Epoch(1).slices, {"data": -1})
     layout, own, parked = (
         Layout(lambda: jnp.zeros(2), None, mesh),
-        [SnapshotBuffer(), SnapshotBuffer()],
-        [SnapshotBuffer()],
+        [SnapshotSlot(), SnapshotSlot()],
+        [SnapshotSlot()],
     )
     server, donor = serve(*own), serve(*parked)
     donor.rendezvous.advance(9)
 
     def snapshots(slots, **orders):
         directive = Directive(secret="secret", leader=server.address, rank=0, slices=(0,), **orders)
-        return BufferSnapshots(
+        return SlotSnapshots(
             slots, Assignment(directive=directive, agent=server.address), RendezvousClient(directive), True
         )
 

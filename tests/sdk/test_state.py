@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 import reslice
 from reslice._mesh import build_mesh
 from reslice._runtimes.multicontroller.peers import transfer
-from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
 from reslice._runtimes.multicontroller.peers.server import PeerServer
+from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot
 from reslice._runtimes.multicontroller.trainer.shards import Shards
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._state.flat import FlatState, StateMetadata
@@ -112,7 +112,7 @@ def test_state_comes_back_whole_at_another_size(name, source, tmp_path):
 @pytest.mark.parametrize("name", STATES)
 def test_state_comes_back_whole_from_a_peer(name):
     layout = Layout(*STATES[name], build_mesh(Epoch(2).slices, {"fsdp": -1}))
-    state, shards, donor, joiner = changed(layout.initial()), Shards(layout), SnapshotBuffer(), SnapshotBuffer()
+    state, shards, donor, joiner = changed(layout.initial()), Shards(layout), SnapshotSlot(), SnapshotSlot()
     flat = layout.freeze(1, layout.flatten(state))
     shards.store(flat.arrays, donor.data(shards.size))
     metadata = flat.metadata.model_dump_json().encode()

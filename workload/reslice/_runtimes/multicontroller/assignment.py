@@ -5,7 +5,7 @@ import os
 from reslice.protocol import Address, Directive, Message
 
 DESCRIPTORS = "RESLICE_AGENT_DESCRIPTORS"
-"""The variable that lists a child's file descriptors: its socket to the agent, then the snapshot buffers."""
+"""The variable that lists a child's file descriptors: its socket to the agent, then the snapshot slots."""
 READY = b"ready\n"
 """What a standby sends to its agent once its imports are done."""
 

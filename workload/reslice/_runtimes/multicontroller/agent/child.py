@@ -14,6 +14,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from reslice._control.events import Event
+from reslice._runtimes.multicontroller.agent.machine import inputs
 from reslice._runtimes.multicontroller.agent.processes import MARKER, ProcessTree
 from reslice._runtimes.multicontroller.assignment import DESCRIPTORS, READY, Assignment
 
@@ -41,10 +42,10 @@ def own_command() -> tuple[list[str], Path]:
 class Child:
     """Start it from the main thread: it is tied to the life of the thread that starts it."""
 
-    def __init__(self, slots: Sequence[int], heard: Callable[[Event], None], changed: Callable[[], None]) -> None:
-        self.ready = False
-        self.exit_code: int | None = None
-        """Negative for a signal. Set once everything that the child said has been heard."""
+    def __init__(self, number: int, slots: Sequence[int], notify: Callable[[inputs.Input], None]) -> None:
+        """`slots` are the descriptors of the snapshot slots. `notify` is called from other threads."""
+        self._number, self._notify = number, notify
+        self._has_exited = False
         self._socket, theirs = socket.socketpair()
         descriptors = [theirs.fileno(), *slots]
         command, directory = own_command()
@@ -59,33 +60,32 @@ class Child:
             )
         self.pid = self._process.pid
         self._tree = ProcessTree(self.pid, marker)
-        self._listener = threading.Thread(target=self._listen, args=(heard, changed), daemon=True)
-        self._reaper = threading.Thread(target=self._reap, args=(changed,), daemon=True)
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._reaper = threading.Thread(target=self._reap, daemon=True)
         self._listener.start()
         self._reaper.start()
 
-    def _listen(self, heard: Callable[[Event], None], changed: Callable[[], None]) -> None:
+    def _listen(self) -> None:
         with suppress(OSError), self._socket.makefile("rb") as lines:
             for line in lines:
                 if line == READY:
-                    self.ready = True
-                    changed()
+                    self._notify(inputs.StandbyReady(self._number))
                 elif line.endswith(b"\n"):
-                    heard(_EVENT.validate_json(line))
+                    self._notify(inputs.TrainerEvent(self._number, _EVENT.validate_json(line)))
 
-    def _reap(self, changed: Callable[[], None]) -> None:
+    def _reap(self) -> None:
         code = self._process.wait()
         with suppress(OSError):  # A forked data loader may still hold the other end.
             self._socket.shutdown(socket.SHUT_RD)
         self._listener.join()
         self._socket.close()
-        self.exit_code = code
-        changed()
+        self._has_exited = True
+        self._notify(inputs.ChildExited(self._number, code))
         self._tree.end()
 
-    def release(self, release: Assignment) -> None:
+    def assign(self, assignment: Assignment) -> None:
         with suppress(OSError):  # Its death is noticed by the reaper.
-            self._socket.sendall(release.model_dump_json().encode() + b"\n")
+            self._socket.sendall(assignment.model_dump_json().encode() + b"\n")
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
@@ -95,7 +95,7 @@ class Child:
         if grace:
             self._process.terminate()
             self._reaper.join(grace)
-        if self.exit_code is None:
+        if not self._has_exited:
             self._tree.kill()
             self._process.kill()
         self._reaper.join(_LONGEST_DEATH)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
 from reslice._runtimes.multicontroller.peers.connection import HANDSHAKE_SECONDS, Connection, PeerError
 from reslice._runtimes.multicontroller.peers.rendezvous import Reader, Rendezvous
+from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot
 from reslice.protocol import Address
 
 _MOST_EXECUTABLES = 32
@@ -18,7 +18,7 @@ _MOST_EXECUTABLE_BYTES = 2 << 30
 
 
 class PeerServer:
-    def __init__(self, host: str, slots: Sequence[SnapshotBuffer], secret: Callable[[], str]) -> None:
+    def __init__(self, host: str, slots: Sequence[SnapshotSlot], secret: Callable[[], str]) -> None:
         self.rendezvous = Rendezvous()
         self._slots, self._secret = slots, secret
         self._executables: OrderedDict[str, tuple[str, bytes]] = OrderedDict()
@@ -83,7 +83,7 @@ class PeerServer:
         settled = self.rendezvous.has_reached(epoch, timeout=0.5)
         wire.send(headers=[h.model_dump() for slot in self._slots if (h := slot.header)] if settled else None)
 
-    def _holding(self, header: dict[str, Any]) -> tuple[SnapshotBuffer, SnapshotHeader]:
+    def _holding(self, header: dict[str, Any]) -> tuple[SnapshotSlot, SnapshotHeader]:
         wanted = SnapshotHeader.model_validate(header)
         for slot in self._slots:
             if slot.header == wanted:

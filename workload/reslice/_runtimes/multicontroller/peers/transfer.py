@@ -9,8 +9,8 @@ from contextlib import suppress
 import xxhash
 
 from reslice._log import log
-from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
 from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError, redialling
+from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot
 from reslice.protocol import Address
 
 CHUNK = 2 << 20
@@ -31,7 +31,7 @@ def inventory(donor: Address, secret: str, epoch: int, timeout: float) -> list[S
     return []
 
 
-def pull(slot: SnapshotBuffer, header: SnapshotHeader, donors: Sequence[Address], secret: str, timeout: float) -> bool:
+def pull(slot: SnapshotSlot, header: SnapshotHeader, donors: Sequence[Address], secret: str, timeout: float) -> bool:
     """Whether the slot now holds the snapshot."""
     slot.clear()
     data, wanted = slot.data(header.size), header.model_dump()

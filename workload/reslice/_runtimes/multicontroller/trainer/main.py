@@ -23,12 +23,12 @@ from reslice._runtimes.multicontroller.failures import (
     is_device_failure,
     is_link_failure,
 )
-from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer
 from reslice._runtimes.multicontroller.peers.connection import PeerError
 from reslice._runtimes.multicontroller.peers.rendezvous import SAVE, RendezvousClient
+from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
 from reslice._runtimes.multicontroller.trainer.joining import join
 from reslice._runtimes.multicontroller.trainer.leaving import DepartureWatch
-from reslice._runtimes.multicontroller.trainer.snapshots import BufferSnapshots
+from reslice._runtimes.multicontroller.trainer.snapshots import SlotSnapshots
 from reslice._runtimes.multicontroller.trainer.stopping import StopAgreement
 from reslice._runtimes.multicontroller.trainer.unwinding import Resizing, run_exit_handlers
 from reslice._runtimes.multicontroller.trainer.warm_up import warm_up
@@ -55,15 +55,15 @@ class AgentLink:
 
 
 class TrainerWorld(World):
-    def __init__(self, script: Script, link: AgentLink, release: Assignment, slots: Sequence[SnapshotBuffer]) -> None:
+    def __init__(self, script: Script, link: AgentLink, release: Assignment, slots: Sequence[SnapshotSlot]) -> None:
         kind = script.settings.accelerator_kind
         self.directive, self.is_leader = release.directive, release.directive.rank == 0
         self._link, self._board = link, RendezvousClient(release.directive)
         self._stop = StopAgreement(self._board)
         joined = join(release, self._board, kind)
         self.slices = joined.slices
-        self.snapshots = self._snapshots = BufferSnapshots(slots, release, self._board, on_cpu=kind == "cpu")
-        self._executables = Executables(release, self._board, joined.stores, joined.topology, link.tell)
+        self.snapshots = self._snapshots = SlotSnapshots(slots, release, self._board, on_cpu=kind == "cpu")
+        self._executables = Executables(release, self._board, joined.stores, joined.topology, link.emit)
         self.background = ThreadPoolExecutor(1, "reslice-compile") if self.is_leader else None
         self._departures = DepartureWatch(self._board, release.directive, link.emit)
         self._boundaries = 0
@@ -165,7 +165,7 @@ def train(script: Script) -> Any:
         raise ResliceError("a MultiController script can call only one @reslice.elastic function, and only once")
     os.environ[DESCRIPTORS] = ""
     first, *others = map(int, descriptors.split(","))
-    link, slots = AgentLink(first), [SnapshotBuffer(descriptor) for descriptor in others]
+    link, slots = AgentLink(first), [SnapshotSlot(descriptor) for descriptor in others]
     warm_up(script.settings)
     release = link.stand_by()
     try:

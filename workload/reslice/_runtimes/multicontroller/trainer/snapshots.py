@@ -1,7 +1,6 @@
 """Snapshots in the agent's slots, and the agreement on which of them an epoch resumes from."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,40 +8,17 @@ from typing import Any
 
 import jax
 
-from reslice._runtimes.base import Snapshots, Wanted, to_overwrite
+from reslice._runtimes.base import RestoreFilter, Snapshots, slot_to_overwrite
 from reslice._runtimes.multicontroller.assignment import Assignment
 from reslice._runtimes.multicontroller.peers import transfer
-from reslice._runtimes.multicontroller.peers.buffers import SnapshotBuffer, SnapshotHeader
 from reslice._runtimes.multicontroller.peers.connection import PeerError
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
+from reslice._runtimes.multicontroller.peers.selection import Holding, Offer, select_snapshot
+from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot
 from reslice._runtimes.multicontroller.trainer.shards import Shards
 from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.layout import Layout
-from reslice.protocol import Address, Message, Source
-
-_MOST_DONORS = 8
-
-
-class Offer(Message):
-    header: SnapshotHeader
-    donors: list[Address]
-
-
-def newest_complete(
-    needed: set[str],
-    holdings: Sequence[tuple[Address, Sequence[SnapshotHeader]]],
-    usable: Callable[[SnapshotHeader], bool],
-) -> list[Offer]:
-    """An offer for each needed layout, at the newest step at which somebody holds every one of them."""
-    steps: defaultdict[int, dict[str, Offer]] = defaultdict(dict)
-    for address, headers in holdings:
-        for header in headers:
-            if header.layout in needed and usable(header):
-                offer = steps[header.step].setdefault(header.layout, Offer(header=header, donors=[]))
-                if offer.header == header and len(offer.donors) < _MOST_DONORS:
-                    offer.donors.append(address)
-    complete = [step for step, offers in steps.items() if offers.keys() == needed]
-    return list(steps[max(complete)].values()) if complete else []
+from reslice.protocol import Source
 
 
 def _is_same_snapshot(one: SnapshotHeader, other: SnapshotHeader) -> bool:
@@ -50,11 +26,11 @@ def _is_same_snapshot(one: SnapshotHeader, other: SnapshotHeader) -> bool:
     return one.model_copy(update={"metadata_size": other.metadata_size}) == other
 
 
-class BufferSnapshots(Snapshots):
+class SlotSnapshots(Snapshots):
     way_to_save_memory = "shard the state over more hosts, or set spec.snapshot.copies to 1"
 
     def __init__(
-        self, slots: Sequence[SnapshotBuffer], release: Assignment, board: RendezvousClient, on_cpu: bool
+        self, slots: Sequence[SnapshotSlot], release: Assignment, board: RendezvousClient, on_cpu: bool
     ) -> None:
         self._slots, self._release, self._board, self._on_cpu = slots, release, board, on_cpu
         self._shards: Shards | None = None
@@ -69,8 +45,8 @@ class BufferSnapshots(Snapshots):
         """One more share passes through JAX's own host buffers, off an accelerator or into a checkpoint."""
         return self._shards_of(layout).size * (len(self._slots) + (checkpoints or not self._on_cpu))
 
-    def _slot_for(self, *, suspect: bool) -> SnapshotBuffer:
-        return self._slots[to_overwrite([slot.header for slot in self._slots], suspect=suspect)]
+    def _slot_for(self, *, suspect: bool) -> SnapshotSlot:
+        return self._slots[slot_to_overwrite([slot.header for slot in self._slots], suspect=suspect)]
 
     def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
         shards, slot = self._shards_of(layout), self._slot_for(suspect=flat.is_suspect)
@@ -105,30 +81,24 @@ class BufferSnapshots(Snapshots):
 
     def newest(self, layout: Layout, allowed: RestoreFilter) -> int | None:
         digest = self._shards_of(layout).digest
-        mine = {
-            "layout": digest,
-            "agent": self._release.agent.model_dump(),
-            "headers": [header.model_dump() for slot in self._slots if (header := slot.header)],
-        }
+        holding = Holding(
+            agent=self._release.agent, headers=[header for slot in self._slots if (header := slot.header)]
+        )
+        mine = digest, holding.model_dump()
         offer = self._board.agree("inventory", mine, partial(self._decide, allowed), part=digest)
         self._offer = Offer.model_validate(offer) if offer else None
         return self._offer.header.step if self._offer else None
 
-    def _is_usable(self, wanted: Wanted, header: SnapshotHeader) -> bool:
-        """Once a rollback is over, a host that took no part in it may still hold the steps that it abandoned."""
-        current = (
-            allowed.max_restore_step is not None or header.rollback_epoch == self._release.directive.rollback_epoch
-        )
-        return current and allowed.allows(header.step, header.suspect)
-
-    def _decide(self, allowed: RestoreFilter, members: list[dict[str, Any]]) -> dict[str, Any]:
+    def _decide(self, allowed: RestoreFilter, members: list[Any]) -> dict[str, Any]:
         directive = self._release.directive
         ask = partial(transfer.inventory, secret=directive.secret, epoch=directive.epoch, timeout=self._patience)
         with ThreadPoolExecutor(32) as threads:
-            holdings = list(zip(directive.donors, threads.map(ask, directive.donors), strict=True))
-        holdings[:0] = [(Address(**m["agent"]), [SnapshotHeader(**header) for header in m["headers"]]) for m in members]
-        offers = newest_complete({member["layout"] for member in members}, holdings, partial(self._is_usable, wanted))
-        return {offer.header.layout: offer.model_dump() for offer in offers}
+            answers = zip(directive.donors, threads.map(ask, directive.donors), strict=True)
+            donors = [Holding(agent=agent, headers=headers) for agent, headers in answers]
+        holdings = [*(Holding.model_validate(holding) for _, holding in members), *donors]
+        history = directive.rollback_epoch if allowed.max_restore_step is None else None
+        offers = select_snapshot({layout for layout, _ in members}, holdings, allowed.allows, history)
+        return {layout: offer.model_dump() for layout, offer in offers.items()}
 
     @property
     def _patience(self) -> float:

@@ -32,7 +32,7 @@ class SnapshotHeader(Message):
     """The history that it belongs to: that which the rollback in this epoch began."""
 
 
-class SnapshotBuffer:
+class SnapshotSlot:
     def __init__(self, descriptor: int | None = None) -> None:
         # Not /dev/shm, which has 64 MB in a container.
         self.descriptor = os.memfd_create("reslice-snapshot") if descriptor is None else descriptor

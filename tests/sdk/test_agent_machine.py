@@ -1,0 +1,296 @@
+"""The agent's decisions, with no process, socket or clock. The report is the real one."""
+
+import signal
+
+import pytest
+
+from reslice._control import events
+from reslice._control.channel import OPERATOR_PATIENCE, TERMINATED
+from reslice._control.progress import Progress
+from reslice._runtimes.multicontroller.agent.machine import effects, inputs
+from reslice._runtimes.multicontroller.agent.machine.standbys import MAX_STANDBY_DELAY
+from reslice._runtimes.multicontroller.agent.machine.start_retries import BACKOFF_SECONDS
+from reslice._runtimes.multicontroller.agent.machine.state import Agent, Exited
+from reslice._runtimes.multicontroller.agent.machine.trainers import UNWIND_SECONDS
+from reslice._runtimes.multicontroller.agent.machine.transitions import FINISH_PATIENCE, transition
+from reslice._runtimes.multicontroller.agent.reporting import perform_on_report
+from reslice._runtimes.multicontroller.peers.rendezvous import DRAIN, SAVE
+from reslice.protocol import Deadlines, Directive, Fault
+
+
+class Host:
+    """Drives one agent. Each method returns the effects that it caused."""
+
+    def __init__(self):
+        self.agent, self.now = Agent(), 100.0
+        self.progress = Progress("job", lambda: None, lambda: self.now)
+        self.wait(0)
+
+    @property
+    def report(self):
+        return self.progress.current
+
+    def send(self, happened):
+        self.agent, todo = transition(self.agent, happened, self.now)
+        for effect in list(todo):
+            if isinstance(effect, effects.ReportEffect) and (answer := perform_on_report(self.progress, effect)):
+                todo += self.send(answer)
+        return todo
+
+    def wait(self, seconds):
+        self.now += seconds
+        return self.send(inputs.Tick())
+
+    def order(self, epoch, rank=0, slices=(0, 1), **fields):
+        return self.send(inputs.DirectiveReceived(Directive(epoch=epoch, rank=rank, slices=slices, **fields)))
+
+    def standby_is_ready(self):
+        return self.send(inputs.StandbyReady(self.agent.standby.child))
+
+    def tell(self, event):
+        return self.send(inputs.TrainerEvent(self.agent.trainer.child, event))
+
+    def commit(self, step):
+        return self.tell(events.Committed(step=step, loss=None, replayed=False))
+
+    def trainer_exits(self, code=-signal.SIGKILL):
+        return self.send(inputs.ChildExited(self.agent.trainer.child, code))
+
+
+def of(kind, todo):
+    return [effect for effect in todo if isinstance(effect, kind)]
+
+
+def flags(todo):
+    return [effect.flags for effect in of(effects.RaiseFlags, todo)]
+
+
+def joining(**fields):
+    """Child 1 is the trainer of epoch 1."""
+    host = Host()
+    host.standby_is_ready()
+    host.order(1, **fields)
+    return host
+
+
+def training(**fields):
+    """Child 1 has committed step 5, and child 2 stands by."""
+    host = joining(**fields)
+    host.tell(events.Entered(phase="start"))
+    host.tell(events.Restored(step=4, source="peer"))
+    host.commit(5)
+    host.standby_is_ready()
+    return host
+
+
+def test_a_member_gets_its_trainer_as_soon_as_the_standby_is_ready():
+    host = Host()
+    assert not of(effects.Assign, host.order(1))
+    assert (host.report.epoch, host.report.phase, host.report.ready) == (1, "join", False)
+    (assign,) = of(effects.Assign, host.standby_is_ready())
+    assert (assign.child, assign.directive.epoch, assign.attempt) == (1, 1, 0)
+
+
+def test_the_next_standby_waits_for_the_first_step_but_not_for_ever():
+    host = joining()
+    assert not of(effects.StartStandby, host.wait(MAX_STANDBY_DELAY - 1))
+    assert effects.StartStandby(2) in host.commit(1)
+    assert not host.report.ready
+    host.standby_is_ready()
+    assert host.report.ready
+    assert effects.StartStandby(2) in joining().wait(MAX_STANDBY_DELAY)
+
+
+def test_three_standbys_in_a_row_that_die_before_they_are_ready_end_the_pod_with_their_code():
+    host = Host()
+    for ready in (False, False, True, False, False):
+        if ready:
+            host.standby_is_ready()
+        assert of(effects.StartStandby, host.send(inputs.ChildExited(host.agent.standby.child, 7)))
+        assert not host.report.ready
+    assert host.send(inputs.ChildExited(host.agent.standby.child, 7))[-1] == effects.Exit(7)
+
+
+def test_after_a_failure_the_next_trainer_starts_when_the_old_one_is_gone_and_knows_its_last_step():
+    host = training()
+    assert host.order(2, reached=3) == [effects.EndChild(1)]
+    host.commit(6)
+    assert host.report.epoch == 1
+    todo = host.trainer_exits()
+    assert effects.ReportEpoch(2, abrupt=True) in todo
+    assert effects.AdvanceRendezvous(2) in todo
+    assert [(assign.child, assign.directive.reached) for assign in of(effects.Assign, todo)] == [(2, 6)]
+    assert (host.report.fault, host.report.broke_off) == (None, False)
+
+
+def test_the_standby_is_not_spent_on_an_epoch_that_ended_while_the_trainer_was_being_killed():
+    host = training()
+    host.order(2)
+    host.order(3)
+    assert [assign.directive.epoch for assign in of(effects.Assign, host.trainer_exits())] == [3]
+
+
+@pytest.mark.parametrize(("save", "expected"), [(False, (DRAIN,)), (True, (SAVE, DRAIN))])
+def test_a_planned_resize_drains_once_and_kills_the_trainer_only_when_it_has_paused(save, expected):
+    host = training()
+    todo = host.order(2, graceful=True, save=save) + host.wait(5) + host.tell(events.Unwinding())
+    assert (flags(todo), of(effects.EndChild, todo)) == ([expected], [])
+    assert effects.EndChild(1) in host.tell(events.Entered(phase="paused"))
+    assert effects.ReportEpoch(2, abrupt=False) in host.trainer_exits()
+
+
+def test_flags_that_did_not_reach_the_leader_are_sent_again_after_a_pause():
+    host = training()
+    host.order(1, save=True)
+    assert not flags(host.send(inputs.FlagsNotRaised(1)) + host.wait(0.5))
+    assert flags(host.wait(0.5) + host.wait(5)) == [(SAVE, DRAIN)]
+
+
+@pytest.mark.parametrize("under_way", [True, False])
+def test_before_its_first_commit_a_host_asks_the_leader_whether_to_drain(under_way):
+    host = joining()
+    todo = host.order(2, graceful=True) + host.wait(1) + host.send(inputs.UnderWayAnswered(0, not under_way))
+    assert (len(of(effects.AskIfUnderWay, todo)), flags(todo), of(effects.EndChild, todo)) == (1, [], [])
+    todo = host.send(inputs.UnderWayAnswered(1, under_way))
+    assert (bool(flags(todo)), effects.EndChild(1) in todo) == (under_way, not under_way)
+
+
+def test_a_fault_or_a_lost_slice_ends_a_drain_at_once():
+    host = training()
+    host.order(2, graceful=True)
+    assert effects.EndChild(1) in host.tell(events.Faulted(fault=Fault(kind="link", message="reset")))
+    host.trainer_exits()
+    assert host.report.broke_off
+
+    host = training()
+    host.order(2, graceful=True)
+    host.tell(events.Unwinding())
+    assert host.order(3) == [effects.EndChild(1)]
+
+
+def test_a_hang_is_reported_and_is_not_drained():
+    host = training(deadlines=Deadlines(step=30))
+    host.wait(29)
+    assert host.report.fault is None
+    host.wait(2)
+    assert host.report.fault.kind == "hang"
+    assert host.order(2, graceful=True) == [effects.EndChild(1)]
+
+
+def test_a_slow_cleanup_is_cut_short_with_a_notice_and_no_fault():
+    host = training(deadlines=Deadlines(save=1))
+    host.order(2, graceful=True, deadlines=Deadlines(save=1))
+    host.tell(events.Unwinding())
+    assert not host.wait(UNWIND_SECONDS)
+    assert of(effects.EndChild, host.wait(0.1) + host.wait(0.1)) == [effects.EndChild(1)]
+    assert of(effects.Assign, host.trainer_exits())
+    assert ([notice.reason for notice in host.report.notices], host.report.broke_off) == (["CleanupFailed"], False)
+
+
+def test_after_sigterm_the_host_saves_by_itself_if_the_operator_does_not_answer():
+    host = training()
+    assert not flags(host.send(inputs.Signalled(signal.SIGTERM)) + host.wait(OPERATOR_PATIENCE))
+    assert host.report.terminating
+    assert flags(host.wait(0.1)) == [(SAVE, DRAIN)]
+    assert host.order(2, rank=None) == [effects.EndChild(1, grace=1)]
+    assert host.send(inputs.Dismissed())[-1] == effects.Exit(TERMINATED)
+
+
+def test_sigterm_ends_a_pod_that_has_never_heard_from_the_operator():
+    assert Host().send(inputs.Signalled(signal.SIGTERM))[-2:] == [effects.EndChild(1), effects.Exit(TERMINATED)]
+
+
+def test_other_signals_go_to_the_trainer():
+    assert training().send(inputs.Signalled(signal.SIGUSR1)) == [effects.SignalChild(1, signal.SIGUSR1)]
+    assert Host().send(inputs.Signalled(signal.SIGUSR1)) == []
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "message", "pod_code"),
+    [
+        (0, "error", "the script exited with code 0 before main() had returned, after step 5", 1),
+        (3, "error", "the script exited with code 3, after step 5", 3),
+        (-6, "crash", "the trainer was killed by signal 6 (Aborted)", 134),
+        (-15, "crash", "the trainer was killed by signal 15 (Terminated)", 143),
+    ],
+)
+def test_an_unexpected_exit_is_a_fault_and_gives_a_failed_job_its_exit_code(code, kind, message, pod_code):
+    host = training()
+    assert effects.EndChild(1) in host.trainer_exits(code)
+    assert host.report.fault == Fault(kind=kind, message=message)
+    assert host.order(1, ended=True) == [effects.EndChild(2), effects.Exit(pod_code)]
+    assert (host.wait(1), host.agent.role) == ([], Exited(pod_code))
+
+
+def test_a_trainer_that_dies_of_its_pods_sigterm_has_not_crashed():
+    host = training()
+    host.send(inputs.Signalled(signal.SIGTERM))
+    host.trainer_exits(-signal.SIGTERM)
+    assert host.report.fault is None
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_only_the_leader_reports_the_finish_and_it_exits_even_if_the_operator_is_away(rank):
+    host = training(rank=rank)
+    host.tell(events.Entered(phase="returned"))
+    host.trainer_exits(0)
+    assert (host.report.finished, host.report.phase, host.report.fault) == (rank == 0, "idle", None)
+    assert bool(of(effects.Assign, host.order(2, rank=rank))) == (rank == 1)
+    assert (effects.Exit(0) in host.wait(FINISH_PATIENCE + 1)) == (rank == 0)
+
+
+def test_a_host_with_a_broken_device_exits():
+    assert training().tell(events.HostUnfit())[-1] == effects.Exit(1)
+
+
+def test_a_former_member_keeps_its_snapshots_until_the_operator_no_longer_needs_them():
+    host = training()
+    todo = host.order(2, rank=None, holds_state=True) + host.trainer_exits() + host.wait(60)
+    assert not of(effects.ClearSnapshots | effects.Assign, todo)
+    assert host.order(2, rank=None) == [effects.ClearSnapshots()]
+
+
+@pytest.mark.parametrize(
+    ("commits", "slices", "rejected"), [(False, (0, 1), True), (True, (0, 1), False), (False, (0,), False)]
+)
+def test_a_loaded_executable_is_rejected_only_if_nothing_else_explains_the_crash(commits, slices, rejected):
+    host = training()
+    host.tell(events.TryingExecutable(key="key"))
+    if commits:
+        host.commit(6)
+    host.trainer_exits(-signal.SIGABRT)
+    assert (effects.RejectExecutables(frozenset({"key"})) in host.order(2, slices=slices)) == rejected
+
+
+def test_a_failed_start_is_retried_in_the_same_epoch_with_a_growing_pause_and_then_costs_the_host():
+    host = joining()
+    for attempt, pause in enumerate(BACKOFF_SECONDS):
+        todo = host.trainer_exits(-signal.SIGABRT) if attempt % 2 else host.tell(events.StartFailed(message="busy"))
+        assert [proposal.failures for proposal in of(effects.ProposeStartFailure, todo)] == [attempt + 1]
+        assert effects.TickAt(host.now + pause) in host.send(inputs.StartFailureAgreed(1, attempt, 0, attempt + 1))
+        assert not of(effects.Log, host.wait(pause - 0.5))
+        assert "trying again to start JAX" in of(effects.Log, host.wait(0.5))[0].message
+        assert [assign.attempt for assign in of(effects.Assign, host.standby_is_ready())] == [attempt + 1]
+    host.tell(events.StartFailed(message="busy"))
+    todo = host.send(inputs.StartFailureAgreed(1, 4, 0, 5))
+    assert "JAX failed to start 5 times: busy" in todo[0].message
+    assert (todo[-1], host.report.epoch, host.report.fault) == (effects.Exit(1), 1, None)
+
+
+def test_another_hosts_failed_start_replaces_this_trainer_but_does_not_count_against_this_host():
+    host = joining()
+    host.send(inputs.StartFailureAgreed(1, 0, rank=1, failures=1))
+    assert effects.EndChild(1) in host.wait(1)
+    host.standby_is_ready()
+    assert not host.send(inputs.ChildExited(1, -signal.SIGKILL)) + host.send(inputs.StartFailureAgreed(1, 0, 1, 1))
+    assert of(effects.ProposeStartFailure, host.tell(events.StartFailed(message="no peer")))[0].failures == 1
+
+    todo = host.send(inputs.StartFailureAgreed(1, 1, rank=1, failures=5)) + host.wait(60)
+    assert (of(effects.Exit | effects.EndChild, todo), host.report.fault) == ([], None)
+
+
+def test_a_failed_start_with_no_leader_to_tell_is_a_broken_link():
+    host = joining()
+    host.tell(events.StartFailed(message="refused"))
+    host.send(inputs.StartFailureNotDelivered(1, 0))
+    assert host.report.fault == Fault(kind="link", message="lost touch with the leader while JAX started: refused")

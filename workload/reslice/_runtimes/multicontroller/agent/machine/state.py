@@ -1,0 +1,162 @@
+"""What an agent remembers between two inputs. Times are seconds on the clock of whoever drives the machine."""
+
+from dataclasses import dataclass, field
+
+from reslice.protocol import Directive
+
+
+@dataclass(frozen=True)
+class AwaitingStandby:
+    """The epoch needs a trainer, and the standby has not finished its imports."""
+
+    attempt: int = 0
+
+
+@dataclass(frozen=True)
+class Joining:
+    """The trainer is starting JAX together with the other hosts."""
+
+    attempt: int
+    error: str | None = None
+    """Why this host's trainer failed. The agent is then asking the leader which host failed first."""
+
+
+@dataclass(frozen=True)
+class JoinFailed:
+    """JAX did not start on some host."""
+
+    attempt: int
+    error: str | None
+    retry_at: float | None
+    """None if the host that failed has given up. The operator then starts an epoch without it."""
+    own_failures: int
+
+
+@dataclass(frozen=True)
+class Training:
+    """The trainer is inside `main`."""
+
+
+@dataclass(frozen=True)
+class Returned:
+    """`main` has returned, and the rest of the script is running."""
+
+
+@dataclass(frozen=True)
+class Unwinding:
+    """The state is safe, and the script is cleaning up before a planned resize."""
+
+    kill_at: float | None
+    """None once the trainer has been killed for taking too long."""
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The trainer has stopped at a step boundary and has cleaned up."""
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """This host will not train again in this epoch."""
+
+
+Stage = AwaitingStandby | Joining | JoinFailed | Training | Returned | Unwinding | Paused | Stopped
+
+
+@dataclass(frozen=True)
+class Trainer:
+    child: int
+    assigned_at: float
+
+
+@dataclass(frozen=True)
+class Drain:
+    """How far this agent has come in asking the ranks to stop at a step boundary."""
+
+    asked_if_under_way: bool = False
+    under_way: bool | None = None
+    """The leader's answer: whether the epoch commits any step."""
+    flags: frozenset[str] = frozenset()
+    """The flags that have been sent to the leader."""
+    resend_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Idle:
+    """This host is not a member of the current epoch."""
+
+    holds_snapshots: bool = False
+
+
+@dataclass(frozen=True)
+class Member:
+    """This host is a member of the epoch that `directive` began."""
+
+    directive: Directive
+    stage: Stage = field(default_factory=AwaitingStandby)
+    trainer: Trainer | None = None
+    step: int | None = None
+    committed: bool = False
+    faulted: bool = False
+    untried_executables: frozenset[str] = frozenset()
+    """The keys of the stored executables that the trainer has loaded since its last commit."""
+    drain: Drain = field(default_factory=Drain)
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The trainer is being killed. The agent waits for its exit, because it may still commit a step until then."""
+
+    member: Member
+    successor: Directive
+
+
+@dataclass(frozen=True)
+class Finished:
+    """This host is the leader, and its script has ended well. It stays until the operator has heard of that."""
+
+    at: float
+
+
+@dataclass(frozen=True)
+class Exited:
+    code: int
+
+
+Role = Idle | Member | Leaving | Finished | Exited
+
+
+@dataclass(frozen=True)
+class Standby:
+    child: int
+    ready: bool = False
+
+
+@dataclass(frozen=True)
+class Agent:
+    role: Role = field(default_factory=Idle)
+    epoch: int = 0
+    """The newest epoch that this host has entered, as a member or not."""
+    directive: Directive | None = None
+    """The operator's latest, which is for a later epoch while this one drains."""
+    standby: Standby | None = None
+    children_started: int = 0
+    last_step: int = 0
+    """The last step that this host committed, in any epoch."""
+    start_failures: int = 0
+    """How many starts of JAX this host has been the first to fail, since its last successful one."""
+    standby_failures: int = 0
+    """How many standbys in a row have exited before they were ready."""
+    exit_code: int = 1
+    """What the pod exits with if the job fails."""
+    terminated_at: float | None = None
+    dismissed: bool = False
+
+    @property
+    def member(self) -> Member | None:
+        role = self.role.member if isinstance(self.role, Leaving) else self.role
+        return role if isinstance(role, Member) else None
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self.member.trainer if self.member else None

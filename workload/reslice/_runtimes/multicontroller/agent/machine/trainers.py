@@ -1,0 +1,106 @@
+"""What a trainer's events and its exit mean."""
+
+import logging
+import signal
+from dataclasses import replace
+
+from reslice._control import events
+from reslice._runtimes.multicontroller.agent.machine import effects, inputs, start_retries
+from reslice._runtimes.multicontroller.agent.machine.changes import Transition, exit_with, report_fault, with_member
+from reslice._runtimes.multicontroller.agent.machine.state import (
+    Agent,
+    Finished,
+    JoinFailed,
+    Joining,
+    Leaving,
+    Member,
+    Paused,
+    Returned,
+    Stopped,
+    Training,
+    Unwinding,
+)
+from reslice.protocol import Fault, Notice
+
+UNWIND_SECONDS = 10.0
+"""How long a script may clean up at a planned resize. A pod on a spot node has 15 seconds in all."""
+_CRASH_REPORT_DELAY = 0.05
+"""If the whole pod is being killed, the agent dies within this time, and so does not report a crash."""
+
+
+def on_event(agent: Agent, member: Member, event: events.Event, now: float) -> Transition:
+    todo: list[effects.Effect] = []
+    match event:
+        case events.Committed(step=step):
+            agent = replace(agent, last_step=step)
+            member = replace(member, step=step, committed=True, untried_executables=frozenset())
+        case events.Restored(step=step):
+            member = replace(member, step=step)
+        case events.TryingExecutable(key=key):
+            member = replace(member, untried_executables=member.untried_executables | {key})
+        case events.Entered(phase="start") if isinstance(member.stage, Joining | JoinFailed):
+            agent, member = replace(agent, start_failures=0), replace(member, stage=Training())
+            todo.append(effects.StopWatchingStart())
+        case events.Entered(phase="paused"):
+            member = replace(member, stage=Paused())
+        case events.Entered(phase=phase) if isinstance(member.stage, Training | Returned):
+            member = replace(member, stage=Returned() if phase == "returned" else Training())
+        case events.Unwinding():
+            member = replace(member, stage=Unwinding(kill_at=now + UNWIND_SECONDS))
+            todo.append(effects.Record(events.Entered(phase="save")))
+        case events.Faulted(exit_code=code):
+            agent, member = replace(agent, exit_code=code), replace(member, faulted=True)
+        case events.StartFailed(message=message):
+            return start_retries.on_own_failure(agent, member, message)
+        case events.HostUnfit():
+            return exit_with(agent, 1)
+    return with_member(agent, member), [*todo, effects.Record(event)]
+
+
+def kill_if_cleanup_is_late(agent: Agent, now: float) -> Transition:
+    match agent.role:
+        case Member(stage=Unwinding(kill_at), trainer=trainer) as member if trainer and kill_at and now > kill_at:
+            message = f"the script was ended because it took more than {UNWIND_SECONDS:g} s to clean up for a resize"
+            return replace(agent, role=replace(member, stage=Unwinding(kill_at=None))), [
+                effects.Log(logging.WARNING, message),
+                effects.Record(events.Noticed(notice=Notice(reason="CleanupFailed", message=message))),
+                effects.EndChild(trainer.child),
+            ]
+    return agent, []
+
+
+def on_exit(agent: Agent, member: Member, exited: inputs.ChildExited, now: float) -> Transition:
+    member = replace(member, trainer=None)
+    if isinstance(agent.role, Leaving):
+        return with_member(agent, member), []
+    code = exited.code
+    agent, todo = _judge_exit(replace(agent, exit_code=128 - code if code < 0 else code), member, code, now)
+    return agent, [*todo, effects.EndChild(exited.child)]  # Its workers may still have the accelerators open.
+
+
+def _judge_exit(agent: Agent, member: Member, code: int, now: float) -> Transition:
+    stage = member.stage
+    if isinstance(stage, Unwinding | Paused):  # The state is safe, however the cleanup has ended.
+        return with_member(agent, replace(member, stage=Paused())), [effects.Record(events.Entered(phase="paused"))]
+    is_starting = isinstance(stage, Joining | JoinFailed)
+    if not is_starting:
+        member = replace(member, stage=Stopped())
+
+    if code == 0 and isinstance(stage, Returned):
+        idle = effects.Record(events.Entered(phase="idle"))
+        if member.directive.rank == 0:
+            return replace(agent, role=Finished(now)), [idle, effects.ReportFinished()]
+        return with_member(agent, member), [idle]
+    if code >= 0:
+        message = f"the script exited with code {code}" + ("" if code else " before main() had returned")
+        if member.step is not None and not isinstance(stage, Returned):
+            message += f", after step {member.step}"
+        return report_fault(agent, member, Fault(kind="error", message=message))
+
+    message = f"the trainer was killed by signal {-code} ({signal.strsignal(-code)})"
+    if is_starting and -code in (signal.SIGABRT, signal.SIGSEGV):  # XLA and libtpu abort when they fail to start.
+        return start_retries.on_own_failure(agent, member, message)
+    if -code == signal.SIGTERM and agent.terminated_at is not None:
+        return with_member(agent, member), []
+    agent, todo = report_fault(agent, member, Fault(kind="crash", message=message))
+    return agent, [effects.Sleep(_CRASH_REPORT_DELAY), *todo]
