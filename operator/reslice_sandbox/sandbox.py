@@ -23,6 +23,7 @@ from reslice_sandbox.jobset.admission import definitions
 
 T = TypeVar("T")
 OPERATOR_NAMESPACE = "reslice-system"
+_CHART = bundled("charts/reslice")
 _OWN_FILES = ("pki", "etcd", "pods", "pathways", "logs", "cache", "bin", "installed", "kubeconfig", FILE_NAME)
 
 
@@ -117,7 +118,8 @@ class Sandbox(Client):
         path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
         wait_for(lambda: all(map(established, self.request("GET", path)["items"])), "the CRDs")
 
-    def install_chart(self, values: Mapping[str, object] | None = None) -> None:
+    def install_chart(self, values: Mapping[str, object] | None = None, chart: Path = _CHART) -> None:
+        """Installs or upgrades the operator."""
         ours = {
             "channel": {"url": f"https://127.0.0.1:{self.config.channel_port}", "extraIPs": ["127.0.0.1"]},
             "bindAddress": "$(POD_IP)",
@@ -125,8 +127,8 @@ class Sandbox(Client):
             "tolerations": [{"key": HEAD_TAINT, "operator": "Exists"}],
             "progressSeconds": 1,
         }
-        chart, text = str(bundled("charts/reslice")), json.dumps(ours | dict(values or {}))
-        self.helm("upgrade", "--install", "reslice", chart, "-n", OPERATOR_NAMESPACE, "-f", "-", stdin=text)
+        text = json.dumps(ours | dict(values or {}))
+        self.helm("upgrade", "--install", "reslice", str(chart), "-n", OPERATOR_NAMESPACE, "-f", "-", stdin=text)
 
     def add_slice(self, pool: str, shape: Shape) -> None:
         for node in nodes.slice_nodes(pool, shape):
