@@ -1,4 +1,4 @@
-"""`reslice demo`: train on three slices, kill one, grow back, and compare with a run that lost none."""
+"""`reslice demo`: train on three slices, kill one, grow back, and compare with an uninterrupted run."""
 
 import os
 import re
@@ -40,14 +40,14 @@ def run(runtime: str) -> Outcome:
         err.print("Starting a local cluster with three CPU slices ...")
         sandbox = Sandbox.up(directory / "sandbox", slices=3)
         try:
-            job = _tell_story(sandbox, runtime, directory)
+            job = _train_through_a_failure(sandbox, runtime, directory)
         finally:
             sandbox.down()
         err.print(f"Training the same {job.status.step} steps again, with no operator and no interruption ...")
         return Outcome(job, _difference(directory, job.status.step))
 
 
-def _tell_story(sandbox: Sandbox, runtime: str, directory: Path) -> TrainingJob:
+def _train_through_a_failure(sandbox: Sandbox, runtime: str, directory: Path) -> TrainingJob:
     manifest = yaml.safe_load(bundled("workload/examples/demo/job.yaml").read_text())
     manifest["spec"]["runtime"] = runtime
     options = [f"--losses={directory / 'elastic'}", f"--until={directory / 'until'}", "--steps=1000000"]
@@ -76,19 +76,19 @@ def _tell_story(sandbox: Sandbox, runtime: str, directory: Path) -> TrainingJob:
 
             return wait_for(poll, what, timeout=300)
 
-        def is_whole(status: Status) -> bool:
+        def is_at_full_size(status: Status) -> bool:
             return status.phase == "Running" and status.active_slices == 3
 
-        def is_warm(status: Status) -> bool:
-            """As a real job is for all but its first moments: past a snapshot, and compiled for a loss."""
-            if not is_whole(status) or status.step < _STEPS_BETWEEN:
+        def is_ready_for_a_failure(status: Status) -> bool:
+            """Like a real job soon after its start, it has a snapshot and has compiled for one slice fewer."""
+            if not is_at_full_size(status) or status.step < _STEPS_BETWEEN:
                 return False
             return runtime == "Pathways" or any(_COMPILED_AHEAD.search(handle.log(pod)) for pod in handle.hosts(0))
 
-        before = until(is_warm, "three slices to train")
+        before = until(is_ready_for_a_failure, "three slices to train")
         err.print("Killing slice 0 with SIGKILL ...")
         handle.kill(0)
-        grown = until(lambda status: is_whole(status) and status.epoch > before.status.epoch, "growth")
+        grown = until(lambda status: is_at_full_size(status) and status.epoch > before.status.epoch, "growth")
         # The script reads the last step from a file. It lies far enough ahead for every rank to see it in time.
         (directory / "next").write_text(
             str(max(_losses(directory / "elastic"), default=grown.status.step) + _STEPS_BETWEEN)
@@ -98,7 +98,7 @@ def _tell_story(sandbox: Sandbox, runtime: str, directory: Path) -> TrainingJob:
 
 
 def _losses(path: Path) -> dict[int, list[float]]:
-    """A replayed step has several."""
+    """The losses by step. A step that was replayed has more than one."""
     losses: dict[int, list[float]] = {}
     for line in path.read_text().split("\n")[:-1]:
         step, loss = line.split()

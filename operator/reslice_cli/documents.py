@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
 
 from reslice_cli import CliError
 
-MOST_BYTES = 2 << 20
-MOST_DEPTH = 100
-MOST_NODES = 500_000
-"""With aliases expanded, which is what stops a billion laughs."""
+MAX_BYTES = 2 << 20
+MAX_DEPTH = 100
+MAX_NODES = 500_000
+"""Counted with aliases expanded, because a small file of nested aliases can expand to fill the memory."""
 
 _PARSER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _WORDS = {
@@ -26,13 +26,28 @@ _SURROGATES = re.compile(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w")
 
 
 class Mapping(dict[str, Any]):
+    """A dict that knows the line on which it starts, and the line of each of its keys."""
+
     def __init__(self, line: int) -> None:
         super().__init__()
         self.line = line
         self.lines: dict[str, int] = {}
 
+    def line_of(self, path: Iterable[str | int]) -> int:
+        """The line of a nested field, or of its parent if the field is missing."""
+        value: Any = self
+        line = self.line
+        for key in path:
+            if isinstance(key, int):
+                value = value[key]
+                line = value.line if isinstance(value, Mapping) else line
+            elif key in value:
+                value, line = value[key], value.lines[key]
+        return line
+
 
 def _scalar(event: yaml.ScalarEvent) -> Any:
+    """Follows the YAML parser of kubectl. PyYAML reads `y`, `1e3`, `1:30` and dates differently."""
     text = event.value
     if event.style or (event.tag or "").endswith(("str", "binary")):
         return text
@@ -54,7 +69,7 @@ class _Builder:
         self._anchors: dict[str, tuple[Any, int, int]] = {}
         self._nodes = 0
 
-    def _refuse(self, event: Any, problem: str) -> CliError:
+    def _error_at(self, event: Any, problem: str) -> CliError:
         return CliError(f"{self._name}:{event.start_mark.line + 1}: {problem}")
 
     def documents(self) -> Iterator[Any]:
@@ -63,19 +78,19 @@ class _Builder:
                 yield self._node(next(self._events), 0)[0]
 
     def _node(self, event: Any, depth: int) -> tuple[Any, int]:
-        """The value, and how deep it goes."""
+        """Returns the value and the number of levels nested inside it."""
         before = self._nodes
         self._nodes += 1
         height = 0
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._refuse(event, f"the alias *{event.anchor} has no anchor before it")
+                raise self._error_at(event, f"the alias *{event.anchor} has no anchor before it")
             value, size, height = self._anchors[str(event.anchor)]
             self._nodes += size
-        if depth + height > MOST_DEPTH:
-            raise self._refuse(event, f"nested more than {MOST_DEPTH} deep")
-        if self._nodes > MOST_NODES:
-            raise self._refuse(event, f"more than {MOST_NODES:,} values once aliases are expanded")
+        if depth + height > MAX_DEPTH:
+            raise self._error_at(event, f"nested more than {MAX_DEPTH} deep")
+        if self._nodes > MAX_NODES:
+            raise self._error_at(event, f"more than {MAX_NODES:,} values once aliases are expanded")
         if isinstance(event, yaml.AliasEvent):
             return value, height
         if isinstance(event, yaml.ScalarEvent):
@@ -97,24 +112,24 @@ class _Builder:
         mapping, merged = Mapping(start.start_mark.line + 1), []
         for (event, key, _), (_, value, _) in zip(children[::2], children[1::2], strict=True):
             if isinstance(key, dict | list):
-                raise self._refuse(event, "a key must be plain text; is this an unrendered template?")
+                raise self._error_at(event, "a key must be plain text; is this an unrendered template?")
             key = key if isinstance(key, str) else json.dumps(key)
             if key == "<<":
                 merged += value if isinstance(value, list) else [value]
             elif key in mapping:
-                raise self._refuse(event, f"duplicate key {key!r}; it is also on line {mapping.lines[key]}")
+                raise self._error_at(event, f"duplicate key {key!r}; it is also on line {mapping.lines[key]}")
             else:
                 mapping[key], mapping.lines[key] = value, event.start_mark.line + 1
         for source in merged:
             if not isinstance(source, Mapping):
-                raise self._refuse(start, "<< takes a mapping, or a list of them")
+                raise self._error_at(start, "<< takes a mapping, or a list of them")
             for key in (key for key in source if key not in mapping):
                 mapping[key], mapping.lines[key] = source[key], source.lines[key]
         return mapping
 
 
 def parse(name: str, text: str) -> list[Any]:
-    if text.lstrip().startswith("{"):  # Where JSON is not quite YAML: tabs, surrogate pairs, several documents.
+    if text.lstrip().startswith("{"):  # JSON may have tabs, surrogate pairs and documents with no `---` between them.
         text = _SURROGATES.sub(lambda pair: pair[0] if len(pair[0]) == 2 else json.loads(f'"{pair[0]}"'), text)
         text = re.sub(r"(?m)(?<=\})(\s*)^\{", r"\1--- {", text.replace("\t", " "))
     try:

@@ -7,13 +7,14 @@ from typing import Any
 
 from reslice_cli import CliError, documents, files, pitfalls
 from reslice_cli.documents import Mapping
-from reslice_cli.schema_check import Problem, check, suggestion
+from reslice_cli.problems import Problem, suggestion
 from reslice_operator.api import API_VERSION, GROUP, KIND, rules
 from reslice_operator.api.accelerators import SHAPES
 from reslice_operator.api.crd import spec_schema
 from reslice_operator.api.spec import Spec
 
-_TEXT, _OPEN = {"type": "string"}, {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+_TEXT = {"type": "string"}
+_ANY_OBJECT = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 _LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _LABEL_KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL}")
 _PLAIN_METADATA = (
@@ -28,7 +29,7 @@ _PLAIN_METADATA = (
 _METADATA = {
     **dict.fromkeys(_PLAIN_METADATA, _TEXT),
     **{name: {"type": "integer"} for name in ("generation", "deletionGracePeriodSeconds")},
-    **{name: {"type": "array", "items": _OPEN} for name in ("ownerReferences", "managedFields")},
+    **{name: {"type": "array", "items": _ANY_OBJECT} for name in ("ownerReferences", "managedFields")},
     "namespace": _TEXT | {"pattern": "^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?$"},
     "finalizers": {"type": "array", "items": _TEXT},
     "labels": {"type": "object", "additionalProperties": _TEXT | {"pattern": f"^({_LABEL})?$"}},
@@ -42,19 +43,19 @@ class Checked:
     document: Mapping
     problems: list[Problem]
     spec: Spec | None
-    """None if a problem is an error."""
+    """None unless the job is valid. Warnings leave it valid."""
 
 
 def check_file(path: str) -> list[Checked]:
     name = files.display_name(path)
-    found = list(_jobs_among(documents.parse(name, files.read_text(path, documents.MOST_BYTES))))
+    found = list(_jobs_among(documents.parse(name, files.read_text(path, documents.MAX_BYTES))))
     if not found:
         raise CliError(f"{name} holds no {KIND}")
     return [_check_job(document) for document in found]
 
 
 def _jobs_among(candidates: list[Any]) -> Iterator[Mapping]:
-    """Also those that were meant to be jobs, so that a misspelt kind is not passed over."""
+    """Includes any document of our API group, so that a misspelt kind is reported and not skipped."""
     for document in candidates:
         if isinstance(document, list):
             yield from _jobs_among(document)
@@ -67,19 +68,21 @@ def _jobs_among(candidates: list[Any]) -> Iterator[Mapping]:
 
 
 def _check_job(document: Mapping) -> Checked:
+    from reslice_cli import schema_check  # Imported late, so that other commands do not wait for jsonschema.
+
     properties = {
         "apiVersion": _TEXT | {"enum": [API_VERSION]},
         "kind": _TEXT | {"enum": [KIND]},
         "metadata": {"type": "object", "properties": _METADATA},
         "spec": spec_schema(),
-        "status": _OPEN,
+        "status": _ANY_OBJECT,
     }
     schema = {
         "type": "object",
         "properties": properties,
         "required": ["apiVersion", "kind", "metadata", "spec"],
     }
-    problems = list(check(document, schema, "", document.line))
+    problems = sorted(schema_check.check(document, schema), key=lambda problem: problem.line)
     if problems:
         return Checked("", document, problems, None)
     metadata, spec = document["metadata"], Spec.model_validate(_without_nulls(document["spec"]))
@@ -107,12 +110,9 @@ def _metadata_problems(metadata: Mapping) -> Iterator[Problem]:
 
 def _rule_problems(written: Mapping, spec: Spec) -> Iterator[Problem]:
     for rule in rules.broken_rules(spec):
-        place, line = written, written.line
-        for key in rule.field.split("."):
-            place, line = place[key], place.lines[key]
         hint = suggestion(spec.accelerator, SHAPES) if rule is rules.KNOWN_ACCELERATOR else ""
         yield Problem(
-            line,
+            written.line_of(rule.field.split(".")),
             f"spec.{rule.field}",
             f"unknown accelerator {spec.accelerator!r}{hint}" if hint else rule.message,
         )

@@ -10,7 +10,7 @@ from reslice_operator.plan.fleet import jobset_name
 
 
 def jobsets(checked: Checked, spec: Spec, namespace: str | None) -> list[Json]:
-    """What the operator would create first. It alone knows the UID, the names' suffixes and its certificate."""
+    """What the operator would create first, with placeholders for the job's UID and the operator's certificate."""
     metadata = checked.document["metadata"]
     namespace = metadata.get("namespace") or namespace or "default"
     owner = Owner(checked.name, namespace, metadata.get("uid") or "uid-of-the-job", 0, queue_labels(metadata))

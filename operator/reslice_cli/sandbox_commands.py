@@ -11,8 +11,8 @@ import typer
 
 from reslice_cli import CliError
 from reslice_cli.output import err, out, print_json
+from reslice_cli.problems import suggestion
 from reslice_cli.report import page
-from reslice_cli.schema_check import suggestion
 from reslice_cli.status import resize_table
 from reslice_operator.api.accelerators import SHAPES, shape_of
 from reslice_sandbox import tools

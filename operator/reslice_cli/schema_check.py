@@ -1,81 +1,85 @@
-"""Checks a document against the CRD's own schema, so that the verdict is the API server's."""
+"""Checks a document against the CRD's own schema, so that the verdict is the API server's.
 
-import difflib
+jsonschema does the checking. Three keywords are replaced, because Kubernetes reads them differently.
+"""
+
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
+from jsonschema import Draft4Validator, ValidationError, validators
+
 from reslice_cli.documents import Mapping
+from reslice_cli.problems import Problem, suggestion
 from reslice_operator.api.model import Json
 
-_TYPES = {
-    "object": (dict, "a mapping"),
-    "array": (list, "a list"),
-    "string": (str, "text"),
-    "integer": (int, "a whole number"),
-    "boolean": (bool, "true or false"),
+_TYPE_NAMES = {
+    "object": "a mapping",
+    "array": "a list",
+    "string": "text",
+    "integer": "a whole number",
+    "boolean": "true or false",
 }
 
 
-@dataclass(frozen=True)
-class Problem:
-    line: int
-    field: str
-    message: str
-    warning: bool = False
+def _unknown_fields(mapping: Json, schema: Json) -> list[str]:
+    """Kubernetes refuses fields that the schema does not name, unless the schema says otherwise."""
+    if schema.keys() & {"additionalProperties", "x-kubernetes-preserve-unknown-fields"}:
+        return []
+    return [key for key in mapping if key not in schema["properties"]]
 
 
-def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    by_fold = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word[:100].lower(), by_fold, n=1, cutoff=cutoff)
-    return f"; did you mean {by_fold[close[0]]}?" if close else ""
+def _properties(validator: Any, properties: Json, value: Any, schema: Json) -> Iterator[ValidationError]:
+    yield from Draft4Validator.VALIDATORS["properties"](validator, properties, value, schema)
+    if isinstance(value, dict):
+        for key in _unknown_fields(value, schema):
+            yield ValidationError(f"unknown field{suggestion(key, properties)}", path=[key])
 
 
-def check(value: Any, schema: Json, field: str, line: int) -> Iterator[Problem]:
-    kind, described = _TYPES[schema["type"]]
-    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-        found = next(
-            (name for other, name in _TYPES.values() if other in (dict, list) and isinstance(value, other)),
-            None,
-        )
-        advice = "; put it in quotes" if kind is str and not found and value is not None else ""
-        yield Problem(line, field, f"must be {described}, not {found or repr(value)[:80]}{advice}")
-    elif isinstance(value, Mapping):
-        yield from _check_mapping(value, schema, field, line)
-    else:
-        yield from (Problem(line, field, message) for message in _violations(value, schema))
-        for position, item in enumerate(value if isinstance(value, list) else ()):
-            yield from check(item, schema["items"], f"{field}[{position}]", getattr(item, "line", line))
+def _required(_validator: Any, required: list[str], value: Any, schema: Json) -> Iterator[ValidationError]:
+    """A null counts as missing. A field that is only misspelt is already reported as unknown."""
+    if isinstance(value, dict):
+        suggested = {suggestion(key, schema["properties"]) for key in _unknown_fields(value, schema)}
+        for key in required:
+            if value.get(key) is None and suggestion(key, [key]) not in suggested:
+                yield ValidationError("is required", path=[key])
 
 
-def _check_mapping(mapping: Mapping, schema: Json, field: str, line: int) -> Iterator[Problem]:
-    properties, prefix = schema.get("properties", {}), f"{field}." if field else ""
-    explained = set()
-    for key, value in mapping.items():
-        child = properties.get(key, schema.get("additionalProperties"))
-        if child is None and not schema.get("x-kubernetes-preserve-unknown-fields"):
-            hint = suggestion(key, properties)
-            explained.add(hint)
-            yield Problem(mapping.lines[key], prefix + key, f"unknown field{hint}")
-        elif child is not None and value is not None:  # The API server drops a null.
-            yield from check(value, child, prefix + key, mapping.lines[key])
-    for key in schema.get("required", ()):
-        if mapping.get(key) is None and suggestion(key, [key]) not in explained:
-            yield Problem(line, prefix + key, "is required")
+def _pattern(_validator: Any, pattern: str, value: Any, schema: Json) -> Iterator[ValidationError]:
+    r"""In Go, `$` does not match before a final newline, and `\w` matches only ASCII."""
+    if isinstance(value, str) and not re.search(pattern.replace("$", r"\Z"), value, re.ASCII):
+        yield ValidationError(f"{value[:80]!r} does not match {pattern}. {schema.get('description', '')}".strip())
 
 
-def _violations(value: Any, schema: Json) -> Iterator[str]:
-    if "enum" in schema and value not in schema["enum"]:
-        yield f"must be {' or '.join(schema['enum'])}, not {value!r}{suggestion(value, schema['enum'])}"
-    # As in Go: `$` does not match before a final newline, and `\w` is ASCII.
-    if "pattern" in schema and not re.search(schema["pattern"].replace("$", r"\Z"), value, re.ASCII):
-        yield f"{value[:80]!r} does not match {schema['pattern']}. {schema.get('description', '')}".strip()
-    measure = value if isinstance(value, int) else len(value)
-    for low, high, unit in (
-        ("minimum", "maximum", ""),
-        ("minLength", "maxLength", " characters"),
-        ("minItems", "maxItems", " items"),
-    ):
-        if not schema.get(low, measure) <= measure <= schema.get(high, measure):
-            yield f"must be from {schema.get(low, 0)} to {schema.get(high)}{unit}, not {measure}"
+_Validator = validators.extend(Draft4Validator, {"properties": _properties, "required": _required, "pattern": _pattern})
+
+
+def check(document: Mapping, schema: Json) -> Iterator[Problem]:
+    validator = _Validator(schema)
+    for error in validator.iter_errors(document):
+        is_null_field = error.instance is None and isinstance(error.path[-1], str)  # The API server drops those.
+        follows_type_error = error.validator != "type" and not validator.is_type(error.instance, error.schema["type"])
+        if not is_null_field and not follows_type_error:
+            field = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in error.path).removeprefix(".")
+            yield Problem(document.line_of(error.path), field, _message(error))
+
+
+def _message(error: Any) -> str:
+    value, schema = error.instance, error.schema
+    match error.validator:
+        case "type" if isinstance(value, dict | list):
+            return f"must be {_TYPE_NAMES[schema['type']]}, not {'a list' if isinstance(value, list) else 'a mapping'}"
+        case "type":
+            advice = "; put it in quotes" if schema["type"] == "string" and value is not None else ""
+            return f"must be {_TYPE_NAMES[schema['type']]}, not {repr(value)[:80]}{advice}"
+        case "enum":
+            return f"must be {' or '.join(schema['enum'])}, not {value!r}{suggestion(value, schema['enum'])}"
+        case "minimum" | "maximum":
+            return f"must be from {schema.get('minimum', 0)} to {schema.get('maximum')}, not {value}"
+        case "minLength" | "maxLength":
+            return (
+                f"must be from {schema.get('minLength', 0)} to {schema.get('maxLength')} characters, not {len(value)}"
+            )
+        case "minItems" | "maxItems":
+            return f"must be from {schema.get('minItems', 0)} to {schema.get('maxItems')} items, not {len(value)}"
+    return str(error.message)

@@ -62,6 +62,9 @@ def test_a_manifest_means_the_same_however_it_was_saved(form, tmp_path):
             "<stdin>:8: spec.accelerator: unknown accelerator 'v5e32'; did you mean v5e-32?\n",
         ),
         ("max: 3", "max: 3\n    max: 4", "error: <stdin>:12: duplicate key 'max'; it is also on line 11"),
+        ("image:", "imagee:", "<stdin>:15: spec.template.spec.containers[0].image: is required\n"),
+        ("v5e-32", "", "<stdin>:8: spec.accelerator: is required\n"),
+        ("min: 2", "min: two", "<stdin>:10: spec.slices.min: must be a whole number, not 'two'\n"),
         ("min: 2", "min: 4", "<stdin>:10: spec.slices.min: slices.min must not exceed slices.max\n"),
         (
             "my-image",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from reslice_cli.documents import Mapping
 from reslice_cli.pitfalls import accelerators, fields, names, slices, storage
 from reslice_cli.pitfalls.template import Template
-from reslice_cli.schema_check import Problem
+from reslice_cli.problems import Problem
 from reslice_operator.api.spec import Spec
 
 

@@ -37,7 +37,7 @@ def _ambiguous_trainer(template: Template) -> Iterator[Finding]:
 
 
 def _accelerators_for_the_head(template: Template) -> Iterator[Finding]:
-    """The template is the head's. The workers get their accelerators without it."""
+    """On Pathways, the template describes only the head. The operator gives the workers their accelerators."""
     selectors = inside(template.pod, "nodeSelector")
     found = [(selectors.lines[key], key) for key in selectors if key in template.spec.shape.selectors]
     for container in template.containers:

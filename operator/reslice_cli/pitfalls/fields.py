@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from reslice_cli.pitfalls.template import Finding, Template
-from reslice_cli.schema_check import suggestion
+from reslice_cli.problems import suggestion
 
 _COMMON_FIELDS = [
     "activeDeadlineSeconds",

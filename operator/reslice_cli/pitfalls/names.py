@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from reslice_cli.documents import Mapping
 from reslice_cli.pitfalls.template import Finding, Template, items
-from reslice_cli.schema_check import suggestion
+from reslice_cli.problems import suggestion
 from reslice_operator.manifests.jobset import HEAD_PORTS, HEAD_SIDECARS
 from reslice_operator.manifests.trainer import TOKEN_MOUNT, TOKEN_VOLUME
 

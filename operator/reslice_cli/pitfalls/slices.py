@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from reslice_cli.documents import Mapping
 from reslice_cli.pitfalls.template import inside
-from reslice_cli.schema_check import Problem
+from reslice_cli.problems import Problem
 from reslice_operator.api import QUEUE_LABEL
 from reslice_operator.api.spec import Spec
 

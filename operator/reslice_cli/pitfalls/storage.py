@@ -8,7 +8,7 @@ from reslice_cli.documents import Mapping
 from reslice_cli.pitfalls.template import Finding, Template, inside, items
 
 _ADVICE = "use a gs:// directory, or a writable volume that all pods share"
-_UNFIT = {
+_UNSUITABLE = {
     "emptyDir": "an emptyDir, which is deleted with its pod",
     "ephemeral": "an ephemeral volume, which is deleted with its pod",
     "hostPath": "a hostPath, which stays behind on its node unless every node mounts one file system there",
@@ -23,8 +23,8 @@ def check(template: Template) -> Iterator[Finding]:
     directory, trainer = checkpoint.directory, template.trainer
     subject = f"the checkpoint directory {directory}"
     if mount := _mount_of(directory, trainer):
-        if flaw := _flaw(mount, template.pod):
-            yield mount.line, f"{subject} is on {mount.get('name')!r}, and that is {flaw}; {_ADVICE}"
+        if drawback := _drawback(mount, template.pod):
+            yield mount.line, f"{subject} is on {mount.get('name')!r}, and that is {drawback}; {_ADVICE}"
     elif others := [each.get("name") for each in template.containers if _mount_of(directory, each)]:
         yield trainer.line, f"{subject} is mounted in {others[0]!r}, but not in the trainer, {trainer['name']!r}"
     else:
@@ -42,12 +42,12 @@ def _absolute(path: object) -> PurePosixPath:
     return PurePosixPath(posixpath.normpath("/" + str(path).lstrip("/")))
 
 
-def _flaw(mount: Mapping, pod: Mapping) -> str | None:
+def _drawback(mount: Mapping, pod: Mapping) -> str | None:
     if mount.get("readOnly"):
         return "read-only"
     volume = next((each for each in items(pod, "volumes") if each.get("name") == mount.get("name")), None)
     if volume is None:
-        return None  # `names` reports it.
+        return None  # The check in names.py reports a missing volume.
     # Kubernetes takes a volume with no source for an emptyDir.
     source = next((key for key in volume if key != "name" and volume[key] is not None), "emptyDir")
-    return "read-only" if inside(volume, source).get("readOnly") else _UNFIT.get(source)
+    return "read-only" if inside(volume, source).get("readOnly") else _UNSUITABLE.get(source)

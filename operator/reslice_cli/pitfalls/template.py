@@ -20,7 +20,7 @@ class Template:
 
     @property
     def containers(self) -> list[Mapping]:
-        """Init containers too."""
+        """Includes the init containers."""
         return [*items(self.pod, "initContainers"), *items(self.pod, "containers")]
 
     @property

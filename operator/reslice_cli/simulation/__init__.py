@@ -1,1 +1,1 @@
-"""`reslice simulate`: failures, replayed through the planner's own choice of members."""
+"""`reslice simulate`: replays failures, and lets the planner choose the members as it would in a real job."""

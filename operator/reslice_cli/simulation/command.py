@@ -65,24 +65,24 @@ def command(
     }.items():
         if value == 0:
             raise CliError(f"--{name} must be more than 0")
-    most_spares = _DEFAULT_SPARES if spares is None else spares
+    max_spares = _DEFAULT_SPARES if spares is None else spares
     if mtbf is not None and trace is None:
         replace = 900.0 if replace is None else replace
-        if (slices + most_spares) * length / (mtbf + replace) > failures.MOST_FAILURES:
-            raise CliError(f"that is more than {failures.MOST_FAILURES:,} failures; choose a shorter --length")
-        drawn = failures.independent(slices + most_spares, length, mtbf, replace, seed)
-        by_spares = [drawn] * (most_spares + 1)
+        if (slices + max_spares) * length / (mtbf + replace) > failures.MAX_FAILURES:
+            raise CliError(f"that is more than {failures.MAX_FAILURES:,} failures; choose a shorter --length")
+        drawn = failures.independent(slices + max_spares, length, mtbf, replace, seed)
+        by_spares = [drawn] * (max_spares + 1)
         basis = f"independent failures, one per slice every {duration(mtbf)}, replaced in {duration(replace)}"
     elif trace is not None and mtbf is None:
         nodes = traces.read(trace, fleet, seed)
-        most_spares = min(most_spares, _room_for_spares(len(nodes.outages), nodes_per_slice, slices, spares))
-        by_spares = [failures.grouped(nodes, nodes_per_slice, slices + n, replace) for n in range(most_spares + 1)]
+        max_spares = min(max_spares, _room_for_spares(len(nodes.outages), nodes_per_slice, slices, spares))
+        by_spares = [failures.grouped(nodes, nodes_per_slice, slices + n, replace) for n in range(max_spares + 1)]
         basis = f"a trace of {len(nodes.outages)} nodes; that {nodes_per_slice} of them make a slice is an assumption"
     else:
         raise CliError("give either --mtbf, such as --mtbf 7d, or --trace FILE")
 
     costs = Costs(resize, restart, snapshot_every, checkpoint_every, settle)
-    results = [simulate(policy, by_spares[policy.spares], costs) for policy in policies(slices, minimum, most_spares)]
+    results = [simulate(policy, by_spares[policy.spares], costs) for policy in policies(slices, minimum, max_spares)]
     heading = f"A simulation, not a measurement: {duration(by_spares[0].seconds)} of {slices} slices, from {basis}."
     if wants_json(context, output):
         print_json({"simulation": heading, "results": [_as_json(result, chips_per_slice) for result in results]})
@@ -91,7 +91,7 @@ def command(
 
 
 def _room_for_spares(nodes: int, per_slice: int, slices: int, spares: int | None) -> int:
-    """Refuses a trace that is too small for what the user typed."""
+    """How many spares the trace has nodes for. Raises if it has too few for the options that were given."""
     room = nodes // per_slice - slices
     if room < (spares or 0):
         asked = f"--slices and --spares add up to {slices + spares}" if spares else f"--slices is {slices}"

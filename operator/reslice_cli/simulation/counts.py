@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from reslice_cli import CliError
-from reslice_cli.simulation.failures import MOST_FAILURES, Failures, Outage
+from reslice_cli.simulation.failures import MAX_FAILURES, Failures, Outage
 from reslice_operator.api.model import first_problem
 
 EXAMPLE = '{"metadata": {"gap_seconds": 300}, "data": [8, 8, 5]}'
@@ -23,14 +23,14 @@ class _Counts(BaseModel):
 
 
 def read(name: str, document: object, seed: int) -> Failures:
-    """Each count lasts for one tick. The trace does not say which nodes go when it falls, so they are drawn."""
+    """Each count lasts for one tick. The trace does not say which nodes are lost, so they are chosen at random."""
     try:
         trace = _Counts.model_validate(document)
     except ValidationError as error:
         raise CliError(f"{name}: {first_problem(error)}; counts of nodes look like {EXAMPLE}") from None
     counts, gap = trace.data, trace.metadata.gap_seconds
-    if sum(max(0, before - after) for before, after in pairwise(counts)) > MOST_FAILURES:
-        raise CliError(f"{name} has more than {MOST_FAILURES:,} failures; give a part of it")
+    if sum(max(0, before - after) for before, after in pairwise(counts)) > MAX_FAILURES:
+        raise CliError(f"{name} has more than {MAX_FAILURES:,} failures; give a part of it")
     draw, seconds = random.Random(seed), len(counts) * gap
     live = list(range(counts[0]))
     down_since = dict.fromkeys(range(counts[0], max(counts)), 0.0)

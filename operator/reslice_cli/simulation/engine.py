@@ -1,4 +1,4 @@
-"""Plays one policy against the failures. Who trains is decided by the operator's own `choose`."""
+"""Simulates one policy under the failures. The operator's own `choose` decides which slices train."""
 
 import math
 from dataclasses import dataclass
@@ -32,11 +32,11 @@ class Policy:
 class Result:
     policy: Policy
     goodput: float
-    """Work kept, over the work of `maximum` slices that never fail. Speed is taken to follow the size."""
+    """Work kept, as a share of what `maximum` slices do if none fails. Speed is proportional to the slice count."""
     slice_hours: float
-    """Held, spares and idle slices included. A slice that is down costs nothing."""
+    """Includes spares and idle slices. A slice that is down costs nothing."""
     by_chip: float
-    """Work kept, over slice time held."""
+    """Work kept, as a share of the slice time that the job held."""
     resizes: int
 
 
@@ -82,7 +82,7 @@ class _Job:
         )
         crashed = len(members) < self._size
         if crashed:
-            self._rewind()
+            self._roll_back()
         if members and not choice.keep:  # Below the minimum, the survivors wait with their snapshots.
             self._idle |= {name: self._holders[name] for name in members}
             members.clear()
@@ -97,7 +97,7 @@ class _Job:
         self._size = len(members)
         self.wake_at = min(choice.wake_at or math.inf, self._busy_until if self.now < self._busy_until else math.inf)
 
-    def _rewind(self) -> None:
+    def _roll_back(self) -> None:
         self._has_snapshot &= bool(self._members)
         lost = self._since_snapshot if self._has_snapshot else self._since_checkpoint
         self.work -= min(self.work, lost * self._size)
@@ -115,7 +115,7 @@ def simulate(policy: Policy, failures: Failures, costs: Costs) -> Result:
     job, position = _Job(policy, costs), 0
     while (time := min(job.wake_at, changes[position][0] if position < len(changes) else math.inf)) < failures.seconds:
         job.run_until(time)
-        # What happens at one instant is one event, but the planner sees even an outage of no length.
+        # Simultaneous failures are handled together and before recoveries, so an outage of no length still counts.
         kind = changes[position][1] if position < len(changes) else None
         while position < len(changes) and changes[position][:2] == (time, kind):
             (job.regain if kind else job.lose)(changes[position][2])
@@ -126,9 +126,9 @@ def simulate(policy: Policy, failures: Failures, costs: Costs) -> Result:
     return Result(policy, goodput, job.held / 3600, job.work / job.held if job.held else 0.0, job.resizes)
 
 
-def policies(slices: int, minimum: int, most_spares: int) -> list[Policy]:
+def policies(slices: int, minimum: int, max_spares: int) -> list[Policy]:
     """Waiting and shrinking are the two policies with no spares."""
-    spares = [(count, counted(count, "spare")) for count in range(1, most_spares + 1)]
+    spares = [(count, counted(count, "spare")) for count in range(1, max_spares + 1)]
     fixed = [
         Policy("restart from checkpoint", slices, slices, snapshots=False),
         Policy("wait for a replacement", slices, slices),

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
-MOST_FAILURES = 2_000_000
+MAX_FAILURES = 2_000_000
 Outage = tuple[float, float]
 
 
@@ -30,7 +30,7 @@ def merged(outages: Iterable[Outage]) -> list[Outage]:
 
 
 def independent(slices: int, seconds: float, mtbf: float, replace: float, seed: int) -> Failures:
-    """Each slice has a stream of its own, so that adding a spare changes no other slice's luck."""
+    """Each slice has its own random stream, so that adding a spare does not change when the others fail."""
     outages = []
     for index in range(slices):
         draw, own = random.Random(f"{seed}/{index}"), list[Outage]()
@@ -43,7 +43,7 @@ def independent(slices: int, seconds: float, mtbf: float, replace: float, seed: 
 
 
 def grouped(nodes: Failures, per_slice: int, slices: int, replace: float | None) -> Failures:
-    """The outages of a job that asks for this many slices. `replace` cuts each node's outage short."""
+    """The outages of a job that asks for this many slices. No node's outage lasts longer than `replace`."""
     outages = [
         [(start, end if replace is None else min(end, start + replace)) for start, end in node]
         for node in nodes.outages

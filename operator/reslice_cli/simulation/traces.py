@@ -15,7 +15,7 @@ from reslice_cli.output import err, plain
 from reslice_cli.simulation import counts
 from reslice_cli.simulation.failures import Failures, Outage, merged
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 _DAY = 86400.0
 _ACTIONS = ("add", "remove")
 _FORMATS = (
@@ -28,7 +28,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[,. '’\u00a0\u202f])\d{3}((?P=mar
 
 def read(path: str, fleet: int | None, seed: int) -> Failures:
     """The outages of each node."""
-    name, text = files.display_name(path), files.read_text(path, MOST_BYTES, legacy_encoding="cp1252")
+    name, text = files.display_name(path), files.read_text(path, MAX_BYTES, default_encoding="cp1252")
     if not text.lstrip().startswith(("[", "{")):
         return _read_changes(name, text)
     entries = _json_entries(name, text)
@@ -38,7 +38,7 @@ def read(path: str, fleet: int | None, seed: int) -> Failures:
 
 
 def _milliseconds(where: str, cell: str) -> float:
-    """A spreadsheet may group the digits. Times are whole milliseconds, so a mark before three digits groups."""
+    """Times are whole milliseconds, so a comma or point before three digits is a thousands separator."""
     if grouped := _GROUPED.fullmatch(cell):
         cell = re.sub(r"\D", "", cell.removesuffix(grouped[3] or ""))
     try:
@@ -59,7 +59,7 @@ def _cells(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _rows(name: str, text: str) -> Iterator[tuple[float, str, str, str]]:
-    """Time, action, node and place. Titles and headers before the first event are passed over."""
+    """Yields each event's time, action, node and `file:line`. Skips titles and headers before the first event."""
     sample = "\n".join(text[:65536].split("\n")[:200])
     try:
         delimiter = max(",;\t| ", key=lambda d: sum(c.lower() in _ACTIONS for _, row in _cells(sample, d) for c in row))
@@ -82,28 +82,28 @@ def _rows(name: str, text: str) -> Iterator[tuple[float, str, str, str]]:
 
 
 def _read_changes(name: str, text: str) -> Failures:
-    """Nodes never come back, so each new one takes the lowest free seat, and a seat is what fails."""
+    """A removed node never returns, so each new node fills the lowest free slot, and outages are those of slots."""
     rows = sorted(_rows(name, text), key=lambda row: row[0])
     if not rows or rows[0][0] == rows[-1][0]:
         raise CliError(f"{name} spans no time. {_FORMATS}")
     origin, seconds = rows[0][0], rows[-1][0] - rows[0][0]
-    seats: dict[str, int] = {}
+    slots: dict[str, int] = {}
     free: list[tuple[int, float]] = []
     outages: list[list[Outage]] = []
     for time, action, node, where in rows:
-        if (node in seats) == (action == "add"):
-            raise CliError(f"{where}: cannot {action} {node}, which is {'already' if node in seats else 'not'} there")
+        if (node in slots) == (action == "add"):
+            raise CliError(f"{where}: cannot {action} {node}, which is {'already' if node in slots else 'not'} there")
         if action == "remove":
-            heapq.heappush(free, (seats.pop(node), time - origin))
+            heapq.heappush(free, (slots.pop(node), time - origin))
             continue
-        seats[node], since = heapq.heappop(free) if free else (len(outages), None)
+        slots[node], since = heapq.heappop(free) if free else (len(outages), None)
         if since is None:
             outages.append([(0.0, time - origin)] if time > origin else [])
         else:
-            outages[seats[node]].append((since, time - origin))
-    for seat, since in free:
-        outages[seat].append((since, seconds))
-    return Failures(seconds, [merged(seat) for seat in outages], interchangeable=True)
+            outages[slots[node]].append((since, time - origin))
+    for slot, since in free:
+        outages[slot].append((since, seconds))
+    return Failures(seconds, [merged(slot) for slot in outages], interchangeable=True)
 
 
 def _json_entries(name: str, text: str) -> list[Any]:
