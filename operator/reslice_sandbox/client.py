@@ -1,12 +1,10 @@
-"""Talking to a sandbox's API server, and to no other: directly, or through kubectl and Helm."""
+"""Talks to a sandbox's API server, directly or through kubectl and Helm. It cannot reach any other cluster."""
 
 import json
 import os
-import ssl
 import subprocess
-import urllib.error
-import urllib.request
-from functools import cached_property
+
+import urllib3
 
 from reslice_operator.api.model import Json
 from reslice_sandbox import SandboxError, processes
@@ -16,6 +14,8 @@ from reslice_sandbox.config import Config
 class Client:
     def __init__(self, config: Config) -> None:
         self.config = config
+        # Connections are reused, because callers poll and a TLS handshake costs more than the request.
+        self._connections = urllib3.PoolManager(ca_certs=str(config.pki("ca.crt")), retries=False, timeout=30)
 
     def is_serving(self) -> bool:
         try:
@@ -23,23 +23,18 @@ class Client:
         except SandboxError:
             return False
 
-    @cached_property
-    def _opener(self) -> urllib.request.OpenerDirector:
-        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.config.pki("ca.crt")))
-        return urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
-
     def read(self, path: str, method: str = "GET", body: Json | None = None) -> str:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.config.token}", "Content-Type": content_type}
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.config.server + path, data, headers, method=method)
         try:
-            with self._opener.open(request, timeout=30) as response:
-                return str(response.read().decode(errors="replace"))
-        except urllib.error.HTTPError as error:
-            raise SandboxError(f"{method} {path}: {error.read().decode()}") from None
-        except OSError as error:
+            response = self._connections.request(method, self.config.server + path, body=data, headers=headers)
+        except urllib3.exceptions.HTTPError as error:
             raise SandboxError(f"{method} {path}: {error}") from None
+        text = response.data.decode(errors="replace")
+        if response.status >= 300:
+            raise SandboxError(f"{method} {path}: {text}")
+        return text
 
     def request(self, method: str, path: str, body: Json | None = None) -> Json:
         return dict(json.loads(self.read(path, method, body)))

@@ -1,4 +1,4 @@
-"""Keys, certificates and kubeconfigs. Whoever can write a pod runs commands as this user, so nothing is open."""
+"""Keys, certificates and kubeconfigs. A pod runs as this user, so every server requires credentials."""
 
 import base64
 import ipaddress
@@ -55,7 +55,7 @@ def create(config: Config) -> None:
 
 
 def _write_webhook_credentials(config: Config) -> None:
-    """Has the API server show its certificate to the stand-in's webhook."""
+    """Makes the API server present its client certificate to the stand-in's webhook."""
     user = {"client-certificate": str(config.pki("tls.crt")), "client-key": str(config.pki("tls.key"))}
     users = {"apiVersion": "v1", "kind": "Config", "users": [{"name": "*", "user": user}]}
     config.pki("webhooks.json").write_text(json.dumps(users))

@@ -1,4 +1,4 @@
-"""Looking at a job on the sandbox, and hurting it with real signals."""
+"""Inspects a job on the sandbox, and injects faults into it with real signals."""
 
 import signal
 
@@ -46,7 +46,7 @@ class JobHandle:
         return sorted(self.sandbox.request("GET", path)["items"], key=lambda pod: pod["metadata"]["name"])
 
     def running_pods(self, owner: str) -> list[Json]:
-        """Those of a slice, given its name, or of the Pathways head."""
+        """The running pods of the slice with this name, or of the Pathways head."""
         keys = ("jobset.sigs.k8s.io/jobset-name", "jobset.sigs.k8s.io/replicatedjob-name", "job-name")
         return [
             pod

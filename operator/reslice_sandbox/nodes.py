@@ -7,7 +7,7 @@ from reslice_operator.api.model import Json
 SIMULATED = "sandbox.reslice.dev/simulated"
 """The label of the nodes that the stand-in kubelet runs."""
 POWER = "sandbox.reslice.dev/power"
-"""Annotate a node with `off`, and it dies without a word. Remove that, and it is back."""
+"""Setting this annotation to `off` kills the node with no warning. Removing it brings the node back."""
 SYSTEM_POOL = "cpu-np"
 _SYSTEM_NODES = 3
 
@@ -40,7 +40,7 @@ def system_nodes() -> list[Json]:
 
 
 def slice_nodes(pool: str, shape: Shape) -> list[Json]:
-    """One pod to a node, so that there is room for exactly one slice. Too few cores for a Pathways head."""
+    """Each node takes one pod, so the pool fits exactly one slice. A Pathways head needs more cores than it has."""
     capacity = {"cpu": "16", "memory": "256Gi", "pods": "1", "ephemeral-storage": "1Ti"}
     if shape.resource:
         capacity[shape.resource] = str(shape.chips_per_host)

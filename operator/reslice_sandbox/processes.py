@@ -1,4 +1,4 @@
-"""Starting processes so that none outlives its sandbox."""
+"""Starts, finds and signals a sandbox's processes, so that none outlives the sandbox."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ except OSError as error: print(f"cannot run {sys.argv[3]}: {error.strerror}", fi
 
 
 def tethered(command: Sequence[str | Path], death_signal: int = signal.SIGKILL) -> list[str]:
-    """The command, set to get `death_signal` from the kernel when the calling thread ends."""
+    """Wraps the command so that the kernel sends it `death_signal` when the calling thread ends."""
     return [
         sys.executable,
         "-IS",
@@ -56,7 +56,7 @@ def end_all(sandbox_id: str) -> None:
 
 
 def signal_group(pid: int, number: int) -> None:
-    """Signals every process of the container whose first process this is, as its cgroup would.
+    """Signals every process of a container, given the ID of its first process.
 
     A container is a session, within which the agent gives each trainer a process group of its own.
     """
@@ -68,12 +68,12 @@ def signal_group(pid: int, number: int) -> None:
             with suppress(ProcessLookupError):
                 os.kill(member, number)
         signalled.update(found)
-        if number not in (signal.SIGKILL, signal.SIGSTOP):  # Only these leave nobody to start more processes.
+        if number not in (signal.SIGKILL, signal.SIGSTOP):  # After any other signal, new processes may keep coming.
             return
 
 
 def _container_processes(first: int) -> list[int]:
-    """The members of the session and their descendants. The first process comes first, so it sees no other die."""
+    """The session's processes and their descendants. `first` leads the list, so it never sees a child die."""
     parents, found = {}, []
     for pid in psutil.pids():
         with suppress(OSError, IndexError):
@@ -89,7 +89,7 @@ def _container_processes(first: int) -> list[int]:
 
 
 def free_port() -> int:
-    """It is left in TIME_WAIT: for a minute, a server can have it by name, and nobody gets it by chance."""
+    """The port is left in TIME_WAIT. For a minute, a server can bind it but the kernel assigns it to nobody."""
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
         listener.accept()[0].close()
         return int(listener.getsockname()[1])

@@ -1,4 +1,4 @@
-"""Bringing a sandbox up and down."""
+"""Starts and stops a sandbox."""
 
 import json
 import os
@@ -7,10 +7,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
+
+import tenacity
 
 from reslice_operator.api import HEAD_TAINT, POOL_LABEL
 from reslice_operator.api.accelerators import SHAPES, Shape
@@ -28,12 +29,16 @@ _OWN_FILES = ("pki", "etcd", "pods", "pathways", "logs", "cache", "bin", "instal
 
 
 def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 120) -> T:
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise SandboxError(f"timed out after {timeout:g} s waiting for {what}")
-        time.sleep(0.15)
-    return result
+    """Polls the condition, and returns its first result that is true."""
+    poll = tenacity.Retrying(
+        retry=tenacity.retry_if_result(lambda result: not result),
+        wait=tenacity.wait_fixed(0.15),
+        stop=tenacity.stop_after_delay(timeout),
+    )
+    try:
+        return cast(T, poll(condition))
+    except tenacity.RetryError:
+        raise SandboxError(f"timed out after {timeout:g} s waiting for {what}") from None
 
 
 class Sandbox(Client):
@@ -110,7 +115,7 @@ class Sandbox(Client):
         self.await_operators()
 
     def await_definitions(self) -> None:
-        """Until every CRD is served. `kubectl wait` fails on one that has no conditions yet."""
+        """Waits until every CRD is served. `kubectl wait` would fail on a CRD that has no conditions yet."""
 
         def established(crd: Json) -> bool:
             return any(c["type"] == "Established" and c["status"] == "True" for c in crd["status"]["conditions"] or ())
@@ -143,7 +148,7 @@ class Sandbox(Client):
         ]
 
     def await_operators(self, count: int = 1, *, other_than: Iterable[Json] = (), timeout: float = 120) -> list[Json]:
-        """Until so many are ready, none of them the container that one of `other_than` had."""
+        """Waits until `count` operators are ready, and none still runs a container of the pods in `other_than`."""
 
         def containers(pods: Iterable[Json]) -> set[str]:
             return {pod["status"]["containerStatuses"][0]["containerID"] for pod in pods}

@@ -1,4 +1,4 @@
-"""The process that runs the two stand-ins."""
+"""The process that runs the stand-ins for the kubelet and the JobSet controller."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from reslice_sandbox.processes import end_all
 
 async def _run(config: Config) -> None:
     kube = await Kube.connect(str(config.kubeconfig))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, _leave, config)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, _shut_down, config)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(Kubelet(config, kube).run())
         if config.jobset_stand_in:
@@ -24,7 +24,7 @@ async def _run(config: Config) -> None:
             tasks.create_task(JobSetController(config, kube).run())
 
 
-def _leave(config: Config) -> None:
+def _shut_down(config: Config) -> None:
     end_all(config.id)
     signal.raise_signal(signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""The process that a sandbox hangs from. It restarts what dies, and ends everything when it ends itself."""
+"""The parent process of a sandbox. It restarts any server that dies, and ends every process when it exits."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from reslice_sandbox.processes import end_all, tethered
 
 
 def supervise(config: Config) -> None:
-    # The stand-ins get SIGTERM, so that they sweep up if this process is killed outright.
+    # The stand-ins get SIGTERM, so that they can end the other processes if this one gets SIGKILL.
     stand_ins = [sys.executable, "-m", "reslice_sandbox.stand_ins", str(config.directory)]
     commands = {
         "etcd": tethered(control_plane.etcd(config)),
@@ -25,7 +25,7 @@ def supervise(config: Config) -> None:
         "kube-controller-manager": tethered(control_plane.controller_manager(config)),
         "kube-scheduler": tethered(control_plane.scheduler(config)),
     }
-    os.environ.setdefault("GOGC", "400")  # These share a few cores with the pods, and memory is cheaper.
+    os.environ.setdefault("GOGC", "400")  # Go collects garbage less often, which leaves more CPU to the pods.
     running: dict[str, subprocess.Popen[bytes]] = {}
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit())

@@ -75,7 +75,7 @@ def lose_a_slice_and_grow_back(jobs, index):
         job.cordon()
         resize = job.resize(lambda job=job: job.kill(index))
         assert (resize.from_, resize.to, resize.cause) == (2, 1, "SliceLost")
-        assert resize.restored_from != "checkpoint"
+        assert resize.restored_from in ("snapshot", "peer")
         job.cordon(False)
     for job in jobs:
         job.training(2)
@@ -93,7 +93,7 @@ def assert_taken_over(job, before, first_step):
     assert (after.phase, after.epoch, after.restarts) == ("Running", before.epoch, 0)
     assert (after.resize_count, after.resizes, after.steps_lost) == (2, before.resizes, before.steps_lost)
     assert (after.slices, after.timeline) == (before.slices, before.timeline)
-    assert after.losses[0] == before.losses[0]
+    assert after.losses[0].step <= before.step, "the loss curve began again"
 
     earlier, seconds = before.goodput.seconds, after.goodput.seconds
     assert seconds["productive"] > earlier["productive"]

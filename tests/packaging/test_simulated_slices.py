@@ -18,10 +18,10 @@ replicas = split_by_mesh_axis(jax.device_put(state, may_alias=False), "slice")
 donated = split_by_mesh_axis(jax.device_put(state, may_alias=False), "slice")
 concatenate_by_mesh_axis(donated, "slice")  # They stay alive, as in the traceback of a load that failed.
 
-simulated._unswept = {1}
-jax.eval_shape(lambda: simulated.sweep(0, sys._getframe()))
+simulated._to_delete = {1}
+jax.eval_shape(lambda: simulated.delete_lost_arrays(0, sys._getframe()))
 assert not state.is_deleted(), "not from inside JAX"
-simulated.sweep(0, sys._getframe())
+simulated.delete_lost_arrays(0, sys._getframe())
 print([array.is_deleted() for array in (state, *replicas)])
 try:
     split_by_mesh_axis(state, "slice")

@@ -1,4 +1,4 @@
-"""The stand-in's CRD, and a webhook that refuses what upstream's refuses of the fields that Reslice uses."""
+"""The stand-in's CRD, and a webhook that validates the fields that Reslice uses as JobSet's own does."""
 
 import copy
 import re
@@ -73,7 +73,7 @@ def _creation_problems(jobset: Json) -> Iterator[str]:
         yield "the sandbox's stand-in implements neither restarts, nor failure rules, nor dependsOn"
 
 
-def _frozen_part(jobset: Json, suspended: bool) -> Json:
+def _immutable_part(jobset: Json, suspended: bool) -> Json:
     spec = copy.deepcopy(jobset["spec"])
     spec.pop("suspend", None)
     for job in spec["replicatedJobs"] if suspended else ():
@@ -103,7 +103,7 @@ async def serve_admission(config: Config, kube: Kube) -> None:
         new, old = request["object"], request.get("oldObject")
         if old:
             suspended = bool(new["spec"].get("suspend") or old["spec"].get("suspend"))
-            changed = _frozen_part(new, suspended) != _frozen_part(old, suspended)
+            changed = _immutable_part(new, suspended) != _immutable_part(old, suspended)
             problems = ["spec.replicatedJobs: field is immutable"] if changed else []
         else:
             problems = [

@@ -1,4 +1,4 @@
-"""Creates, suspends and judges the child Jobs of each JobSet."""
+"""Creates and suspends each JobSet's Jobs, and marks the JobSet as completed or failed."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from reslice_sandbox.watching import Mirror
 _log = logging.getLogger(__name__)
 
 
-def _has(body: Json, *kinds: str) -> bool:
+def _has_condition(body: Json, *kinds: str) -> bool:
     conditions = body.get("status", {}).get("conditions", ())
     return any(condition["type"] in kinds and condition["status"] == "True" for condition in conditions)
 
@@ -28,15 +28,15 @@ class JobSetController:
         self._kube = kube
         self._dirty: set[str] = set()
         self._woken = asyncio.Event()
-        self._jobsets = Mirror(config, JOBSETS, lambda body: self._mark(body["metadata"]["uid"]))
+        self._jobsets = Mirror(config, JOBSETS, lambda body: self._enqueue(body["metadata"]["uid"]))
         self._jobs = Mirror(
             config,
             JOBS,
-            lambda body: self._mark(body["metadata"]["labels"][f"{PREFIX}jobset-uid"]),
+            lambda body: self._enqueue(body["metadata"]["labels"][f"{PREFIX}jobset-uid"]),
             labelSelector=f"{PREFIX}jobset-uid",
         )
 
-    def _mark(self, uid: str) -> None:
+    def _enqueue(self, uid: str) -> None:
         self._dirty.add(uid)
         self._woken.set()
 
@@ -54,7 +54,7 @@ class JobSetController:
                         await self._reconcile(jobset)
                 except ApiError as error:
                     _log.info("will try again: %s", error)
-                    asyncio.get_running_loop().call_later(0.5, self._mark, uid)
+                    asyncio.get_running_loop().call_later(0.5, self._enqueue, uid)
 
     async def _reconcile(self, jobset: Json) -> None:
         metadata, spec = jobset["metadata"], jobset["spec"]
@@ -63,9 +63,9 @@ class JobSetController:
             for job in self._jobs.objects.values()
             if job["metadata"]["labels"][f"{PREFIX}jobset-uid"] == metadata["uid"]
         }
-        if _has(jobset, "Completed", "Failed"):
+        if _has_condition(jobset, "Completed", "Failed"):
             for name, job in jobs.items():
-                if not _has(job, "Complete", "Failed"):
+                if not _has_condition(job, "Complete", "Failed"):
                     await self._kube.delete(JOBS.path(metadata["namespace"], name), job["metadata"]["uid"])
             return
         targets = spec.get("successPolicy", {}).get("targetReplicatedJobs")
@@ -75,9 +75,9 @@ class JobSetController:
             if not targets or replicated["name"] in targets
             for index in range(replicated.get("replicas", 1))
         ]
-        if any(_has(job, "Failed") for job in jobs.values()):
+        if any(_has_condition(job, "Failed") for job in jobs.values()):
             await self._finish(jobset, "Failed", "ReachedMaxRestarts")
-        elif all(_has(job, "Complete") for job in deciding):
+        elif all(_has_condition(job, "Complete") for job in deciding):
             await self._finish(jobset, "Completed", "AllJobsCompleted")
         else:
             await self._run_jobs(jobset, jobs)

@@ -16,7 +16,7 @@ def job_name(jobset: Json, replicated: Json, index: int) -> str:
 def child_job(jobset: Json, replicated: Json, index: int) -> Json:
     owner, name = jobset["metadata"], job_name(jobset, replicated, index)
     key = hashlib.sha1(f"{owner['namespace']}/{name}".encode()).hexdigest()
-    marks = {
+    identity = {
         "jobset-name": owner["name"],
         "jobset-uid": owner["uid"],
         "replicatedjob-name": replicated["name"],
@@ -26,13 +26,13 @@ def child_job(jobset: Json, replicated: Json, index: int) -> Json:
         "restart-attempt": "0",
     }
     if coordinator := jobset["spec"].get("coordinator"):
-        marks["coordinator"] = f"{owner['name']}-{coordinator['replicatedJob']}-0-0.{owner['name']}"
+        identity["coordinator"] = f"{owner['name']}-{coordinator['replicatedJob']}-0-0.{owner['name']}"
 
     job: Json = copy.deepcopy(replicated["template"])
     pod = job["spec"]["template"]
     for metadata in (job.setdefault("metadata", {}), pod.setdefault("metadata", {})):
         for kind in ("labels", "annotations"):
-            metadata[kind] = metadata.get(kind, {}) | {PREFIX + mark: value for mark, value in marks.items()}
+            metadata[kind] = metadata.get(kind, {}) | {PREFIX + field: value for field, value in identity.items()}
     pod["spec"].setdefault("restartPolicy", "OnFailure")
     pod["spec"]["subdomain"] = owner["name"]
     if topology := job["metadata"]["annotations"].get(EXCLUSIVE):

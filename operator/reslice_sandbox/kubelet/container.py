@@ -1,4 +1,4 @@
-"""One container: a process group, its log, and its status."""
+"""One container: its processes, its log and its status."""
 
 import asyncio
 import signal
@@ -13,7 +13,7 @@ from reslice_operator.api.model import Json, format_time
 from reslice_sandbox.kubelet.environment import Launch
 from reslice_sandbox.processes import signal_group, tethered
 
-_LOG_TAIL = 2048
+_LOG_TAIL_BYTES = 2048
 
 
 def timestamp() -> str:
@@ -86,7 +86,7 @@ class Container:
         if self._termination_log.exists() and (message := self._termination_log.read_text()):
             end["message"] = message
         elif code and self.log.exists() and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError":
-            end["message"] = self.log.read_bytes()[-_LOG_TAIL:].decode(errors="replace")
+            end["message"] = self.log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
         self.state, self.ready = {"terminated": end}, False
 
     def signal(self, number: int) -> None:

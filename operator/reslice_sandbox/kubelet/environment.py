@@ -17,10 +17,10 @@ from reslice_sandbox.jobset.jobs import PREFIX
 from reslice_sandbox.kubelet.volumes import read_data
 from reslice_sandbox.processes import MARKER
 
-_PODS_CODE = Path(__file__).parents[1] / "pods"
+_POD_CODE = Path(__file__).parents[1] / "pods"
 _INHERITED = ("HOME", "LANG", "TMPDIR", "LD_LIBRARY_PATH")
 _ACCOUNT_MOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
-_MOST_DEVICES = 8
+_MAX_DEVICES_PER_SLICE = 8
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Host:
         command = [_remount(word, mounts) for word in command] if "command" in container else []
         env = self._base(mounts) | {name: _remount(value, mounts) for name, value in env.items()}
         if container["name"] == WORKER_JOB:
-            command = [sys.executable, "-IS", str(_PODS_CODE / "worker.py"), str(self._lifeline())]
+            command = [sys.executable, "-IS", str(_POD_CODE / "worker.py"), str(self._heartbeat_pipe())]
         elif not command and container["name"] not in ("pathways-rm", "pathways-proxy"):
             raise ValueError("the sandbox has no images, so a container needs a `command`")
         env |= await self._devices(container, env)
@@ -87,12 +87,13 @@ class Host:
         data = await read_data(self.kube, metadata["namespace"], plural, source[key]["name"])
         return data[source[key]["key"]].decode()
 
-    def _lifelines(self) -> Path:
+    def _heartbeat_directory(self) -> Path:
         return self.config.directory / "pathways" / str(self.pod["metadata"]["labels"][f"{PREFIX}jobset-uid"])
 
-    def _lifeline(self) -> Path:
-        marks = self.pod["metadata"]["annotations"]
-        return self._lifelines() / f"{marks[f'{PREFIX}job-index']}-{marks['batch.kubernetes.io/job-completion-index']}"
+    def _heartbeat_pipe(self) -> Path:
+        annotations = self.pod["metadata"]["annotations"]
+        job, host = annotations[f"{PREFIX}job-index"], annotations["batch.kubernetes.io/job-completion-index"]
+        return self._heartbeat_directory() / f"{job}-{host}"
 
     async def _devices(self, container: Json, env: dict[str, str]) -> dict[str, str]:
         """CPU devices stand in for every accelerator."""
@@ -102,7 +103,7 @@ class Host:
             return {}
         devices = {
             "JAX_PLATFORMS": "cpu",
-            "PYTHONPATH": ":".join(filter(None, [str(_PODS_CODE / "site"), env.get("PYTHONPATH")])),
+            "PYTHONPATH": ":".join(filter(None, [str(_POD_CODE / "site"), env.get("PYTHONPATH")])),
         }
         if labels[f"{PREFIX}replicatedjob-name"] != HEAD_JOB:
             return devices | {"JAX_NUM_CPU_DEVICES": env.get("JAX_NUM_CPU_DEVICES", str(_chips(container)))}
@@ -110,10 +111,11 @@ class Host:
         workers = jobset["spec"]["replicatedJobs"][1]
         job = workers["template"]["spec"]
         hosts, worker = job["completions"], job["template"]["spec"]["containers"][0]
-        per_slice = min(_MOST_DEVICES, hosts * _chips(worker, "cpu"))
+        per_slice = min(_MAX_DEVICES_PER_SLICE, hosts * _chips(worker, "cpu"))
+        heartbeats = self._heartbeat_directory()
         return devices | {
             "JAX_NUM_CPU_DEVICES": str(workers["replicas"] * per_slice),
-            "RESLICE_SANDBOX_PATHWAYS": f"{workers['replicas']},{hosts},{per_slice},{self._lifelines()}",
+            "RESLICE_SANDBOX_PATHWAYS": f"{workers['replicas']},{hosts},{per_slice},{heartbeats}",
         }
 
 

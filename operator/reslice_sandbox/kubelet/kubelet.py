@@ -12,7 +12,7 @@ from reslice_sandbox.kubelet.pod import PodRunner
 from reslice_sandbox.nodes import POWER, SIMULATED
 from reslice_sandbox.watching import Mirror
 
-_RENEW_EVERY = 2.0
+_LEASE_RENEWAL_SECONDS = 2.0
 
 
 class Kubelet:
@@ -23,7 +23,7 @@ class Kubelet:
         self._powered: dict[str, Json] = {}
         self._runners: dict[str, PodRunner] = {}
         self._tasks = asyncio.TaskGroup()
-        self._news = asyncio.Event()
+        self._power_changed = asyncio.Event()
 
     async def run(self) -> None:
         await network.serve_logs(self._config, self._runners)
@@ -32,12 +32,12 @@ class Kubelet:
             self._tasks.create_task(self._nodes.run())
             self._tasks.create_task(self._pods.run())
             while True:
-                self._news.clear()
+                self._power_changed.clear()
                 for node in list(self._powered.values()):
                     with suppress(ApiError):
                         await self._renew(node)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._news.wait(), _RENEW_EVERY)
+                    await asyncio.wait_for(self._power_changed.wait(), _LEASE_RENEWAL_SECONDS)
 
     async def _renew(self, node: Json) -> None:
         name = node["metadata"]["name"]
@@ -47,7 +47,8 @@ class Kubelet:
         except ApiError:
             await self._kube.request("POST", LEASES.path("kube-node-lease"), {"metadata": {"name": name}, "spec": spec})
         ready = [c["status"] for c in node["status"].get("conditions", ()) if c["type"] == "Ready"]
-        if ready == ["Unknown"] or "addresses" not in node["status"]:  # `False` is somebody's experiment: leave it.
+        # Only a user or a test sets Ready to False, so that value is left alone.
+        if ready == ["Unknown"] or "addresses" not in node["status"]:
             now = format_time(int(time.time()))
             condition = {
                 "type": "Ready",
@@ -69,7 +70,7 @@ class Kubelet:
         if on:
             self._powered[metadata["name"]] = node
         if on != was_on:
-            self._news.set()
+            self._power_changed.set()
             for pod in list(self._pods.objects.values()):
                 self._pod_changed(pod)
 

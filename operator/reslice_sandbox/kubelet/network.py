@@ -27,7 +27,7 @@ async def serve_logs(config: Config, runners: Mapping[str, PodRunner]) -> None:
             )
             following = request.query.get("follow") == "true"
             while following:
-                following = not runner.over
+                following = not runner.finished
                 await asyncio.sleep(0.1)
                 await response.write(log.read())
         return response
@@ -40,7 +40,7 @@ async def serve_logs(config: Config, runners: Mapping[str, PodRunner]) -> None:
     await web.TCPSite(runner, "127.0.0.1", config.kubelet_port, ssl_context=tls).start()
 
 
-async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy_stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with suppress(OSError):
         while data := await reader.read(65536):
             writer.write(data)
@@ -58,6 +58,6 @@ async def serve_channel(config: Config, runners: Mapping[str, PodRunner]) -> Non
         except (IndexError, OSError):
             writer.close()
             return
-        await asyncio.gather(_pump(reader, their_writer), _pump(their_reader, writer))
+        await asyncio.gather(_copy_stream(reader, their_writer), _copy_stream(their_reader, writer))
 
     await asyncio.start_server(forward, "127.0.0.1", config.channel_port)

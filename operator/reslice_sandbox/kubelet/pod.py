@@ -1,11 +1,12 @@
-"""One pod, from its volumes to its deletion."""
+"""Runs one pod: prepares its volumes, runs its containers, reports its status and completes its deletion."""
 
 import asyncio
 import ipaddress
 import logging
 import signal
-from contextlib import suppress
 from pathlib import Path
+
+import tenacity
 
 from reslice_operator.api.model import Json
 from reslice_operator.kube.client import PODS, ApiError, Kube
@@ -15,14 +16,21 @@ from reslice_sandbox.kubelet.container import Container, timestamp
 from reslice_sandbox.kubelet.environment import Host
 
 _log = logging.getLogger(__name__)
-_LONGEST_BACKOFF = 10
+_MAX_BACKOFF_SECONDS = 10
+_POD_IS_GONE = (404, 409, 422)
+"""How the API server answers for a pod that has been deleted or replaced."""
+_until_accepted = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(ApiError),
+    wait=tenacity.wait_fixed(0.5),
+    before_sleep=tenacity.before_sleep_log(_log, logging.INFO),
+)
 
 
 class PodRunner:
     def __init__(self, config: Config, kube: Kube, pod: Json, node: Json, tasks: asyncio.TaskGroup) -> None:
         metadata, spec = pod["metadata"], pod["spec"]
         self.names = metadata["namespace"], metadata["name"]
-        self.over = False
+        self.finished = False
         self._config, self._kube, self._pod, self._node = config, kube, pod, node
         self._directory = config.directory / "pods" / f"{metadata['name']}-{metadata['uid'][:8]}"
         # All of 127/8 is loopback, so each pod can have an address, and with it ports, of its own.
@@ -31,7 +39,7 @@ class PodRunner:
         self._main = [Container(c, self.log(c["name"])) for c in spec["containers"]]
         self._started = timestamp()
         self._deleted, self._changed = asyncio.Event(), asyncio.Event()
-        self._task = tasks.create_task(self._live())
+        self._task = tasks.create_task(self._run_lifecycle())
         self.update(pod)
 
     def log(self, container: str) -> Path:
@@ -47,8 +55,8 @@ class PodRunner:
             self._deleted.set()
 
     def abandon(self) -> None:
-        """The node has died, or the pod was deleted by force: no more is said of it."""
-        self.over = True
+        """Kills the pod and reports nothing more, as when its node dies or it is deleted by force."""
+        self.finished = True
         self._task.cancel()
         self._signal(signal.SIGKILL)
 
@@ -56,26 +64,27 @@ class PodRunner:
         for container in (*self._init, *self._main):
             container.signal(number)
 
-    async def _live(self) -> None:
+    async def _run_lifecycle(self) -> None:
         self._directory.mkdir(exist_ok=True)
         phase = self._pod["status"].get("phase")
         if phase not in ("Succeeded", "Failed"):
             # A pod that is found running was on a node that died. Its processes died with it.
             if phase == "Pending" or self._pod["spec"]["restartPolicy"] != "Never":
-                await self._run_until_over()
+                await self._run_containers()
             for container in (*self._init, *self._main):
                 if container.exit_code is None:
                     container.end(0 if container in self._init else 137)
-            self.over = True
+            self.finished = True
             await self._report()
-        self.over = True
+        self.finished = True
         await self._deleted.wait()
-        while True:
-            with suppress(ApiError):
-                return await self._kube.delete(PODS.path(*self.names), self._pod["metadata"]["uid"], force=True)
-            await asyncio.sleep(0.5)
+        await self._delete()
 
-    async def _run_until_over(self) -> None:
+    @_until_accepted
+    async def _delete(self) -> None:
+        await self._kube.delete(PODS.path(*self.names), self._pod["metadata"]["uid"], force=True)
+
+    async def _run_containers(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             helpers = [tasks.create_task(self._keep_reporting())]
             running = tasks.create_task(self._run(tasks, helpers))
@@ -120,29 +129,25 @@ class PodRunner:
                     return
                 container.restarts += 1
             self._changed.set()
-            await asyncio.sleep(min(_LONGEST_BACKOFF, max(1, container.restarts) / 2))
+            await asyncio.sleep(min(_MAX_BACKOFF_SECONDS, max(1, container.restarts) / 2))
 
     async def _keep_reporting(self) -> None:
         while await self._changed.wait():
             self._changed.clear()
             await self._report()
 
+    @_until_accepted
     async def _report(self) -> None:
-        while True:
-            patch = {"metadata": {"uid": self._pod["metadata"]["uid"]}, "status": self._status()}
-            try:
-                await self._kube.request(
-                    "PATCH", f"{PODS.path(*self.names)}/status", patch, patch_type="strategic-merge"
-                )
-            except ApiError as error:
-                _log.info("cannot report pod %s: %s", self.names[1], error)
-                if error.status not in (404, 409, 422):
-                    await asyncio.sleep(0.5)
-                    continue
-            return
+        patch = {"metadata": {"uid": self._pod["metadata"]["uid"]}, "status": self._status()}
+        try:
+            await self._kube.request("PATCH", f"{PODS.path(*self.names)}/status", patch, patch_type="strategic-merge")
+        except ApiError as error:
+            if error.status not in _POD_IS_GONE:
+                raise
+            _log.info("cannot report pod %s: %s", self.names[1], error)
 
     def _status(self) -> Json:
-        if self.over:
+        if self.finished:
             phase = "Failed" if any(container.exit_code for container in self._main) else "Succeeded"
         else:
             phase = "Pending" if any("waiting" in c.state and not c.restarts for c in self._main) else "Running"

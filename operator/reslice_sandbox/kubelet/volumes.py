@@ -14,7 +14,7 @@ async def read_data(kube: Kube, namespace: str, plural: str, name: str) -> dict[
 
 
 async def bound_token(kube: Kube, pod: Json, audience: str | None) -> str:
-    """Valid for as long as the pod exists, which spares the stand-in from rotating it."""
+    """The token is valid for as long as the pod exists, so the stand-in never has to rotate it."""
     metadata, account = pod["metadata"], pod["spec"]["serviceAccountName"]
     spec = {
         "audiences": [audience] if audience else [],

@@ -1,4 +1,4 @@
-"""Patches JAX and pathwaysutils as a pod imports them. Nothing of this is in the SDK."""
+"""Patches JAX and pathwaysutils as a sandbox pod imports them, so that the SDK needs no code for the sandbox."""
 
 import functools
 import importlib.abc

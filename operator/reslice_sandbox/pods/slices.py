@@ -20,12 +20,12 @@ import jax
 from jax._src.array import ArrayImpl
 from pathwaysutils import jax as pathways_jax
 
-from reslice_sandbox.pods.lifelines import Lifelines
+from reslice_sandbox.pods.heartbeats import WorkerHeartbeats
 
-_SWEEP = signal.SIGRTMIN + 1
+_DELETE_SIGNAL = signal.SIGRTMIN + 1
 
 
-def _lost() -> NoReturn:
+def _raise_data_loss() -> NoReturn:
     raise jax.errors.JaxRuntimeError("DATA_LOSS: a slice that holds part of this array is down")
 
 
@@ -33,13 +33,13 @@ class _Slices:
     def __init__(self, count: int, devices_each: int, shift: int) -> None:
         self.down = set(range(count))
         self.frozen: set[int] = set()
-        self.spared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """Results of probes. Other threads read them, so they fail while their slice is down but are never deleted."""
+        self.probe_results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """Other threads read these, so they are never deleted. Using one still fails while its slice is down."""
         self._count, self._devices_each, self._shift = count, devices_each, shift
         self.in_use: list[None] = []
         """An entry for each call that has checked its arrays, and must not have them deleted under it."""
-        self._unswept: set[int] = set()
-        self._wiped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._to_delete: set[int] = set()
+        self._lost_arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def index_of(self, device: Any) -> int:
         return int(device.id) // self._devices_each
@@ -47,33 +47,33 @@ class _Slices:
     def touches(self, array: Any, indexes: set[int]) -> bool:
         return any(self.index_of(device) in indexes for device in array.sharding.device_set)
 
-    def is_wiped(self, array: Any) -> bool:
-        return self._wiped.get(id(array)) is array
+    def is_lost(self, array: Any) -> bool:
+        return self._lost_arrays.get(id(array)) is array
 
     def _slice_ids(self, job_indexes: set[int]) -> set[int]:
         return {(index + self._shift) % self._count for index in job_indexes}
 
-    def follow(self, lifelines: Lifelines) -> None:
+    def follow(self, heartbeats: WorkerHeartbeats) -> None:
         """A slice comes back only after its arrays are gone."""
         dead = self.down
         while True:
-            before, dead = dead, self._slice_ids(lifelines.down())
-            self.frozen = self._slice_ids(lifelines.frozen())
-            self._unswept |= dead - before
-            self.down = dead | self._unswept
-            if self._unswept:  # Deleting an array under a thread that uses it is unsafe: the main one does it.
-                signal.pthread_kill(threading.main_thread().ident or 0, _SWEEP)
+            before, dead = dead, self._slice_ids(heartbeats.down())
+            self.frozen = self._slice_ids(heartbeats.frozen())
+            self._to_delete |= dead - before
+            self.down = dead | self._to_delete
+            if self._to_delete:  # Deleting an array under a thread that uses it is unsafe: the main one does it.
+                signal.pthread_kill(threading.main_thread().ident or 0, _DELETE_SIGNAL)
 
-    def sweep(self, _signal: int = 0, frame: FrameType | None = None) -> None:
+    def delete_lost_arrays(self, _signal: int = 0, frame: FrameType | None = None) -> None:
         # JAX runs signal handlers while it waits on arrays, and does not expect them to vanish meanwhile.
         if self.in_use or (frame and any("/jax/_src/" in f.f_code.co_filename for f, _ in traceback.walk_stack(frame))):
             return  # The signal comes again.
-        indexes = set(self._unswept)
+        indexes = set(self._to_delete)
         for array in jax.live_arrays() if indexes else ():
-            if not array.is_deleted() and self.touches(array, indexes) and id(array) not in self.spared:
-                self._wiped[id(array)] = array
+            if not array.is_deleted() and self.touches(array, indexes) and id(array) not in self.probe_results:
+                self._lost_arrays[id(array)] = array
                 array.delete()
-        self._unswept -= indexes
+        self._to_delete -= indexes
 
 
 def simulate(description: str, shift: int) -> None:
@@ -84,9 +84,9 @@ def simulate(description: str, shift: int) -> None:
     device_class.slice_index = property(slices.index_of)
     _hang_on_frozen_slices(slices)
     _fail_on_lost_arrays(slices)
-    signal.signal(_SWEEP, slices.sweep)
-    lifelines = Lifelines(Path(directory), int(count), int(hosts))
-    threading.Thread(target=slices.follow, args=(lifelines,), name="sandbox-slices", daemon=True).start()
+    signal.signal(_DELETE_SIGNAL, slices.delete_lost_arrays)
+    heartbeats = WorkerHeartbeats(Path(directory), int(count), int(hosts))
+    threading.Thread(target=slices.follow, args=(heartbeats,), name="sandbox-slices", daemon=True).start()
 
 
 def _hang_on_frozen_slices(slices: _Slices) -> None:
@@ -103,7 +103,7 @@ def _hang_on_frozen_slices(slices: _Slices) -> None:
             slices.in_use.append(None)
             try:
                 result = mapped(*arguments, **keywords)
-                slices.spared.update({id(leaf): leaf for leaf in jax.tree.leaves(result)})
+                slices.probe_results.update({id(leaf): leaf for leaf in jax.tree.leaves(result)})
                 return result
             finally:
                 slices.in_use.pop()
@@ -118,12 +118,12 @@ def _fail_on_lost_arrays(slices: _Slices) -> None:
     check = array_class._check_if_deleted
 
     def check_if_deleted(array: Any) -> None:
-        if slices.is_wiped(array) or (slices.down and slices.touches(array, slices.down)):
-            _lost()
+        if slices.is_lost(array) or (slices.down and slices.touches(array, slices.down)):
+            _raise_data_loss()
         check(array)
 
     def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-        """For what reaches into arrays from C++ without that check, or from another thread."""
+        """Adds the check to functions that read arrays from C++ without it, or that run on another thread."""
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -151,7 +151,7 @@ def _fail_on_lost_arrays(slices: _Slices) -> None:
 def _donating_copies(concatenate: Callable[..., Any]) -> Callable[..., Any]:
     """On CPU, arrays that were donated to it are left with null buffers, on which `jax.live_arrays` crashes.
 
-    The Snapshotter drops them at once, unless a loss during its load leaves them in a traceback.
+    The Snapshotter drops them at once, unless a slice failure during its load leaves them in a traceback.
     """
 
     def call(arrays: Any, *args: Any, **kwargs: Any) -> Any:
