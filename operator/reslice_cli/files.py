@@ -5,7 +5,7 @@ from pathlib import Path
 
 from reslice_cli import CliError
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 def display_name(path: str) -> str:

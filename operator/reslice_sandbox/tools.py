@@ -1,6 +1,5 @@
 """Installs etcd, the Kubernetes servers, kubectl and Helm from conda-forge, once, into the user's cache."""
 
-import asyncio
 import hashlib
 import os
 import platform
@@ -66,6 +65,8 @@ async def _download(prefix: Path) -> None:
 
 
 if __name__ == "__main__":
+    import asyncio  # Imported late, because every `reslice` command imports this module.
+
     try:
         asyncio.run(_download(Path(sys.argv[1])))
     except Exception as error:
