@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def run(*command, **options):
 
 
 def new_environment(directory, version=None):
-    """Without a version, or on that one already, it has this Python. Else pyenv's, or one that uv finds or fetches."""
+    """Uses this Python, unless another version is asked for. That comes from pyenv, or else from uv."""
     python = sys.executable
     if version and not sys.version.startswith(f"{version}."):
         pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
@@ -34,6 +35,21 @@ def new_environment(directory, version=None):
         pytest.skip(f"there is no Python {version} here, and uv cannot get one: {made.stderr.strip()}")
     assert made.returncode == 0, made.stderr
     return directory / "venv" / "bin"
+
+
+def install(programs, *arguments, cwd=ROOT):
+    """Installs, and then copies in this environment's bytecode, because compiling is most of a first import.
+
+    Python ignores bytecode unless its source file has the recorded size and time. Those match where uv has linked
+    one cached file into both environments, so a package of another version is still compiled from its own source.
+    """
+    run(UV, "pip", "install", "--python", programs / "python", *arguments, cwd=cwd)
+    ours = Path(sysconfig.get_path("purelib"))
+    theirs = programs.parent / ours.relative_to(sys.prefix)
+    for cache in ours.rglob("__pycache__") if theirs.exists() else ():
+        target = theirs / cache.relative_to(ours)
+        if target.parent.exists():
+            shutil.copytree(cache, target, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
 def python_of(dockerfile):
@@ -54,15 +70,7 @@ def follow(dockerfile, directory):
                 shutil.copytree(source, target, dirs_exist_ok=True) if source.is_dir() else shutil.copy(source, target)
         elif verb == "RUN":
             assert words[:3] == ["pip", "install", "--no-cache-dir"]
-            run(
-                UV,
-                "pip",
-                "install",
-                "--python",
-                programs / "python",
-                *(variables.get(w, w) for w in words[3:]),
-                cwd=directory,
-            )
+            install(programs, *(variables.get(word, word) for word in words[3:]), cwd=directory)
     shutil.rmtree(directory / "reslice-source")
     return programs
 
@@ -97,17 +105,7 @@ def test_the_examples_image_trains_as_the_script_before_the_port_and_has_no_kopf
 def test_the_demo_runs_outside_the_checkout_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     programs, (wheel,) = new_environment(tmp_path), tmp_path.glob("*.whl")
-    run(
-        UV,
-        "pip",
-        "install",
-        "--compile-bytecode",
-        "--python",
-        programs / "python",
-        "-c",
-        ROOT / "constraints.txt",
-        f"{wheel}[sandbox]",
-    )
+    install(programs, "-c", ROOT / "constraints.txt", f"{wheel}[sandbox]")
     env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
     outcome = json.loads(run(programs / "reslice", "demo", "--json", cwd=tmp_path, env=env))
     status = outcome["job"]["status"]
@@ -129,7 +127,7 @@ def test_the_demo_runs_outside_the_checkout_from_a_wheel(tmp_path):
 )
 def test_an_install_with_no_constraints_trains_and_resumes(version, extra, resolution, tmp_path):
     programs = new_environment(tmp_path, version)
-    run(UV, "pip", "install", "--python", programs / "python", "--resolution", resolution, f".[{extra}]", cwd=ROOT)
+    install(programs, "--resolution", resolution, f".[{extra}]")
     modules = ["flax.nnx", "flax.linen", "optax", "reslice_operator.__main__", "reslice_sandbox.sandbox"]
     env = os.environ | {"RESLICE_CHECKPOINT_DIRECTORY": str(tmp_path / "checkpoints")}
     script = Path(__file__).with_name("installed_smoke.py")
