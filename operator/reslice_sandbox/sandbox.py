@@ -170,16 +170,19 @@ def _prepare(directory: Path, *, jobset_stand_in: bool) -> Config:
     if taken := [name for name in _OWN_FILES if (directory / name).exists()]:
         raise SandboxError(f"{directory / taken[0]} is in the way; give the sandbox a directory of its own")
     directory.mkdir(parents=True, exist_ok=True)
-    config = Config.model_validate(
-        {
-            "id": secrets.token_hex(16),
-            "directory": directory,
-            "tools": programs,
-            "working_directory": Path.cwd(),
-            "token": secrets.token_urlsafe(32),
-            "jobset_stand_in": jobset_stand_in,
-            **{name: processes.free_port() for name in Config.model_fields if name.endswith("_port")},
-        }
+    config = Config(
+        id=secrets.token_hex(16),
+        directory=directory,
+        tools=programs,
+        working_directory=Path.cwd(),
+        token=secrets.token_urlsafe(32),
+        jobset_stand_in=jobset_stand_in,
+        etcd_port=processes.free_port(),
+        etcd_peer_port=processes.free_port(),
+        api_port=processes.free_port(),
+        kubelet_port=processes.free_port(),
+        webhook_port=processes.free_port(),
+        channel_port=processes.free_port(),
     )
     (directory / FILE_NAME).touch(mode=0o600)
     (directory / FILE_NAME).write_text(config.model_dump_json())
