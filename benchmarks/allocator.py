@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 from benchmarks.figures import Row
-from reslice_operator.manifests.trainer import HUGE_PAGES
+from reslice_operator.control.environment import HUGE_PAGES
 
 
 def _collect(rows: Callable[[], Iterator[Row]]) -> list[Row]:

@@ -13,7 +13,7 @@ from reslice._control.channel import CONNECT_SECONDS
 from reslice.protocol import AUDIENCE, SYNC_PATH, Deadlines
 from reslice_operator.api import JOB_UID_LABEL
 from reslice_operator.api.model import Json
-from reslice_operator.kube.client import JOBS, NODES, PODS, TRAINING_JOBS, Kube
+from reslice_operator.backends.kubernetes.client import JOBS, NODES, PODS, TRAINING_JOBS, Kube
 from reslice_sandbox.kubelet.volumes import bound_token
 from reslice_sandbox.sandbox import OPERATOR_NAMESPACE
 

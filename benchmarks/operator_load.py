@@ -18,7 +18,7 @@ from benchmarks import jobs
 from benchmarks.figures import Row
 from benchmarks.fleet import HOSTS, JOB_COUNT, SLICES, Fleet
 from reslice_operator.api.model import Json
-from reslice_operator.kube.client import Kube
+from reslice_operator.backends.kubernetes.client import Kube
 from reslice_sandbox import processes
 from reslice_sandbox.faults import process_id, signal_pod
 from reslice_sandbox.sandbox import Sandbox

@@ -13,7 +13,7 @@ from pathlib import Path
 import reslice_sandbox.pods
 from benchmarks import jobs
 from benchmarks.figures import Row
-from reslice_operator.manifests.trainer import HUGE_PAGES
+from reslice_operator.control.environment import HUGE_PAGES
 from reslice_sandbox.faults import signal_pod
 from reslice_sandbox.processes import free_port, tethered
 

@@ -618,7 +618,7 @@ spec:
                 description: The generation of the spec that the operator has acted on.
                 type: integer
               epoch:
-                description: The number of the current membership. It never goes back.
+                description: The number of the current membership epoch. It never decreases.
                 type: integer
               step:
                 description: Steps committed. Refreshed every few seconds.
@@ -642,7 +642,8 @@ spec:
                   - index
                   properties:
                     name:
-                      description: The slice's JobSet (MultiController) or Job (Pathways).
+                      description: The slice's name. On Kubernetes, that of its JobSet (MultiController) or Job
+                        (Pathways).
                       type: string
                     index:
                       description: The slice's place in the job. A replacement takes the index of the slice that
@@ -666,7 +667,7 @@ spec:
                       description: Why.
                       type: string
                     uid:
-                      description: The UID of that JobSet or Job.
+                      description: The UID that the backend gave it.
                       type: string
                     fingerprint:
                       description: A digest of the pods and nodes with which the slice became ready. If it changes,

@@ -16,7 +16,7 @@ import psutil
 os.environ |= {"JAX_PLATFORMS": "cpu", "KUBECONFIG": os.devnull}
 
 from reslice_cli.simulation import failures, traces
-from reslice_operator.kube.client import JOBS, JOBSETS, NODES, PODS
+from reslice_operator.backends.kubernetes.client import JOBS, JOBSETS, NODES, PODS
 from reslice_sandbox import SandboxError
 from reslice_sandbox.faults import process_id, set_power, signal_pod
 from reslice_sandbox.sandbox import Sandbox

@@ -7,7 +7,7 @@ from typing import Any
 import kopf
 import uvloop
 
-from reslice_operator.kube.client import Kube
+from reslice_operator.backends.kubernetes.client import Kube
 
 
 async def run() -> None:

@@ -15,7 +15,7 @@ from kubernetes.aio import config
 from reslice_cli import CliError
 from reslice_cli.job import TrainingJob
 from reslice_operator.api.model import Json
-from reslice_operator.kube.client import TRAINING_JOBS, ApiError, Kube
+from reslice_operator.backends.kubernetes.client import TRAINING_JOBS, ApiError, Kube
 
 _PATIENCE = 60.0
 

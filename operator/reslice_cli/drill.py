@@ -7,10 +7,11 @@ from reslice_cli import CliError
 from reslice_cli.cluster import Cluster
 from reslice_cli.job import TrainingJob
 from reslice_operator.api import JOB_UID_LABEL
-from reslice_operator.api.status import Resize, Slice
+from reslice_operator.api.resize import Resize
+from reslice_operator.api.status import Slice
 from reslice_operator.api.wording import counted
-from reslice_operator.kube.client import PODS
-from reslice_operator.plan.membership import allowed_sizes
+from reslice_operator.backends.kubernetes.client import PODS
+from reslice_operator.plan.sizes import allowed_sizes
 
 _MAY_BE_IDLE = ". Pathways numbers slices in its own way, so that Job may have been an idle one; try another --slice"
 

@@ -23,7 +23,7 @@ class TrainingJob:
             return cls(
                 resource,
                 Spec.model_validate(resource["spec"]),
-                Status.model_validate(resource.get("status", {})),
+                Status.from_json(resource.get("status", {})),
             )
         except ValidationError as error:
             name = resource["metadata"]["name"]

@@ -3,10 +3,11 @@
 from reslice_cli.manifest import Checked
 from reslice_operator.api.model import Json
 from reslice_operator.api.spec import Spec
-from reslice_operator.manifests.jobset import render
-from reslice_operator.manifests.trainer import Endpoint, Owner, queue_labels
+from reslice_operator.backends.kubernetes.manifests.jobset import render
+from reslice_operator.backends.kubernetes.manifests.trainer import Owner, queue_labels
+from reslice_operator.control.environment import Endpoint
 from reslice_operator.plan.actions import Create
-from reslice_operator.plan.fleet import jobset_name
+from reslice_operator.plan.capacity.fleet import group_name
 
 
 def jobsets(checked: Checked, spec: Spec, namespace: str | None) -> list[Json]:
@@ -16,5 +17,5 @@ def jobsets(checked: Checked, spec: Spec, namespace: str | None) -> list[Json]:
     owner = Owner(checked.name, namespace, metadata.get("uid") or "uid-of-the-job", 0, queue_labels(metadata))
     endpoint = Endpoint("https://reslice.reslice-system.svc:8443", "the operator's CA certificate")
     count, slices = (1, spec.slices.total) if spec.on_pathways else (spec.slices.total, 1)
-    names = [jobset_name(owner.name, owner.uid, serial, spec.runtime) for serial in range(count)]
+    names = [group_name(owner.name, owner.uid, serial, spec.runtime) for serial in range(count)]
     return [render(spec, owner, Create(name, slices), endpoint) for name in names]

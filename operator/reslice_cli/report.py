@@ -10,7 +10,7 @@ from reslice_cli.output import duration
 from reslice_operator.api.model import parse_time
 from reslice_operator.api.status import Status
 from reslice_operator.api.wording import counted
-from reslice_operator.plan.summary import MOST_TRANSITIONS
+from reslice_operator.plan.reporting.summary import MAX_TRANSITIONS
 
 _PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -47,7 +47,7 @@ def _lanes(status: Status, start: float, end: float) -> dict[int, list[Span]]:
 def page(job: TrainingJob) -> str:
     status = job.status
     created = parse_time(job.resource["metadata"]["creationTimestamp"])
-    start = status.timeline[0].time if len(status.timeline) >= MOST_TRANSITIONS else created
+    start = status.timeline[0].time if len(status.timeline) >= MAX_TRANSITIONS else created
     end = max(status.finished_at or status.updated_at or start, start + 1e-3)
     losses = [point.loss for point in status.losses] or [0.0, 1.0]
     low, high = min(losses), max(losses)

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from reslice_cli.job import TrainingJob
 from reslice_cli.output import duration, out, plain, print_json, table
-from reslice_operator.api.status import Resize
+from reslice_operator.api.resize import Resize
 
 _RECENT = 8
 _STYLES = {

@@ -3,8 +3,8 @@
 import uvloop
 
 from reslice_operator import logs
-from reslice_operator.kube.operator import run
-from reslice_operator.settings import Settings
+from reslice_operator.backends.kubernetes.operator import run
+from reslice_operator.backends.kubernetes.settings import Settings
 
 if __name__ == "__main__":
     settings = Settings()

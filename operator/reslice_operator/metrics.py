@@ -53,7 +53,7 @@ def _samples(status: Status, now: float) -> Iterator[Sample]:
     if status.loss is not None:
         yield "loss", {}, status.loss
     if status.resizes and (seconds := status.resizes[-1].seconds):
-        yield from (("last_resize_seconds", {"part": part}, value) for part, value in seconds)
+        yield from (("last_resize_seconds", {"part": part}, value) for part, value in seconds.to_json().items())
     for kind, copy in (("snapshot", status.snapshot), ("checkpoint", status.checkpoint)):
         if copy:
             yield f"{kind}_age_seconds", {}, max(0.0, now - copy.time)

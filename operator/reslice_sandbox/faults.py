@@ -5,7 +5,7 @@ import signal
 from reslice_operator.api import HEAD_JOB, JOB_LABEL
 from reslice_operator.api.model import Json
 from reslice_operator.api.status import Status
-from reslice_operator.kube.client import NODES, PODS, TRAINING_JOBS
+from reslice_operator.backends.kubernetes.client import NODES, PODS, TRAINING_JOBS
 from reslice_sandbox import SandboxError
 from reslice_sandbox.nodes import POWER
 from reslice_sandbox.processes import signal_group
@@ -36,7 +36,7 @@ class JobHandle:
         return self.sandbox.request("GET", TRAINING_JOBS.path(self.namespace, self.name))
 
     def status(self) -> Status:
-        return Status.model_validate(self.resource().get("status", {}))
+        return Status.from_json(self.resource().get("status", {}))
 
     def edit(self, spec: Json) -> None:
         self.sandbox.request("PATCH", TRAINING_JOBS.path(self.namespace, self.name), {"spec": spec})

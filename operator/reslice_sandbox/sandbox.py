@@ -16,7 +16,7 @@ import tenacity
 from reslice_operator.api import HEAD_TAINT, POOL_LABEL
 from reslice_operator.api.accelerators import SHAPES, Shape
 from reslice_operator.api.model import Json
-from reslice_operator.kube.client import NODES, PODS
+from reslice_operator.backends.kubernetes.client import NODES, PODS
 from reslice_sandbox import SandboxError, bundled, credentials, nodes, processes, tools
 from reslice_sandbox.client import Client
 from reslice_sandbox.config import FILE_NAME, Config

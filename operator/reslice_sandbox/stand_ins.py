@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from reslice_operator.kube.client import Kube
+from reslice_operator.backends.kubernetes.client import Kube
 from reslice_sandbox.config import Config
 from reslice_sandbox.jobset.admission import serve_admission
 from reslice_sandbox.jobset.controller import JobSetController

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import aiohttp
 
 from reslice_operator.api.model import Json
-from reslice_operator.kube.client import Resource
+from reslice_operator.backends.kubernetes.client import Resource
 from reslice_sandbox.config import Config
 
 _log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """What `reslice drill` does before and between its requests."""
 
 import asyncio
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ from reslice_cli import CliError
 from reslice_cli.cluster import Cluster
 from reslice_cli.drill import pick_victim
 from reslice_cli.job import TrainingJob
-from reslice_operator.kube.client import ApiError
+from reslice_operator.backends.kubernetes.client import ApiError
 from tests.support.manifests import manifest
 from tests.support.model import Toy
 
@@ -17,7 +18,7 @@ from tests.support.model import Toy
 def test_a_drill_is_refused_if_the_batch_divides_over_no_smaller_size():
     toy = Toy().start()
     assert pick_victim(TrainingJob({}, toy.spec, toy.status), None, below_min=False).index == 2
-    odd = TrainingJob(manifest(), toy.spec, toy.status.noting(divides=9))
+    odd = TrainingJob(manifest(), toy.spec, replace(toy.status, control=replace(toy.status.control, divides=9)))
     with pytest.raises(CliError, match="would leave 2 of the 3 slices"):
         pick_victim(odd, None, below_min=False)
 

@@ -2,12 +2,13 @@
 
 import io
 import re
+from dataclasses import replace
 
 from rich.console import Console
 
 from reslice_cli import report, status
 from reslice_cli.job import TrainingJob
-from reslice_operator.api.status import ResizeSeconds
+from reslice_operator.api.resize import ResizeSeconds
 from tests.support.manifests import manifest
 from tests.support.model import Toy
 
@@ -24,7 +25,7 @@ def hurt_by(text):
     toy = Toy().start()
     toy.kill(0, 1, message=text)
     toy.run(15)
-    return job_with(status=toy.status.but(message=text).to_json())
+    return job_with(status=replace(toy.status, message=text).to_json())
 
 
 def shown(view, width=200):
@@ -54,7 +55,7 @@ def test_status_keeps_text_as_text():
 def test_no_word_of_a_resize_is_broken_at_80_columns():
     seconds = ResizeSeconds(total=3, detect=1, swap=1, resume=1)
     widest = {"step": 100_000, "cause": "NonFiniteLoss", "restored_from": "checkpoint", "seconds": seconds}
-    resize = hurt_by("").status.resizes[0].but(**widest)
+    resize = replace(hurt_by("").status.resizes[0], **widest)
     assert re.search("100000 .* NonFiniteLoss +checkpoint", shown(status.resize_table([resize]), width=80))
 
 

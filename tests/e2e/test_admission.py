@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from reslice_cli.manifest import check_file
-from reslice_operator.kube.client import JOBSETS, TRAINING_JOBS
+from reslice_operator.backends.kubernetes.client import JOBSETS, TRAINING_JOBS
 from reslice_sandbox import SandboxError
 from reslice_sandbox.sandbox import wait_for
 from tests.support.manifests import manifest
@@ -154,7 +154,7 @@ def test_jobset_refuses_what_the_operator_must_never_ask(launch, sandbox):
 @pytest.mark.upstream
 def test_jobset_takes_a_pathways_job_with_the_longest_name(launch, sandbox):
     job = launch(name="x" * 63, runtime="Pathways", slices=(1, 1), room=0, command=["sleep", "600"])
-    head = job.until(lambda status: status.control.head and status.control.head.uid).control.head
-    jobset = sandbox.request("GET", JOBSETS.path("default", head.job_set))
+    head = job.until(lambda status: status.control.controller and status.control.controller.uid).control.controller
+    jobset = sandbox.request("GET", JOBSETS.path("default", head.name))
     with pytest.raises(SandboxError, match="coordinator label"):
-        sandbox.request("POST", JOBSETS.path("default"), jobset | {"metadata": {"name": head.job_set + "x"}})
+        sandbox.request("POST", JOBSETS.path("default"), jobset | {"metadata": {"name": head.name + "x"}})

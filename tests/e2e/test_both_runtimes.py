@@ -65,7 +65,7 @@ def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(launch
     job.cordon()
     (victim,) = job.hosts(0)
     sandbox.kubectl("delete", "pod", victim["metadata"]["name"], "--wait=false")
-    waiting = job.until(lambda s: s.phase == "Waiting" and not s.control.members, "a checkpoint before waiting")
+    waiting = job.until(lambda s: s.phase == "Waiting" and not s.members, "a checkpoint before waiting")
     assert job.saved_steps()[-1] == waiting.step == job.steps()[-1]["step"]
     signal_pod(victim)  # It may still be inside its grace period.
     kill_everything(job)

@@ -8,7 +8,7 @@ import ssl
 import pytest
 
 from reslice.protocol import AUDIENCE, MAX_REPORT_BYTES, SYNC_PATH
-from reslice_operator.channel.server import REQUEST_BURST
+from reslice_operator.control.channel.server import REQUEST_BURST
 from reslice_sandbox.sandbox import OPERATOR_NAMESPACE, wait_for
 
 

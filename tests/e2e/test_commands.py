@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from reslice_operator.kube.client import PODS
+from reslice_operator.backends.kubernetes.client import PODS
 from reslice_sandbox.sandbox import OPERATOR_NAMESPACE, wait_for
 
 BIN = Path(sys.executable).parent

@@ -183,7 +183,7 @@ def test_a_trainer_that_dies_in_a_handover_is_not_waited_for_and_a_broken_device
         job.edit({"slices": {"max": 1}})
         job.until(lambda _: f"draining epoch {epoch}" in job.log(second))
         job.trainer(1).kill()
-        job.until(lambda status: not status.control.handover, "the handover to be given up")
+        job.until(lambda status: not status.control.epoch.handover, "the handover to be given up")
         job.let_go("commit-0")
 
     assert job.resize(die_in_a_handover).steps_lost <= 5

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from reslice_operator.kube.client import JOBSETS, LEASES, PODS, TRAINING_JOBS
+from reslice_operator.backends.kubernetes.client import JOBSETS, LEASES, PODS, TRAINING_JOBS
 from reslice_sandbox import processes
 from reslice_sandbox.faults import signal_pod
 from reslice_sandbox.sandbox import OPERATOR_NAMESPACE, wait_for

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from reslice_operator.kube.client import NODES, PODS
+from reslice_operator.backends.kubernetes.client import NODES, PODS
 from reslice_sandbox.faults import process_id, set_power
 
 pytestmark = pytest.mark.upstream

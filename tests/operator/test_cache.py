@@ -3,9 +3,9 @@
 import asyncio
 
 from reslice_operator.api import JOB_UID_LABEL
-from reslice_operator.kube import resync
-from reslice_operator.kube.cache import Cache
-from reslice_operator.kube.client import NODES, PODS
+from reslice_operator.backends.kubernetes import resync
+from reslice_operator.backends.kubernetes.cache import Cache
+from reslice_operator.backends.kubernetes.client import NODES, PODS
 
 
 def node(name, version, ready="True"):
@@ -27,7 +27,7 @@ def test_a_late_event_neither_rewinds_an_object_nor_brings_it_back():
 
 
 def test_a_resync_mends_all_that_a_frozen_watch_has_missed(monkeypatch):
-    monkeypatch.setattr(resync, "_PATIENCE", 0)
+    monkeypatch.setattr(resync, "_WATCH_LAG_SECONDS", 0)
     truth = {"changed": node("changed", 8, "False"), "added": node("added", 9), "same": node("same", 3)}
     fetched = []
 

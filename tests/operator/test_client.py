@@ -6,7 +6,7 @@ import json
 import pytest
 from aiohttp import test_utils, web
 
-from reslice_operator.kube.client import ApiError, Kube
+from reslice_operator.backends.kubernetes.client import ApiError, Kube
 
 
 def test_a_kubeconfigs_plugin_is_run_again_when_its_token_has_expired(tmp_path):

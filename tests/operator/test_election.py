@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from reslice_operator.kube import election
-from reslice_operator.kube.client import ApiError
+from reslice_operator.backends.kubernetes import election
+from reslice_operator.backends.kubernetes.client import ApiError
 
 
 class Replicas:

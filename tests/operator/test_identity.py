@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from reslice.protocol import AUDIENCE
-from reslice_operator.channel import identity
+from reslice_operator.backends.kubernetes import identity
 
 VALID = {"authenticated": True, "audiences": [AUDIENCE], "user": {"extra": {identity._POD_UID: ["pod"]}}}
 
@@ -20,31 +20,31 @@ def clock(monkeypatch):
 
 
 async def vouched_for():
-    """An authenticator that knows a token, and the queue from which the API server's next answers come."""
+    """A reviewer that knows a token, and the queue from which the API server's next answers come."""
     answers = asyncio.Queue()
-    authenticator = identity.Authenticator(lambda _: answers.get())
+    reviewer = identity.TokenReviewer(lambda _: answers.get())
     answers.put_nowait(VALID)
-    assert await authenticator.pod_of("token") == "pod"
-    return authenticator, answers
+    assert await reviewer.pod_of("token") == "pod"
+    return reviewer, answers
 
 
 def test_a_heartbeat_does_not_wait_for_a_slow_api_server_whose_answer_still_counts(clock):
     async def scenario():
-        authenticator, answers = await vouched_for()
+        reviewer, answers = await vouched_for()
         clock.now = 601
-        assert await asyncio.wait_for(authenticator.pod_of("token"), 30) == "pod"
+        assert await asyncio.wait_for(reviewer.pod_of("token"), 30) == "pod"
         answers.put_nowait({"authenticated": False})
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
-        assert await authenticator.pod_of("token") is None
+        assert await reviewer.pod_of("token") is None
 
     asyncio.run(scenario())
 
 
 def test_a_token_that_has_lain_idle_is_checked_before_it_is_heard(clock):
     async def scenario():
-        authenticator, answers = await vouched_for()
+        reviewer, answers = await vouched_for()
         clock.now = 3600
         answers.put_nowait({"authenticated": False})
-        assert await authenticator.pod_of("token") is None
+        assert await reviewer.pod_of("token") is None
 
     asyncio.run(scenario())

@@ -4,10 +4,17 @@ import pytest
 from pathwaysutils.experimental.gke.jobset import PathwaysJobSet
 
 from reslice._settings import Settings
-from reslice_operator.manifests.jobset import EXCLUSIVE, HEAD_PORTS, HEAD_SIDECARS, SAFE_TO_EVICT, render
-from reslice_operator.manifests.trainer import Endpoint, Owner
+from reslice_operator.backends.kubernetes.manifests.jobset import (
+    EXCLUSIVE,
+    HEAD_PORTS,
+    HEAD_SIDECARS,
+    SAFE_TO_EVICT,
+    render,
+)
+from reslice_operator.backends.kubernetes.manifests.trainer import Owner
+from reslice_operator.control.environment import Endpoint
 from reslice_operator.plan.actions import Create
-from reslice_operator.plan.fleet import jobset_name
+from reslice_operator.plan.capacity.fleet import group_name
 from tests.support.manifests import spec
 
 OWNER = Owner("gpt", "team", "uid", 1000, {"kueue.x-k8s.io/queue-name": "queue"})
@@ -124,10 +131,10 @@ def test_every_variable_that_the_operator_sets_is_a_setting_of_the_sdk():
 
 
 def test_the_longest_job_still_gives_names_that_fit():
-    name = jobset_name("x" * 63, "uid", 10**6, "Pathways")
+    name = group_name("x" * 63, "uid", 10**6, "Pathways")
     assert len(f"{name}-pathways-worker-1023-999-abcde") <= 63
     assert len(f"{name}-pathways-head-0-0.{name}") <= 63
-    assert len(f"{jobset_name('x' * 63, 'uid', 10**6, 'MultiController')}-slice-0-999-abcde") <= 63
+    assert len(f"{group_name('x' * 63, 'uid', 10**6, 'MultiController')}-slice-0-999-abcde") <= 63
 
 
 def test_a_value_of_the_wrong_type_is_left_for_the_api_server_to_refuse():

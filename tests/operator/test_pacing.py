@@ -4,12 +4,12 @@ import asyncio
 import dataclasses
 
 from reslice.protocol import Deadlines, Directive
-from reslice_operator.channel.mailbox import Mailbox
-from reslice_operator.channel.pacer import Pacer
-from reslice_operator.plan.directives import Orders
+from reslice_operator.control.channel.mailbox import Mailbox
+from reslice_operator.control.channel.pacer import Pacer
+from reslice_operator.plan.directives import Directives
 
 PODS = frozenset(map(str, range(400)))
-ORDERS = Orders(Directive(epoch=1), 1, {}, frozenset(), PODS, frozenset())
+DIRECTIVES = Directives(Directive(epoch=1), 1, {}, frozenset(), PODS, frozenset())
 
 
 class StillLoop(asyncio.SelectorEventLoop):
@@ -30,7 +30,7 @@ def answered_after(change):
 
     async def main():
         mailbox, pacer = Mailbox("secret", lambda: None, now=0), Pacer()
-        mailbox.publish(ORDERS, Deadlines())
+        mailbox.publish(DIRECTIVES, Deadlines())
         polls = {pod: asyncio.create_task(mailbox.wait(pod, mailbox.answer(pod).revision, pacer)) for pod in PODS}
         await turns()
         change(mailbox)
@@ -46,7 +46,7 @@ def beats_pass(count):
 
 
 def publish(**changes):
-    return lambda mailbox: mailbox.publish(dataclasses.replace(ORDERS, **changes), Deadlines())
+    return lambda mailbox: mailbox.publish(dataclasses.replace(DIRECTIVES, **changes), Deadlines())
 
 
 def test_heartbeats_that_fall_due_together_are_answered_a_few_at_a_time():

@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from reslice.protocol import Fault
+from reslice_operator.api.epoch import Saving
 from reslice_operator.api.status import Status
 from reslice_operator.plan.planner import plan
 from tests.support.chaos.cluster import TICK, Cluster
 from tests.support.chaos.multicontroller import MultiController
 from tests.support.chaos.pathways import Pathways
 from tests.support.chaos.pausing_pathways import PausingPathways
-from tests.support.manifests import spec
+from tests.support.manifests import edited, spec
 from tests.support.model import START
 
 PICK = st.integers(0, 99)
@@ -113,17 +114,17 @@ class Chaos(RuleBasedStateMachine):
     @rule(bounds=BOUNDS, ticks=TICKS)
     def edit_bounds(self, bounds, ticks):
         job = self.cluster.spec
-        slices = job.slices.but(**bounds)
+        slices = edited(job.slices, **bounds)
         if job.checkpoint or not job.on_pathways or slices.total == job.slices.total:  # Else the edit is refused.
-            self.cluster.spec, self.most = job.but(slices=slices), max(self.most, slices.total)
+            self.cluster.spec, self.most = edited(job, slices=slices), max(self.most, slices.total)
         self.run(ticks)
 
     @precondition(lambda self: self.cluster.spec.checkpoint)
     @rule(ticks=st.integers(1, 10), resume=st.booleans())
     def suspend(self, ticks, resume):
-        self.cluster.spec = self.cluster.spec.but(suspend=True)
+        self.cluster.spec = edited(self.cluster.spec, suspend=True)
         self.run(ticks)
-        self.cluster.spec = self.cluster.spec.but(suspend=not resume)
+        self.cluster.spec = edited(self.cluster.spec, suspend=not resume)
 
     @rule(after_write=st.booleans(), away=TICKS)
     def kill_operator(self, after_write, away):
@@ -146,14 +147,14 @@ class Chaos(RuleBasedStateMachine):
             kept = plan(cluster.spec, observed, status, cluster.now).status
             if kept is status:
                 return
-            status = Status.model_validate(kept.to_json())
+            status = Status.from_json(kept.to_json())
             from_memory, from_etcd = (plan(cluster.spec, observed, each, cluster.now) for each in (kept, status))
-            assert (from_memory.actions, from_memory.orders) == (from_etcd.actions, from_etcd.orders)
+            assert (from_memory.actions, from_memory.directives) == (from_etcd.actions, from_etcd.directives)
         pytest.fail("five plans in a row wrote the status, though nothing had changed")
 
     def check_status(self):
         job, status = self.cluster.spec, self.cluster.status
-        members, records = status.control.members, {record.name: record for record in status.slices}
+        members, records = status.members, {record.name: record for record in status.slices}
         assert not status.finished, status.message
         assert status.restarts <= self.charges, "only a trainer's own fault spends the budget, and only once"
         assert status.epoch >= max(self.epochs, default=0), "the epoch never goes back"
@@ -162,7 +163,7 @@ class Chaos(RuleBasedStateMachine):
         assert all(records[name].alive for name in members)
         assert sum(not r.ended and r.state != "Draining" for r in status.slices) <= self.most, "no slice is doubled"
         assert sum(status.goodput.seconds.values()) == pytest.approx(status.goodput.until - START, abs=0.01)
-        if status.updated_at == self.cluster.now and members and not status.control.saving:
+        if status.updated_at == self.cluster.now and members and not isinstance(status.control.epoch, Saving):
             assert job.slices.min <= len(members) <= job.slices.max
             assert all(records[name].state == "Active" for name in members)
 
@@ -191,7 +192,7 @@ class Chaos(RuleBasedStateMachine):
         if getattr(self, "broken", True):
             return
         cluster = self.cluster
-        cluster.room, cluster.spec = 99, cluster.spec.but(suspend=False)
+        cluster.room, cluster.spec = 99, edited(cluster.spec, suspend=False)
         for host in cluster.hosts():
             host.frozen = False
             host.change(disruption=None)

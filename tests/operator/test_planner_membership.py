@@ -22,7 +22,7 @@ def test_a_lost_slice_is_dropped_at_once_and_its_replacement_joins_after_settlin
     toy = Toy().start()
     toy.kill(1)
     status = toy.plan()
-    assert (status.epoch, status.active_slices, toy.last.orders.common.graceful) == (2, 2, False)
+    assert (status.epoch, status.active_slices, toy.last.directives.common.graceful) == (2, 2, False)
     assert toy.run(9).active_slices == 2
     toy.run(3)
     assert toy.sizes() == [(3, 2), (2, 3)]
@@ -33,7 +33,7 @@ def test_growth_is_graceful():
     toy.room = 3
     while toy.status.active_slices == 2:
         toy.run(0.25)
-    assert toy.last.orders.common.graceful
+    assert toy.last.directives.common.graceful
 
 
 def test_no_capacity_means_waiting_with_the_schedulers_reason():
@@ -48,10 +48,10 @@ def test_below_min_the_job_waits_and_resumes_on_the_slice_that_holds_the_state()
     survivor, toy.room = toy.at(2).pod.uid, 1
     toy.kill(0), toy.kill(1)
     assert toy.run(30).phase == "Waiting"
-    assert survivor in toy.last.orders.holders
+    assert survivor in toy.last.directives.holders
     toy.room = 2
     assert toy.run(12).phase == "Running"
-    assert survivor in toy.last.orders.ranks
+    assert survivor in toy.last.directives.ranks
 
 
 def test_spare_takes_over_at_once_and_is_replenished():
@@ -129,7 +129,7 @@ def test_suspend_checkpoints_before_it_gives_the_slices_back():
     toy = Toy(checkpoint=CHECKPOINT).start()
     toy.edit(suspend=True)
     toy.plan()
-    assert toy.last.orders.common.save
+    assert toy.last.directives.common.save
     assert len(toy.slices) == 3
     status = toy.run(2)
     assert (status.phase, status.checkpoint.step, toy.slices) == ("Suspended", toy.step, {})

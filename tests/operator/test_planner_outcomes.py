@@ -7,7 +7,7 @@ import pytest
 from reslice._errors import fault_of
 from reslice._text import shorten
 from reslice.protocol import FINISHED_NOTE, Fault, Notice, Resumed, Transfer
-from reslice_operator.plan.actions import Delete
+from reslice_operator.plan.actions import DeleteJob
 from tests.support.model import START, Toy
 
 LINK = Fault(kind="link", message="connection closed")
@@ -52,7 +52,7 @@ def test_a_loss_or_a_warning_at_the_same_time_does_not_put_a_rollback_off(hurt, 
     toy.run(2, train=resumed)
     toy.say(0, fault=NAN), hurt(toy)
     status = toy.plan()
-    assert (status.epoch, status.control.ceiling) == (2, 9)
+    assert (status.epoch, status.control.max_restore_step) == (2, 9)
 
 
 def test_a_checkpoint_from_before_a_rollback_does_not_count_as_the_jobs_newest():
@@ -61,7 +61,11 @@ def test_a_checkpoint_from_before_a_rollback_does_not_count_as_the_jobs_newest()
     assert toy.run(1).checkpoint.step == 10
     toy.say(0, fault=NAN)
     status = toy.run(2)
-    assert (status.checkpoint, status.control.ceiling, toy.last.orders.common.rollback_epoch) == (None, None, 2)
+    assert (status.checkpoint, status.control.max_restore_step, toy.last.directives.common.rollback_epoch) == (
+        None,
+        None,
+        2,
+    )
     toy.say(1, save=Transfer(kind="save", step=5, gigabytes=1, seconds=1, epoch=2))
     assert toy.run(1).checkpoint.step == 5
 
@@ -137,11 +141,11 @@ def test_a_finished_job_frees_its_slices_and_is_deleted_after_its_ttl():
     toy = Toy(ttlSecondsAfterFinished=100).start()
     toy.say(0, finished=True)
     toy.plan()
-    assert toy.last.orders.common.ended
+    assert toy.last.directives.common.ended
     toy.run(99)
     assert (toy.slices, toy.last.actions) == ({}, ())
     toy.run(1)
-    assert toy.last.actions == (Delete("ElasticTrainingJob", "job", "uid"),)
+    assert toy.last.actions == (DeleteJob(),)
 
 
 def test_a_batch_that_no_allowed_size_divides_fails_the_job():

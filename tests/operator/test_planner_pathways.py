@@ -1,6 +1,7 @@
 """The Pathways head's own ways of going wrong."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -8,11 +9,12 @@ from reslice._control import events
 from reslice._control.progress import Progress
 from reslice.protocol import DRAIN_SECONDS, FINISHED_NOTE, Fault, Report, Resumed
 from reslice_operator.api.status import Status
-from reslice_operator.plan.actions import Delete
-from reslice_operator.plan.observed import Exit, Heard, Job, JobSet, Node, Observed, Pod
+from reslice_operator.backends.kubernetes.views import Job, JobSet, Node, Termination
+from reslice_operator.plan.actions import Delete, ReplaceWorker, StopHost
+from reslice_operator.plan.observed import Heard, Observed
 from reslice_operator.plan.planner import plan
 from tests.support.manifests import spec
-from tests.support.model import START
+from tests.support.model import START, Pod, observed
 
 CURRENT_SDK = {"expendable": 0, "confirms_finish": True}
 WITH_A_SPARE = {"min": 1, "max": 2, "spares": 1, "settleSeconds": 0}
@@ -29,7 +31,7 @@ class Cluster:
         self.now, self.status, self.report, self.changes = START, Status(), {"ready": True} | (sdk or {}), {}
         self.orphans = ()
         self.replaced, self.listening_since = Counter(), START
-        self.name = plan(self.spec, Observed("job", "uid"), self.status, self.now).status.control.head.job_set
+        self.name = plan(self.spec, Observed("job", "uid"), self.status, self.now).status.control.controller.name
         self.run(), self.run()
         self.run(epoch=1, step=5, resumed=Resumed(step=0))
         assert self.status.phase == "Running"
@@ -43,9 +45,9 @@ class Cluster:
             jobs[name] = Job(name, uid, pods=(Pod(role, uid, job_name=name, job_uid=uid, **fields),))
         pods = tuple(job.pods[0] for job in jobs.values()) + self.orphans
         jobsets = {self.name: JobSet(self.name, "js", jobs=jobs)}
-        observed = Observed("job", "uid", 1, START, jobsets, pods, self.listening_since)
-        self.last = plan(self.spec, observed, self.status, self.now)
-        self.status = Status.model_validate(self.last.status.to_json())
+        seen = observed(self.spec, jobsets, pods, self.now, self.listening_since)
+        self.last = plan(self.spec, seen, self.status, self.now)
+        self.status = Status.from_json(self.last.status.to_json())
         return self.status
 
     def warn(self, index):
@@ -63,16 +65,16 @@ class Cluster:
 
     @property
     def deletions(self):
-        return [action for action in self.last.actions if isinstance(action, Delete)]
+        return [action for action in self.last.actions if isinstance(action, Delete | ReplaceWorker | StopHost)]
 
     @property
     def draining(self):
-        return self.last.orders.common.draining
+        return self.last.directives.common.draining
 
     def lose(self, index):
         """Kills a worker. From the next run on, it has a new Job."""
         role = f"worker-{index}"
-        self.changes[role] = {"exit": Exit(137), "running": False}
+        self.changes[role] = {"exit": Termination(137), "running": False}
         self.run()
         self.replaced[role] += 1
         self.changes[role] = {"running": False, "node": None}
@@ -80,12 +82,12 @@ class Cluster:
 
     @property
     def relaunched(self):
-        return self.status.control.head.job_set != self.name
+        return self.status.control.controller.name != self.name
 
 
 def test_a_head_that_hangs_on_a_lost_slice_is_replaced_at_no_cost_to_the_budget():
     cluster = Cluster()
-    cluster.changes["worker-1"] = {"exit": Exit(137)}
+    cluster.changes["worker-1"] = {"exit": Termination(137)}
     assert cluster.run().epoch == 2
     assert cluster.run(fault=Fault(kind="hang", message="too slow")).restarts == 0
     assert cluster.relaunched
@@ -93,7 +95,7 @@ def test_a_head_that_hangs_on_a_lost_slice_is_replaced_at_no_cost_to_the_budget(
 
 def test_an_evicted_head_that_exits_with_0_has_not_succeeded():
     cluster = Cluster()
-    cluster.changes["head-0"] = {"exit": Exit(0), "disruption": "EvictionByEvictionAPI"}
+    cluster.changes["head-0"] = {"exit": Termination(0), "disruption": "EvictionByEvictionAPI"}
     assert (cluster.run().finished, cluster.status.restarts, cluster.relaunched) == (False, 0, True)
 
 
@@ -114,7 +116,7 @@ def test_a_job_that_waits_long_for_unresponsive_slices_starts_again_from_its_che
 
 def test_steps_that_the_head_took_while_the_operator_was_away_are_not_counted_as_lost():
     cluster = Cluster(slices={"min": 1, "max": 2})
-    cluster.changes["worker-1"] = {"exit": Exit(137), "running": False}
+    cluster.changes["worker-1"] = {"exit": Termination(137), "running": False}
     recovery = Resumed(step=20, source="snapshot", reached=22, downtime=3)
     epoch = cluster.run(step=60, resumed=recovery).epoch
     head = Progress("uid", lambda: None)
@@ -136,7 +138,7 @@ def test_a_slice_that_awaits_capacity_does_not_cast_doubt_on_those_that_train():
 def test_a_worker_that_fails_at_its_start_is_replaced_only_if_the_kubelet_will_not_restart_it(reason, state):
     cluster = Cluster()
     cluster.lose(1)
-    cluster.changes["worker-1"] = {"exit": Exit(1, reason), "running": False}
+    cluster.changes["worker-1"] = {"exit": Termination(1, reason), "running": False}
     assert cluster.run().slices[1].state == state
 
 
@@ -157,7 +159,7 @@ def test_one_missed_probe_does_not_cost_the_jobset_although_another_slice_has_lo
     cluster.run(epoch=2, resumed=Resumed(step=5, source="snapshot"))
     cluster.run(1000, step=900)
     if not timeline_is_whole:
-        cluster.status = cluster.status.but(timeline=())
+        cluster.status = replace(cluster.status, timeline=())
     assert (cluster.run(unresponsive=(0, 1)).phase, cluster.relaunched) == ("Waiting", False)
     cluster.run(1000)
     assert cluster.relaunched
@@ -217,18 +219,18 @@ def paused_and_removed(index):
 @pytest.mark.parametrize("index", [0, 2], ids=["member", "spare"])
 def test_a_warned_job_is_deleted_only_once_the_head_has_paused_with_the_state_safe(index):
     cluster = Cluster(CURRENT_SDK, slices=WITH_A_SPARE)
-    assert (cluster.warn(index).epoch, cluster.draining, cluster.last.orders.common.graceful) == (2, 1, True)
+    assert (cluster.warn(index).epoch, cluster.draining, cluster.last.directives.common.graceful) == (2, 1, True)
     for report in ({"expendable": 1}, {"epoch": 2, "resumed": None, "expendable": 0}):
         cluster.run(**report)
         assert (cluster.deletions, cluster.status.epoch) == ([], 2)
     assert cluster.last.wake_at < cluster.now + 0.5
     cluster.run(expendable=1)
     uid = f"worker-{index}/0"
-    assert [(action.kind, action.uid, action.grace) for action in cluster.deletions] == [
-        ("Pod", uid, 1),
-        ("Job", uid, None),
+    assert cluster.deletions == [
+        StopHost(f"worker-{index}", uid, grace=1),
+        ReplaceWorker(f"{cluster.name}-pathways-worker-{index}", uid),
     ]
-    assert (cluster.draining, cluster.status.control.resize.cause) == (1, "SliceWarned")
+    assert (cluster.draining, cluster.status.control.epoch.resize.cause) == (1, "SliceWarned")
 
 
 @pytest.mark.parametrize("end", ["the probe misses a slice", "the pods are gone", "the time is up"])
@@ -287,21 +289,21 @@ def test_losing_a_job_that_counts_as_a_spare_begins_an_epoch_if_the_head_was_tra
     cluster.lose(2)
     assert cluster.status.epoch == 1
     assert [cluster.run(mesh_broken=True).epoch for _ in range(2)] == [2, 2]
-    assert cluster.status.control.resize.cause == "SliceLost"
+    assert cluster.status.control.epoch.resize.cause == "SliceLost"
 
 
 @pytest.mark.parametrize(
     ("sdk", "last_report", "end", "succeeds"),
     [
-        (CURRENT_SDK, {"phase": "returned", "finished": True}, Exit(0), True),
-        (CURRENT_SDK, {"phase": "returned", "finished": True}, Exit(3, message=FINISHED_NOTE), False),
-        (CURRENT_SDK, {"phase": "step"}, Exit(0), False),
-        (CURRENT_SDK, {"phase": "returned"}, Exit(0), False),
-        (CURRENT_SDK, None, Exit(0), False),
-        (CURRENT_SDK, None, Exit(0, message=FINISHED_NOTE), True),
-        (None, {"phase": "returned"}, Exit(0), True),
-        (None, {"phase": "step"}, Exit(0), False),
-        (None, None, Exit(0), True),
+        (CURRENT_SDK, {"phase": "returned", "finished": True}, Termination(0), True),
+        (CURRENT_SDK, {"phase": "returned", "finished": True}, Termination(3, message=FINISHED_NOTE), False),
+        (CURRENT_SDK, {"phase": "step"}, Termination(0), False),
+        (CURRENT_SDK, {"phase": "returned"}, Termination(0), False),
+        (CURRENT_SDK, None, Termination(0), False),
+        (CURRENT_SDK, None, Termination(0, message=FINISHED_NOTE), True),
+        (None, {"phase": "returned"}, Termination(0), True),
+        (None, {"phase": "step"}, Termination(0), False),
+        (None, None, Termination(0), True),
     ],
 )
 def test_a_head_succeeds_only_if_its_script_finished(sdk, last_report, end, succeeds):
@@ -315,7 +317,7 @@ def test_a_head_succeeds_only_if_its_script_finished(sdk, last_report, end, succ
 @pytest.mark.parametrize("phase", ["step", "returned"])
 def test_an_exception_fails_the_job_although_a_shell_around_the_head_exits_with_0(phase):
     cluster = Cluster(CURRENT_SDK)
-    cluster.changes["head-0"] = {"exit": Exit(0)}
+    cluster.changes["head-0"] = {"exit": Termination(0)}
     status = cluster.run(phase=phase, fault=Fault(kind="error", message="KeyError"))
     assert (status.phase, status.message) == ("Failed", "pod head-0: KeyError")
 
@@ -323,8 +325,10 @@ def test_an_exception_fails_the_job_although_a_shell_around_the_head_exits_with_
 @pytest.mark.parametrize("sdk", [CURRENT_SDK, None])
 def test_a_new_head_that_never_calls_main_has_not_succeeded(sdk):
     cluster = Cluster(sdk)
-    cluster.status = cluster.status.noting(head=cluster.status.control.head.but(fingerprint=None))
-    cluster.changes["head-0"] = {"exit": Exit(0), "heard": None}
+    control = cluster.status.control
+    unready = replace(control.controller, fingerprint=None)
+    cluster.status = replace(cluster.status, control=replace(control, controller=unready))
+    cluster.changes["head-0"] = {"exit": Termination(0), "heard": None}
     status = cluster.run()
     assert not status.finished
     assert "without running a @reslice.elastic function" in status.control.last_crash
@@ -344,7 +348,7 @@ def test_a_rewind_is_recorded_although_the_operator_had_replaced_its_epoch_befor
     assert cluster.status.epoch == 3
     resume(2, 2, "checkpoint")
     if adopted:
-        head.adopt(3, resized=False, resizing_since=cluster.last.orders.common.resizing_since)
+        head.adopt(3, resized=False, resizing_since=cluster.last.directives.common.resizing_since)
     else:
         resume(3, 3, "snapshot")
     (resize,) = cluster.run(epoch=3, resumed=head.current.resumed).resizes

@@ -2,8 +2,8 @@
 
 import pytest
 
-from reslice_operator.kube import views
-from reslice_operator.plan.actions import Delete
+from reslice_operator.backends.kubernetes import views
+from reslice_operator.plan.actions import StopHost
 from tests.support.model import Toy
 
 GKE = "cloud.google.com/"
@@ -66,9 +66,9 @@ def test_a_warning_drains_the_slice_and_keeps_it_until_the_others_have_resumed(s
     warned = toy.at(0)
     WARNINGS[sign](toy)
     assert toy.plan().active_slices == 2
-    directive = toy.last.orders.common
+    directive = toy.last.directives.common
     assert directive.graceful
-    told = {rank: toy.last.orders.for_pod(uid).donors for uid, rank in toy.last.orders.ranks.items()}
+    told = {rank: toy.last.directives.for_host(uid).donors for uid, rank in toy.last.directives.ranks.items()}
     assert told == {0: (warned.pod.heard.report.address,), 1: ()}
     toy.run(2, train=False)
     assert warned in toy.slices.values()
@@ -83,7 +83,7 @@ def test_a_loss_drops_and_replaces_the_slice_at_once_and_spends_no_budget(sign):
     lost = toy.at(0)
     LOSSES[sign](toy)
     status = toy.plan()
-    assert (status.active_slices, status.restarts, toy.last.orders.common.graceful) == (2, 0, False)
+    assert (status.active_slices, status.restarts, toy.last.directives.common.graceful) == (2, 0, False)
     assert lost not in toy.slices.values()
     assert len(toy.slices) == 3
 
@@ -109,7 +109,7 @@ def test_a_warned_slice_that_dies_before_the_boundary_ends_the_wait_for_it():
     toy.plan()
     warned.pod = None
     toy.plan()
-    assert not toy.last.orders.common.graceful
+    assert not toy.last.directives.common.graceful
     assert toy.run(1).resizes[0].cause == "SliceLost"
 
 
@@ -118,7 +118,7 @@ def test_warnings_one_after_another_end_in_a_checkpoint_by_the_warned():
     for index in range(3):
         toy.change_pod(index, deadline=toy.now + 15)
         toy.plan()
-    assert toy.last.orders.common.save
+    assert toy.last.directives.common.save
     step = toy.step
     assert toy.run(1).checkpoint.step == step
 
@@ -135,7 +135,7 @@ def test_a_pod_that_is_stuck_terminating_is_deleted_by_force():
     toy.change_pod(0, deadline=toy.now - 60)
     pod = toy.at(0).pod
     toy.plan()
-    assert Delete("Pod", pod.name, pod.uid) in toy.last.actions
+    assert StopHost(pod.name, pod.uid, grace=0) in toy.last.actions
 
 
 def test_an_operator_that_hears_nobody_drops_nobody():
@@ -188,6 +188,6 @@ def test_a_restarted_operator_changes_nothing_but_still_finds_a_frozen_host():
     toy.at(1).frozen = True
     toy.restart_operator()
     assert toy.plan().epoch == 1
-    assert toy.last.orders.common is None, "the leader's address is not known yet"
+    assert toy.last.directives.common is None, "the leader's address is not known yet"
     assert toy.run(29).epoch == 1, "pods get longer to find a new operator"
     assert toy.run(2).active_slices == 2

@@ -8,8 +8,8 @@ import uvloop
 from aiohttp import web
 
 from reslice.protocol import Report
-from reslice_operator.channel.mailbox import Mailbox
-from reslice_operator.kube.servers import serving
+from reslice_operator.control.channel.mailbox import Mailbox
+from reslice_operator.control.listener import serving
 from reslice_sandbox.processes import free_port
 
 

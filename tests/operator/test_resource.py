@@ -65,4 +65,4 @@ def test_the_eight_chip_shape_is_two_hosts_unless_one_is_asked_for():
 
 def test_a_status_as_first_released_is_read_whole():
     stored = json.loads((Path(__file__).parent / "status-v1.json").read_text())
-    assert Status.model_validate(stored).to_json() == stored
+    assert Status.from_json(stored).to_json() == stored

@@ -19,5 +19,11 @@ def manifest(name="job", command=("python", "train.py"), container=None, pod=Non
     }
 
 
+def edited(model, **changes):
+    """A part of the spec after an edit."""
+    assert changes.keys() <= type(model).model_fields.keys()
+    return model.model_copy(update=changes)
+
+
 def spec(**changes):
     return Spec.model_validate(manifest(**changes)["spec"])

@@ -6,12 +6,27 @@ from dataclasses import dataclass, field
 
 from reslice.protocol import Address, Report, Resumed, Transfer
 from reslice_operator.api.status import Status
-from reslice_operator.plan.actions import Create
-from reslice_operator.plan.observed import Exit, Heard, Job, JobSet, Node, Observed, Pod
+from reslice_operator.backends.kubernetes import observation, views
+from reslice_operator.backends.kubernetes.views import Job, JobSet, Node, Termination
+from reslice_operator.plan.actions import Create, Delete
+from reslice_operator.plan.observed import Heard, Observed
 from reslice_operator.plan.planner import plan
+from tests.support.manifests import edited
 from tests.support.manifests import spec as make_spec
 
 START = 1_800_000_000.0
+
+
+@dataclass(frozen=True)
+class Pod(views.Pod):
+    heard: Heard | None = None
+
+
+def observed(spec, jobsets, pods, now, listening_since):
+    """What the Kubernetes backend makes of these objects, and of what their pods have said."""
+    heard = {pod.uid: pod.heard for pod in pods if pod.heard}
+    groups, hosts = observation.observe(spec, jobsets.values(), pods, heard, now)
+    return Observed("job", "uid", 1, START, groups, hosts, listening_since)
 
 
 @dataclass
@@ -40,18 +55,18 @@ class Toy:
             for name, s in self.slices.items()
         }
         pods = tuple(s.pod for s in self.slices.values() if s.pod)
-        return Observed("job", "uid", 1, START, jobsets, pods, self.listening_since)
+        return observed(self.spec, jobsets, pods, self.now, self.listening_since)
 
     def plan(self, act=True):
         self.last = plan(self.spec, self.observe(), self.status, self.now)
         if self.last.status is not self.status:
             self.writes += 1
-            self.status = Status.model_validate(self.last.status.to_json())  # As etcd would give it back.
+            self.status = Status.from_json(self.last.status.to_json())  # As etcd would give it back.
         self.events += self.last.events
         for action in self.last.actions if act else ():
             if isinstance(action, Create):
                 self.slices.setdefault(action.name, ToySlice(f"js{next(self._ids)}", action.avoid, self.queued))
-            elif action.kind == "JobSet":
+            elif isinstance(action, Delete):
                 del self.slices[action.name]
         return self.status
 
@@ -80,16 +95,16 @@ class Toy:
 
     def agents_obey(self, train=True):
         live = [s for s in self.slices.values() if s.pod and s.pod.running and not s.frozen]
-        orders = self.last.orders if self.last else None
-        whole = orders and orders.ranks and set(orders.ranks) <= {s.pod.uid for s in live}
+        directives = self.last.directives if self.last else None
+        whole = directives and directives.ranks and set(directives.ranks) <= {s.pod.uid for s in live}
         whole = whole and not any(
-            s.pod.heard and s.pod.heard.report.fault and s.pod.heard.report.epoch == orders.epoch for s in live
+            s.pod.heard and s.pod.heard.report.fault and s.pod.heard.report.epoch == directives.epoch for s in live
         )
         before = self.step
-        self.step += bool(whole and train and orders.common and not orders.common.save)
+        self.step += bool(whole and train and directives.common and not directives.common.save)
         for s in live:
             report = s.pod.heard.report if s.pod.heard else s.history[-1]
-            directive = orders.for_pod(s.pod.uid) if orders and s.pod.uid in orders.admitted else None
+            directive = directives.for_host(s.pod.uid) if directives and s.pod.uid in directives.admitted else None
             changes = {}
             if directive and directive.epoch > report.epoch:
                 changes = {
@@ -138,7 +153,7 @@ class Toy:
         self.change_pod(index, heard=Heard(report, self.now, self.now if report.fault else None))
 
     def kill(self, index, code=137, **why):
-        self.change_pod(index, exit=Exit(code, **why), running=False)
+        self.change_pod(index, exit=Termination(code, **why), running=False)
 
     def restart_operator(self):
         self.listening_since, self.last = self.now, None
@@ -147,8 +162,8 @@ class Toy:
                 s.history, s.pod = [s.pod.heard.report], dataclasses.replace(s.pod, heard=None)
 
     def edit(self, **changes):
-        slices = self.spec.slices.but(**changes.pop("slices", {}))
-        self.spec = self.spec.but(slices=slices, **changes)
+        slices = edited(self.spec.slices, **changes.pop("slices", {}))
+        self.spec = edited(self.spec, slices=slices, **changes)
 
     def states(self):
         return [record.state for record in self.status.slices if not record.ended]

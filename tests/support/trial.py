@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 
 from reslice_operator.api.accelerators import shape_of
 from reslice_operator.api.model import parse_time
-from reslice_operator.kube.client import EVENTS, NODES, PODS, TRAINING_JOBS
+from reslice_operator.backends.kubernetes.client import EVENTS, NODES, PODS, TRAINING_JOBS
 from reslice_sandbox import SandboxError
 from reslice_sandbox.faults import JobHandle, process_id
 from reslice_sandbox.sandbox import wait_for
@@ -131,7 +132,7 @@ class Trial(JobHandle):
             status.epoch,
             status.step,
             slices,
-            status.control.but(strikes=()),
+            replace(status.control, failures=()),
         ]
         logs = sorted(
             (self.sandbox.config.directory / "pods").glob(f"{self.name}-*/trainer.log"),

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from reslice_cli.documents import Mapping
 from reslice_cli.pitfalls.template import Finding, Template, items
 from reslice_cli.problems import suggestion
-from reslice_operator.manifests.jobset import HEAD_PORTS, HEAD_SIDECARS
-from reslice_operator.manifests.trainer import TOKEN_MOUNT, TOKEN_VOLUME
+from reslice_operator.backends.kubernetes.manifests.jobset import HEAD_PORTS, HEAD_SIDECARS
+from reslice_operator.backends.kubernetes.manifests.trainer import TOKEN_MOUNT, TOKEN_VOLUME
 
 
 def check(template: Template) -> Iterator[Finding]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from reslice_cli.simulation.failures import Failures
 from reslice_operator.api.wording import counted
-from reslice_operator.plan.membership import Candidate, allowed_sizes, choose
+from reslice_operator.plan.capacity.membership import Candidate, choose
+from reslice_operator.plan.sizes import allowed_sizes
 
 
 @dataclass(frozen=True)

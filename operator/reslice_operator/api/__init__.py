@@ -15,3 +15,8 @@ POOL_LABEL = "cloud.google.com/gke-nodepool"
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 HEAD_JOB = "pathways-head"
 WORKER_JOB = "pathways-worker"
+
+
+def worker_name(controller: str, index: int) -> str:
+    """The name of one of a Pathways head's slices. JobSet gives its Job the same."""
+    return f"{controller}-{WORKER_JOB}-{index}"

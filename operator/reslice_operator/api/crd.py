@@ -1,7 +1,7 @@
 """Builds the CustomResourceDefinition from the models."""
 
 from reslice_operator.api import GROUP, KIND, PLURAL, VERSION
-from reslice_operator.api.model import Json, Model
+from reslice_operator.api.model import Json
 from reslice_operator.api.rules import EDIT_RULES, NAME_MESSAGE, NAME_PATTERN, RULES
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
@@ -45,17 +45,16 @@ def _structural(node: Json, definitions: Json, defaults: bool) -> Json:
     return schema
 
 
-def _schema(model: type[Model], description: str, *, defaults: bool) -> Json:
-    schema = model.model_json_schema()
+def _schema(schema: Json, description: str, *, defaults: bool) -> Json:
     return _structural(schema | {"description": description}, schema["$defs"], defaults)
 
 
 def spec_schema() -> Json:
-    return _schema(Spec, "What to train, and on which slices.", defaults=True)
+    return _schema(Spec.model_json_schema(), "What to train, and on which slices.", defaults=True)
 
 
 def status_schema() -> Json:
-    schema = _schema(Status, "What the operator knows of the job.", defaults=False)
+    schema = _schema(Status.adapter().json_schema(), "What the operator knows of the job.", defaults=False)
     fields = schema["properties"]
     fields["control"] = {"description": fields["control"]["description"], "type": "object", _OPEN: True}
     fields["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}

@@ -1,24 +1,51 @@
-"""The base of every model in the resource: frozen, with camelCase names on the wire."""
+"""The bases of the resource's models. All are frozen, and have camelCase names in JSON."""
 
 from datetime import UTC, datetime
+from functools import cache
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+)
 from pydantic.alias_generators import to_camel
 
 Json = dict[str, Any]
 
 
-class Model(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, alias_generator=to_camel, validate_by_name=True, use_attribute_docstrings=True
-    )
+_CONFIG = ConfigDict(alias_generator=to_camel, validate_by_name=True, use_attribute_docstrings=True)
 
-    def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+
+class Model(BaseModel):
+    """A part of the spec. It is validated once and never changed."""
+
+    model_config = _CONFIG | ConfigDict(frozen=True)
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class Record:
+    """A part of the status. Each is a frozen dataclass, because mypy checks the names in `dataclasses.replace`."""
+
+    __pydantic_config__ = _CONFIG
+
+    @classmethod
+    @cache
+    def adapter(cls) -> TypeAdapter[Self]:
+        return TypeAdapter(cls)
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        return cls.adapter().validate_python(stored)
+
+    def to_json(self: Self) -> Json:
+        return dict(self.adapter().dump_python(self, mode="json", by_alias=True, exclude_none=True))
 
 
 def first_problem(error: ValidationError) -> str:

@@ -1,11 +1,12 @@
-"""What the operator knows of a job. It is all the state there is: a restarted operator goes on from here."""
+"""What the operator knows of a job. This is its only state, so a restarted operator continues from here."""
 
+from dataclasses import dataclass, field
 from typing import Literal
 
-from pydantic import Field
-
-from reslice.protocol import Activity, Source
-from reslice_operator.api.model import Model, Time
+from reslice.protocol import Activity
+from reslice_operator.api.control import Control
+from reslice_operator.api.model import Record, Time
+from reslice_operator.api.resize import Resize
 
 Phase = Literal["Pending", "Running", "Resizing", "Waiting", "Suspended", "Succeeded", "Failed"]
 SliceState = Literal[
@@ -20,12 +21,10 @@ SliceState = Literal[
     "Lost",
     "Released",
 ]
-Cause = Literal[
-    "SliceLost", "SliceWarned", "Growth", "Scaled", "Suspended", "Crash", "Hang", "NonFiniteLoss", "BatchSize"
-]
 
 
-class Condition(Model):
+@dataclass(frozen=True, kw_only=True)
+class Condition(Record):
     type: str
     """Running, Degraded, Checkpointed, Succeeded or Failed."""
     status: Literal["True", "False", "Unknown"]
@@ -40,9 +39,10 @@ class Condition(Model):
     """The generation of the spec that this is about."""
 
 
-class Slice(Model):
+@dataclass(frozen=True, kw_only=True)
+class Slice(Record):
     name: str
-    """The slice's JobSet (MultiController) or Job (Pathways)."""
+    """The slice's name. On Kubernetes, that of its JobSet (MultiController) or Job (Pathways)."""
     index: int
     """The slice's place in the job. A replacement takes the index of the slice that it replaces."""
     state: SliceState = "Pending"
@@ -50,7 +50,7 @@ class Slice(Model):
     reason: str = ""
     """Why."""
     uid: str | None = None
-    """The UID of that JobSet or Job."""
+    """The UID that the backend gave it."""
     fingerprint: str | None = None
     """A digest of the pods and nodes with which the slice became ready. If it changes, the slice is lost."""
     place: str | None = None
@@ -77,46 +77,13 @@ class Slice(Model):
         return self.state in ("Lost", "Released")
 
 
-class ResizeSeconds(Model):
-    total: float
-    """From the last step before the resize to the first step after it."""
-    detect: float
-    """Until the new epoch reached the survivors."""
-    swap: float
-    """Until the new members had formed a mesh, including any wait for slices."""
-    resume: float
-    """To restore, compile and take one step."""
-
-
-class Resize(Model):
-    time: Time
-    """When the resize began."""
-    epoch: int = 0
-    """The epoch that training resumed in."""
-    step: int = 0
-    """The step that training resumed from."""
-    from_: int = Field(alias="from")
-    """Slices before."""
-    to: int = 0
-    """Slices after."""
-    cause: Cause
-    """What set it off."""
-    detail: str = ""
-    """The cause, in a sentence."""
-    restored_from: Source | None = None
-    """Where the state came from; `peer` if any host fetched it from another."""
-    steps_lost: int | None = None
-    """Committed steps that had to be taken again."""
-    seconds: ResizeSeconds | None = None
-    """How long training stood still."""
-
-
-class Goodput(Model):
+@dataclass(frozen=True, kw_only=True)
+class Goodput(Record):
     by_time: float = 0
     """The productive share of the job's wall time, from 0 to 1."""
     by_chip: float = 0
     """The productive share of the chip time that the job held, spares included."""
-    seconds: dict[Activity, float] = {}
+    seconds: dict[Activity, float] = field(default_factory=dict)
     """Wall time by activity. The parts sum to the time from the job's creation to `until`."""
     chip_seconds: float = 0
     """Chip time held."""
@@ -126,7 +93,8 @@ class Goodput(Model):
     """How far the time is accounted for."""
 
 
-class Copy(Model):
+@dataclass(frozen=True, kw_only=True)
+class Copy(Record):
     step: int
     """The step that it holds."""
     time: Time
@@ -137,14 +105,16 @@ class Copy(Model):
     """How fast it was made."""
 
 
-class LossPoint(Model):
+@dataclass(frozen=True, kw_only=True)
+class LossPoint(Record):
     step: int
     """A step."""
     loss: float
     """Its loss."""
 
 
-class Transition(Model):
+@dataclass(frozen=True, kw_only=True)
+class Transition(Record):
     time: Time
     """When."""
     index: int
@@ -153,76 +123,8 @@ class Transition(Model):
     """Its state from then on."""
 
 
-class Head(Model):
-    job_set: str
-    workers: int
-    uid: str | None = None
-    fingerprint: str | None = None
-    warning: str | None = None
-
-
-class Drain(Model):
-    """The Pathways slices that the head pauses for."""
-
-    warned: tuple[str, ...] = ()
-    """The UIDs of the Jobs that are to be deleted once the state is safe."""
-    removed: tuple[str, ...] = ()
-    """The UIDs of the deleted Jobs whose workers may still answer."""
-    removed_at: Time | None = None
-    silent_before: tuple[int, ...] = ()
-    """The slice IDs that did not answer the probe even before that."""
-
-
-class Strike(Model):
-    time: Time
-    index: int
-    place: str | None = None
-    ready_at: Time | None = None
-    early: bool = False
-    """The slice had not been healthy for long."""
-
-
-class Control(Model):
-    """The planner's own notes. Not an interface: only the operator reads them."""
-
-    version: Literal[1] = 1
-    serial: int = 0
-    """How many JobSets have been named."""
-    head: Head | None = None
-    members: tuple[str, ...] = ()
-    resumed: bool = False
-    """The current epoch has committed a step."""
-    handover: tuple[str, ...] = ()
-    """The members of the epoch that is still on its way to a step boundary."""
-    saving: bool = False
-    """The current members are to checkpoint and stop."""
-    unsaved: bool = False
-    """There may be steps that no checkpoint holds, and nobody has tried to save them."""
-    drain: Drain | None = None
-    confirms_finish: bool | None = None
-    """The job's SDK reports that the script has finished, so an exit code alone is no success."""
-    resize: Resize | None = None
-    """The resize in progress. Until it ends, its `epoch` is the one that it began with."""
-    size: int = 0
-    """The size of the last epoch that committed a step."""
-    divides: int | None = None
-    nonfinite_step: int | None = None
-    ceiling: int | None = None
-    rollback_epoch: int | None = None
-    """The epoch that began the latest rollback."""
-    strikes: tuple[Strike, ...] = ()
-    booked_epoch: int = 0
-    booked: dict[Activity, float] = {}
-    """The part of that epoch's reported time which is in `goodput` already."""
-    notices: tuple[str, ...] = ()
-    """Digests of the notices that have become Events."""
-    save_error: str | None = None
-    last_crash: str = ""
-    crashed_at: Time | None = None
-    """When a crash was last charged, until training has resumed."""
-
-
-class Status(Model):
+@dataclass(frozen=True, kw_only=True)
+class Status(Record):
     phase: Phase = "Pending"
     """Where the job stands."""
     message: str = ""
@@ -232,7 +134,7 @@ class Status(Model):
     observed_generation: int = 0
     """The generation of the spec that the operator has acted on."""
     epoch: int = 0
-    """The number of the current membership. It never goes back."""
+    """The number of the current membership epoch. It never decreases."""
     step: int = 0
     """Steps committed. Refreshed every few seconds."""
     reached_step: int = 0
@@ -265,12 +167,14 @@ class Status(Model):
     """When the job succeeded or failed."""
     updated_at: Time | None = None
     """When this status was written."""
-    control: Control = Control()
+    control: Control = field(default_factory=Control)
     """The operator's own notes. Not an interface."""
 
     @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
 
-    def noting(self, **changes: object) -> "Status":
-        return self.but(control=self.control.but(**changes))
+    @property
+    def members(self) -> tuple[str, ...]:
+        """The names of the current epoch's slices, in rank order."""
+        return self.control.epoch.members

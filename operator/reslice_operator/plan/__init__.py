@@ -1,1 +1,1 @@
-"""Every decision of the operator, as pure functions: no I/O, no clock. Start reading at `planner.py`."""
+"""Every decision, as pure functions of what was observed. It knows slices, hosts and an optional controller."""

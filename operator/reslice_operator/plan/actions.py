@@ -1,25 +1,24 @@
-"""What must be done to the cluster so that it matches a status.
+"""What a backend must do to match a status.
 
 Actions derive from the status alone, and are carried out only after it is stored. So they can be repeated,
-and an operator that dies between the two leaves nothing doubled or leaked.
+and a crash between the two leaves nothing doubled or leaked.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal
 
 from reslice_operator.api.status import Status
-from reslice_operator.plan.observed import Job, JobSet, Pod
-from reslice_operator.plan.situation import Situation
-from reslice_operator.plan.strikes import is_held_back, places_to_avoid
+from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.observed import Group, Host
 
 EXIT_GRACE = 15.0
-"""How long the pods of a finished job get to exit by themselves, which keeps their logs."""
-_WORKER_GRACE = 1
-"""A Pathways worker may answer the probe throughout its grace period, and the head must not count on it."""
+"""How long the hosts of a finished job get to exit by themselves, which keeps their logs."""
 
 
 @dataclass(frozen=True)
 class Create:
+    """Creates a slice, or a controller with this many worker slices."""
+
     name: str
     slices: int = 1
     avoid: tuple[str, ...] = ()
@@ -27,66 +26,66 @@ class Create:
 
 @dataclass(frozen=True)
 class Delete:
-    kind: Literal["JobSet", "Job", "Pod", "ElasticTrainingJob"]
+    """Deletes what `Create` made. Its hosts get their usual grace period."""
+
     name: str
     uid: str
-    grace: int | None = None
-    """A pod's grace period in seconds. Without one, a pod is deleted by force."""
 
 
-Action = Create | Delete
+@dataclass(frozen=True)
+class ReplaceWorker:
+    """Deletes one of a controller's slices. The backend creates it again, with the same name and a new UID."""
+
+    name: str
+    uid: str
 
 
-def needed(situation: Situation, status: Status) -> list[Action]:
-    observed = situation.observed
-    actions: list[Action] = [Delete("Pod", p.name, p.uid) for p in observed.pods if _is_stuck(p, situation.now)]
-    if status.finished:
-        return actions + _clean_up(situation, status)
-
-    head = status.control.head
-    if situation.spec.on_pathways:
-        wanted = {head.job_set: (head.uid, head.workers)} if head else {}
-        jobs = [situation.backing(status, s) for s in status.slices if s.ended and s.uid]
-        for job in jobs:
-            if isinstance(job, Job) and not job.deleting:
-                # The pods go first, because the kubelet does not shorten a grace period that has begun.
-                actions += [Delete("Pod", p.name, p.uid, _WORKER_GRACE) for p in job.pods if p.deadline is None]
-                actions.append(Delete("Job", job.name, job.uid))
-    else:
-        due = [s for s in status.slices if not s.ended and (s.uid or not is_held_back(situation, status, s.index))]
-        wanted = {s.name: (s.uid, 1) for s in due}
-    actions += [
-        Delete("JobSet", jobset.name, jobset.uid)
-        for jobset in observed.jobsets.values()
-        if jobset.name not in wanted and not jobset.deleting
-    ]
-    avoid = places_to_avoid(status, situation.now)
-    return actions + [Create(name, slices, avoid) for name, (uid, slices) in wanted.items() if uid is None]
+@dataclass(frozen=True)
+class StopHost:
+    name: str
+    uid: str
+    grace: int = 0
+    """Seconds. With 0, the backend forgets the host without waiting for its node to confirm."""
 
 
-def expires_at(situation: Situation, status: Status) -> float | None:
-    ttl = situation.spec.ttl_seconds_after_finished
+@dataclass(frozen=True)
+class DeleteJob:
+    """The finished job's time to live is over."""
+
+
+Action = Create | Delete | ReplaceWorker | StopHost | DeleteJob
+
+
+def delete_all_but(inputs: PlanInputs, wanted: Collection[str]) -> list[Action]:
+    groups = inputs.observed.groups.values()
+    return [Delete(group.name, group.uid) for group in groups if group.name not in wanted and not group.deleting]
+
+
+def stop_stuck_hosts(inputs: PlanInputs) -> list[Action]:
+    return [StopHost(host.name, host.uid) for host in inputs.leaving if _is_stuck(host, inputs.now)]
+
+
+def _is_stuck(host: Host, now: float) -> bool:
+    """A dead node never confirms a deletion, and its hosts would tie their replacements to the dead pool."""
+    if host.deadline is None or host.exit or (host.node is None and host.scheduled_at is None):
+        return False
+    return now > host.deadline + (0 if host.node and host.node.unreachable else EXIT_GRACE)
+
+
+def expires_at(inputs: PlanInputs, status: Status) -> float | None:
+    ttl = inputs.spec.ttl_seconds_after_finished
     return None if ttl is None or status.finished_at is None else status.finished_at + ttl
 
 
-def _is_stuck(pod: Pod, now: float) -> bool:
-    """A dead node never confirms a deletion, and its pods would tie their replacements to the dead pool."""
-    if pod.deadline is None or pod.node_name is None or pod.exit:
-        return False
-    return now > pod.deadline + EXIT_GRACE or bool(pod.node and pod.node.ready == "Unknown" and now > pod.deadline)
+def clean_up(inputs: PlanInputs, status: Status) -> list[Action]:
+    """For a job that has finished."""
+    expiry = expires_at(inputs, status)
+    if expiry is not None and inputs.now >= expiry:
+        return [DeleteJob()]
+    in_grace = inputs.now < (status.finished_at or 0) + EXIT_GRACE
+    groups = inputs.observed.groups.values()
+    return delete_all_but(inputs, {group.name for group in groups if group.finished or (in_grace and _started(group))})
 
 
-def _clean_up(situation: Situation, status: Status) -> list[Action]:
-    observed, expiry = situation.observed, expires_at(situation, status)
-    if expiry is not None and situation.now >= expiry:
-        return [Delete("ElasticTrainingJob", observed.name, observed.uid)]
-    overdue = situation.now >= (status.finished_at or 0) + EXIT_GRACE
-    return [
-        Delete("JobSet", jobset.name, jobset.uid)
-        for jobset in observed.jobsets.values()
-        if not jobset.finished and not jobset.deleting and (overdue or not _will_exit(jobset))
-    ]
-
-
-def _will_exit(jobset: JobSet) -> bool:
-    return any(pod.running or pod.exit for job in jobset.jobs.values() for pod in job.pods)
+def _started(group: Group) -> bool:
+    return any(host.running or host.exit for host in group.hosts) or any(map(_started, group.workers.values()))

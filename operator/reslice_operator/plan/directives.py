@@ -1,73 +1,79 @@
-"""What each pod is told, given a stored status."""
+"""What each host is told, given a stored status."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from reslice.protocol import Directive
+from reslice_operator.api.epoch import Saving
 from reslice_operator.api.status import Status
-from reslice_operator.plan import drain
-from reslice_operator.plan.situation import Situation
+from reslice_operator.plan.inputs import PlanInputs
 
 
 @dataclass(frozen=True)
-class Orders:
-    """One job's directives, with the part that all pods share kept once."""
+class Directives:
+    """One job's directives. The part that all hosts share is kept once."""
 
     common: Directive | None
     """None while the leader's address is unknown, as it is just after a restart of the operator."""
     epoch: int
     ranks: Mapping[str, int]
     holders: frozenset[str]
+    """The hosts whose snapshots may still be needed."""
     admitted: frozenset[str]
-    """The pods of slices that have not ended."""
+    """The hosts of slices that have not ended."""
     dropped: frozenset[str]
-    """Pods that will never be admitted again. A pod in neither set may simply be too new."""
+    """Hosts that will never be admitted again. A host in neither set may simply be too new."""
 
-    def for_pod(self, uid: str) -> Directive | None:
+    def for_host(self, uid: str, secret: str = "") -> Directive | None:
+        if self.common is None:
+            return None
         rank = self.ranks.get(uid)
-        personal = {"rank": rank, "holds_state": uid in self.holders} | ({} if rank == 0 else {"donors": ()})
-        return self.common and self.common.model_copy(update=personal)
+        donors = self.common.donors if rank == 0 else ()
+        own = Directive(epoch=self.epoch, secret=secret, rank=rank, holds_state=uid in self.holders, donors=donors)
+        return self.common.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
 
 
-def orders(situation: Situation, status: Status) -> Orders:
-    control, spec = status.control, situation.spec
-    members = situation.speakers(status, control.members)
+def directives(inputs: PlanInputs, status: Status) -> Directives:
+    control, epoch = status.control, status.control.epoch
+    members = inputs.reporting_hosts(status, status.members)
     holding = [record.name for record in status.slices if record.alive and record.holds_state]
-    donors = [] if spec.on_pathways else situation.speakers(status, sorted({*holding} - {*control.members}))
-    addresses = [pod.heard and pod.heard.report.address for pod in members[:1] + donors]
+    # Without a controller, the hosts must find each other: the leader, and those that can donate a snapshot.
+    donors = inputs.reporting_hosts(status, sorted({*holding} - {*status.members}))
+    peers = [] if control.controller else members[:1] + donors
+    addresses = [host.heard and host.heard.report.address for host in peers]
     indexes = {record.name: record.index for record in status.slices}
     common = Directive(
         epoch=status.epoch,
         ended=status.finished,
         succeeded=status.phase == "Succeeded",
-        deadlines=situation.deadlines,
-        slices=() if status.finished else tuple(indexes[name] for name in control.members),
-        sizes=situation.sizes(status),
-        hosts_per_slice=spec.shape.hosts,
-        leader=addresses[0] if members else None,
+        deadlines=inputs.deadlines,
+        slices=() if status.finished else tuple(indexes[name] for name in status.members),
+        sizes=inputs.sizes(status),
+        hosts_per_slice=inputs.spec.shape.hosts,
+        leader=addresses[0] if members and addresses else None,
         donors=tuple(address for address in addresses[1:] if address) if members else (),
-        graceful=bool(control.handover),
-        save=control.saving,
-        draining=drain.size(status),
-        resizing_since=control.resize.epoch if spec.on_pathways and control.resize else None,
+        graceful=bool(epoch.handover),
+        save=isinstance(epoch, Saving),
+        draining=control.drain.size if control.drain else 0,
+        resizing_since=epoch.resize.epoch if control.controller and epoch.resize else None,
         reached=status.reached_step,
         checkpoint_step=status.checkpoint.step if status.checkpoint else 0,
-        ceiling=control.ceiling,
+        ceiling=control.max_restore_step,
         rollback_epoch=control.rollback_epoch or 0,
     )
-    complete = status.finished or spec.on_pathways or all(addresses)
 
-    current = [record.name for record in status.slices if status.finished or not record.ended]
-    ended = [] if spec.on_pathways else [record.name for record in status.slices if record.ended]
-    pods = [situation.head(status)] if spec.on_pathways else situation.speakers(status, current)
-    admitted = {pod.uid for pod in pods if pod}
-    dropped = {pod.uid for pod in situation.speakers(status, ended)}
-    dropped |= {pod.uid for pod in situation.leaving}
-    return Orders(
-        common=common if complete else None,
+    def uids(names: list[str]) -> frozenset[str]:
+        return frozenset(host.uid for host in inputs.reporting_hosts(status, names))
+
+    admitted = uids([record.name for record in status.slices if status.finished or not record.ended])
+    if controller := inputs.controller_host(status):  # It outlives its slices.
+        admitted |= {controller.uid}
+    dropped = uids([record.name for record in status.slices if record.ended]) | {host.uid for host in inputs.leaving}
+    return Directives(
+        common=common if status.finished or all(addresses) else None,
         epoch=status.epoch,
-        ranks={pod.uid: rank for rank, pod in enumerate(members)},
-        holders=frozenset(pod.uid for pod in situation.speakers(status, holding)),
-        admitted=frozenset(admitted),
-        dropped=frozenset(dropped - admitted),
+        ranks={host.uid: rank for rank, host in enumerate(members)},
+        holders=uids(holding),
+        admitted=admitted,
+        dropped=dropped - admitted,
     )

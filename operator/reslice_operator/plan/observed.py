@@ -1,28 +1,16 @@
-"""The facts that the planner decides on: one job's corner of the cluster, and what its pods last said."""
+"""The facts that the planner decides on: what a backend sees of one job, and what its hosts last reported."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from typing import Literal
 
 from reslice.protocol import Report
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
-    name: str
-    uid: str
-    pool: str | None = None
-    ready: str = "True"
-    shutting_down: bool = False
-    network_down: bool = False
-    taints: Mapping[str, float | None] = field(default_factory=dict)
-    """When each taint appeared; None if it was already there when the operator first looked."""
-    maintenance_at: float | None = None
-    in_maintenance: bool = False
-
-
-@dataclass(frozen=True, slots=True)
 class Heard:
+    """A host's latest report, and when it arrived."""
+
     report: Report
     at: float
     fault_at: float | None = None
@@ -30,60 +18,85 @@ class Heard:
 
 
 @dataclass(frozen=True, slots=True)
-class Exit:
-    code: int
-    reason: str = ""
-    message: str = ""
+class Node:
+    """The machine that a host runs on."""
+
+    name: str
+    uid: str
+    place: str | None = None
+    """What to avoid if slices keep failing here: the node itself, or the pool that it belongs to."""
+    unreachable: bool = False
+    """The backend has lost touch with it. It may still be training."""
+    failure: str | None = None
+    """Why nothing can train on it, as a sentence."""
 
 
 @dataclass(frozen=True, slots=True)
-class Pod:
+class Exit:
+    code: int | None
+    """None if the backend removed the host without learning its exit code."""
+    message: str = ""
+    """The end of its output, or why it was removed."""
+    exceeded: Literal["memory", "node"] | None = None
+    """It was ended for exceeding its memory limit, or evicted for using too much of its node."""
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """One agent or worker: a pod, or a local process."""
+
     name: str
     uid: str
-    index: int = 0
+    kind: str = "host"
+    """The backend's word for it, for messages."""
     created: float = 0
-    node_name: str | None = None
+    node: Node | None = None
     scheduled_at: float | None = None
     running: bool = False
     restarts: int = 0
     exit: Exit | None = None
+    warning: str | None = None
+    """Why it is about to be taken away, as a sentence."""
     deadline: float | None = None
     """The end of its grace period, once it is being deleted."""
-    disruption: str | None = None
     unschedulable: bool = False
     blocked: str = ""
-    """Why it is not running, in the scheduler's or the kubelet's words."""
-    node: Node | None = None
+    """Why it is not running, in the backend's words."""
     heard: Heard | None = None
-    job_name: str | None = None
-    job_uid: str | None = None
+    slice_name: str | None = None
+    slice_uid: str | None = None
+    """The worker slice that it was created for, which may be gone by now. Only a controller's workers need these."""
 
-
-@dataclass(frozen=True)
-class Job:
-    name: str
-    uid: str
-    deleting: bool = False
-    failed: bool = False
-    pods: tuple[Pod, ...] = ()
-    created: float = 0
-
-    @cached_property
-    def hosts(self) -> tuple[Pod, ...]:
-        """The oldest pod of each index. The Job controller's replacements never join a running slice."""
-        oldest = {pod.index: pod for pod in sorted(self.pods, key=lambda p: (p.created, p.deadline is None))[::-1]}
-        return tuple(oldest[index] for index in sorted(oldest))
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
 
 
 @dataclass(frozen=True, slots=True)
-class JobSet:
+class Obstacle:
+    """Why the backend cannot provide hosts. It becomes the job's Degraded condition."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Hosts that start and fail together: a slice, or a controller."""
+
     name: str
     uid: str
-    suspended: bool = False
-    finished: bool = False
+    hosts: tuple[Host, ...] = ()
+    """In rank order."""
+    queued: bool = False
+    """A queue has not admitted it, or has taken its hosts back."""
     deleting: bool = False
-    jobs: Mapping[str, Job] = field(default_factory=dict)
-    created: float = 0
+    finished: bool = False
+    """The backend will start no more hosts for it, and has nothing left to stop."""
+    failure: str | None = None
+    """Why the backend has given up starting its hosts."""
+    obstacle: Obstacle | None = None
+    workers: Mapping[str, "Group"] = field(default_factory=dict)
+    """A controller's slices, by name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,10 +105,11 @@ class Observed:
     uid: str
     generation: int = 1
     created: float = 0
-    jobsets: Mapping[str, JobSet] = field(default_factory=dict)
-    pods: tuple[Pod, ...] = ()
-    """Every pod of the job, those whose Job is gone included."""
+    groups: Mapping[str, Group] = field(default_factory=dict)
+    """What `Create` has made, by name: the slices, or the controller that owns them."""
+    hosts: tuple[Host, ...] = ()
+    """Every host of the job, including those whose group is gone."""
     listening_since: float = 0
-    """Since when the operator has been hearing the job without a break. Silence before that means nothing."""
-    refusal: str | None = None
-    """Why the API server refused the last JobSet."""
+    """Since when reports have been received without a break. Silence before that means nothing."""
+    refusal: Obstacle | None = None
+    """Why the last `Create` was refused."""

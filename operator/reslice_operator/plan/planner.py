@@ -1,88 +1,77 @@
-"""`plan` is the operator's whole policy: from what is and what was, what should be."""
+"""`plan` makes every decision about a job: from an observation and the stored status, the next status and actions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
-from reslice_operator.plan import (
-    actions,
-    drain,
-    epochs,
-    events,
-    fleet,
-    goodput,
-    outcome,
-    progress,
-    roster,
-    summary,
-    writes,
-)
+from reslice_operator.plan import actions
 from reslice_operator.plan.actions import Action
-from reslice_operator.plan.directives import Orders, orders
-from reslice_operator.plan.events import Event
+from reslice_operator.plan.capacity.members import choose_members
+from reslice_operator.plan.directives import Directives, directives
+from reslice_operator.plan.epochs import advance, faults, outcome, progress
+from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Observed
-from reslice_operator.plan.situation import Situation
+from reslice_operator.plan.reporting import events, goodput, summary, writes
+from reslice_operator.plan.reporting.events import Event
+from reslice_operator.plan.runtimes.base import RuntimePolicy
+from reslice_operator.plan.runtimes.multicontroller import MultiControllerPolicy
+from reslice_operator.plan.runtimes.pathways.policy import PathwaysPolicy
 
+_POLICIES = {"MultiController": MultiControllerPolicy(), "Pathways": PathwaysPolicy()}
 _URGENT_TICK = 0.1
 
 
 @dataclass(frozen=True)
 class Plan:
     status: Status
-    """To be stored first; `previous` itself if nothing is worth a write. Its `message` is the plan's reason."""
+    """To be stored first. It is `previous` itself if nothing is worth a write. Its `message` is the plan's reason."""
     live: Status
     """The same with the latest progress, for metrics."""
     actions: tuple[Action, ...]
     events: tuple[Event, ...]
-    orders: Orders
+    directives: Directives
     wake_at: float | None
+    """When to plan again if nothing changes before."""
 
 
 def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progress_seconds: float = 10) -> Plan:
-    situation = Situation(spec, observed, round(now, 3))
+    inputs, policy = PlanInputs(spec, observed, round(now, 3)), _POLICIES[spec.runtime]
     live, noticed, wake_at = previous, list[Event](), None
     if not previous.finished:
-        live, wake_at = _decide(situation, previous)
-        live = goodput.book(situation, previous, live)
-        live, noticed = events.notices(situation, live)
-        live = summary.describe(situation, previous, live)
+        live, wake_at = _decide(inputs, policy, previous)
+        live = goodput.book(inputs, previous, live)
+        live, noticed = events.from_notices(inputs, live, policy.notices(spec))
+        live = summary.describe(inputs, previous, live)
 
     due_at = writes.due_at(previous, live, progress_seconds)
-    status = live.but(updated_at=situation.now) if due_at is not None and due_at <= now else previous
-    wakes = [wake_at, due_at, actions.expires_at(situation, status)]
-    if not status.finished or any(not jobset.finished for jobset in observed.jobsets.values()):
-        urgent = not status.finished and (
-            outcome.faults(situation, status) or drain.awaits_paused_head(situation, status)
-        )
-        wakes.append(now + (_URGENT_TICK if urgent else min(progress_seconds, situation.deadlines.beat)))
+    status = replace(live, updated_at=inputs.now) if due_at is not None and due_at <= now else previous
+    wakes = [wake_at, due_at, actions.expires_at(inputs, status)]
+    if not status.finished or any(not group.finished for group in observed.groups.values()):
+        # A heartbeat does not wake the planner, but it is what settles a fault or ends a pause.
+        urgent = not status.finished and (faults.reported(inputs, status) or policy.awaits_report(inputs, status))
+        wakes.append(now + (_URGENT_TICK if urgent else min(progress_seconds, inputs.deadlines.beat)))
+    needed = actions.clean_up(inputs, status) if status.finished else policy.actions(inputs, status)
     return Plan(
         status=status,
         live=live,
-        actions=tuple(actions.needed(situation, status)),
+        actions=(*actions.stop_stuck_hosts(inputs), *needed),
         events=(*noticed, *events.between(previous, status)),
-        orders=orders(situation, status),
+        directives=directives(inputs, status),
         wake_at=min((time for time in wakes if time is not None and time > now), default=None),
     )
 
 
-def _decide(situation: Situation, status: Status) -> tuple[Status, float | None]:
-    status = progress.absorb(situation, status)
-    if outcome.has_succeeded(situation, status):
-        return outcome.conclude(situation, status), None
-    if not situation.sizes(status) and not status.control.size:  # After an edit, the job waits for another.
+def _decide(inputs: PlanInputs, policy: RuntimePolicy, status: Status) -> tuple[Status, float | None]:
+    status = progress.record(inputs, status)
+    if policy.has_script_finished(inputs, status):
+        return outcome.conclude(inputs, status, faults.reported(inputs, status)), None
+    if not inputs.sizes(status) and not status.control.size:  # A job that has trained waits for another edit.
         message = "no allowed number of slices divides the batch; pass pad=True to run.batches"
-        return outcome.finish(situation, status, "Failed", message), None
+        return outcome.finish(inputs, status, "Failed", message), None
 
-    restart = None
-    if situation.spec.on_pathways:  # The head's last words count although it exits right after them.
-        status, restart = outcome.judge(situation, status)
-    if not status.finished:
-        status, crash = roster.refresh(situation, status)
-        if crash:
-            status = outcome.spend_budget(situation, status, crash)
-    if not status.finished and not situation.spec.on_pathways:
-        status, restart = outcome.judge(situation, status)
+    status, restart = policy.assess(inputs, status)
     if status.finished:
         return status, None
-    status, wake_at = epochs.advance(situation, status, restart)
-    return fleet.restock(situation, status), wake_at
+    members, wake_at = choose_members(inputs, status)
+    status = advance.advance(inputs, status, members, restart, policy.reason_to_pause(inputs, status))
+    return policy.restock(inputs, status), wake_at

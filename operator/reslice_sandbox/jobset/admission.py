@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from aiohttp import web
 
 from reslice_operator.api.model import Json
-from reslice_operator.kube.client import JOBS, JOBSETS, ApiError, Kube
+from reslice_operator.backends.kubernetes.client import JOBS, JOBSETS, ApiError, Kube
 from reslice_sandbox import credentials
 from reslice_sandbox.config import Config
 

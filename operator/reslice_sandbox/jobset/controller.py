@@ -5,7 +5,7 @@ import logging
 import time
 
 from reslice_operator.api.model import Json, format_time
-from reslice_operator.kube.client import JOBS, JOBSETS, ApiError, Kube
+from reslice_operator.backends.kubernetes.client import JOBS, JOBSETS, ApiError, Kube
 from reslice_sandbox.config import Config
 from reslice_sandbox.jobset.jobs import PREFIX, child_job, job_name
 from reslice_sandbox.watching import Mirror

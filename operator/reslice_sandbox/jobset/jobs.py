@@ -4,7 +4,7 @@ import copy
 import hashlib
 
 from reslice_operator.api.model import Json
-from reslice_operator.manifests.jobset import EXCLUSIVE
+from reslice_operator.backends.kubernetes.manifests.jobset import EXCLUSIVE
 
 PREFIX = "jobset.sigs.k8s.io/"
 

@@ -10,7 +10,7 @@ from kubernetes.utils.quantity import parse_quantity
 
 from reslice_operator.api import HEAD_JOB, WORKER_JOB
 from reslice_operator.api.model import Json
-from reslice_operator.kube.client import JOBSETS, Kube
+from reslice_operator.backends.kubernetes.client import JOBSETS, Kube
 from reslice_sandbox import credentials
 from reslice_sandbox.config import Config
 from reslice_sandbox.jobset.jobs import PREFIX

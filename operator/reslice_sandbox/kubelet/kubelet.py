@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from reslice_operator.api.model import Json, format_micro_time, format_time
-from reslice_operator.kube.client import LEASES, NODES, PODS, ApiError, Kube
+from reslice_operator.backends.kubernetes.client import LEASES, NODES, PODS, ApiError, Kube
 from reslice_sandbox.config import Config
 from reslice_sandbox.kubelet import network
 from reslice_sandbox.kubelet.pod import PodRunner

@@ -9,7 +9,7 @@ from pathlib import Path
 import tenacity
 
 from reslice_operator.api.model import Json
-from reslice_operator.kube.client import PODS, ApiError, Kube
+from reslice_operator.backends.kubernetes.client import PODS, ApiError, Kube
 from reslice_sandbox.config import Config
 from reslice_sandbox.kubelet import volumes
 from reslice_sandbox.kubelet.container import Container, timestamp
@@ -82,7 +82,7 @@ class PodRunner:
 
     @_until_accepted
     async def _delete(self) -> None:
-        await self._kube.delete(PODS.path(*self.names), self._pod["metadata"]["uid"], force=True)
+        await self._kube.delete(PODS.path(*self.names), self._pod["metadata"]["uid"], grace=0)
 
     async def _run_containers(self) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -4,7 +4,7 @@ import base64
 from pathlib import Path
 
 from reslice_operator.api.model import Json
-from reslice_operator.kube.client import Kube
+from reslice_operator.backends.kubernetes.client import Kube
 
 
 async def read_data(kube: Kube, namespace: str, plural: str, name: str) -> dict[str, bytes]:

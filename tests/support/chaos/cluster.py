@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from reslice_operator.api import HEAD_JOB, WORKER_JOB
 from reslice_operator.api.status import Status
-from reslice_operator.channel.mailbox import Mailbox
+from reslice_operator.backends.kubernetes.views import Job, JobSet, Node, Termination
+from reslice_operator.control.channel.mailbox import Mailbox
 from reslice_operator.plan.actions import Create
-from reslice_operator.plan.observed import Exit, Job, JobSet, Node, Observed
 from reslice_operator.plan.planner import plan
 from tests.support.chaos.hosts import Host
 from tests.support.chaos.training import Training
-from tests.support.model import START
+from tests.support.model import START, observed
 
 TICK = 0.25
 
@@ -58,16 +58,16 @@ class Cluster:
             jobs = {key: Job(key, g.uid, pods=tuple(map(pod, filter(None, g.hosts)))) for key, g in groups.items()}
             jobsets[name] = JobSet(name, uid, jobs=jobs)
         pods = tuple(pod for jobset in jobsets.values() for job in jobset.jobs.values() for pod in job.pods)
-        return Observed("job", "uid", 1, START, jobsets, pods, self.mailbox.listening_since)
+        return observed(self.spec, jobsets, pods, self.now, self.mailbox.listening_since)
 
     def reconcile(self, act=True):
         """Without `act`, the operator dies once the status is stored."""
         made = plan(self.spec, self.observe(), self.status, self.now)
         if made.status is not self.status:
-            self.status = Status.model_validate(made.status.to_json())  # As etcd would give it back.
+            self.status = Status.from_json(made.status.to_json())  # As etcd would give it back.
         if not act:
             return
-        self.mailbox.publish(made.orders, self.spec.timeouts.deadlines)
+        self.mailbox.publish(made.directives, self.spec.timeouts.deadlines)
         for action in made.actions:
             if isinstance(action, Create):
                 self._create(action)
@@ -113,16 +113,16 @@ class Cluster:
                 host.change(running=True, unschedulable=False, blocked="", **placed)
         for host in self.hosts():
             if host.exit_shows_at is not None and self.now >= host.exit_shows_at and not host.pod.exit:
-                host.change(exit=Exit(137), running=False)
+                host.change(exit=Termination(137), running=False)
 
     def exchange(self):
         """Each pod sends its whole report, and gets the current directive. It never sees those in between."""
         for host in self.hosts():
             if host.speaks and host.alive and self.now >= host.mute_until:
                 self.mailbox.receive(host.pod.uid, host.report, self.now)
-                orders = self.mailbox.orders
-                if orders and host.pod.uid in orders.admitted and self.now >= host.deaf_until:
-                    host.directive = orders.for_pod(host.pod.uid) or host.directive
+                directives = self.mailbox.directives
+                if directives and host.pod.uid in directives.admitted and self.now >= host.deaf_until:
+                    host.directive = directives.for_host(host.pod.uid) or host.directive
 
     def tick(self, train=True, seconds=TICK, operator=True):
         self.now += seconds

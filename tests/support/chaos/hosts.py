@@ -3,7 +3,7 @@
 import dataclasses
 
 from reslice.protocol import Address, Report
-from reslice_operator.plan.observed import Pod
+from tests.support.model import Pod
 
 
 class Host:

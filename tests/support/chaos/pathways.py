@@ -2,7 +2,7 @@
 
 from reslice._control.channel import OPERATOR_PATIENCE
 from reslice.protocol import Resumed
-from reslice_operator.plan.observed import Exit
+from reslice_operator.backends.kubernetes.views import Termination
 from tests.support.chaos.training import SNAPSHOT_EVERY
 
 
@@ -24,7 +24,7 @@ class Pathways:
     def fail(self, head, fault):
         if fault.kind in ("crash", "link"):  # No agent outlives the head to report these.
             head.dead = True
-            head.change(exit=Exit(1), running=False)
+            head.change(exit=Termination(1), running=False)
         else:
             head.say(fault=fault)
 
@@ -32,7 +32,7 @@ class Pathways:
         self.head.say(phase="returned", finished=True)
         self.head.entered = None
         self.cluster.exchange()
-        self.head.change(exit=Exit(0), running=False)
+        self.head.change(exit=Termination(0), running=False)
 
     def tick(self, train):
         head = next((host for host in self.cluster.hosts() if host.speaks), None)

@@ -1,0 +1,93 @@
+"""`status.control`: what the planner remembers between plans. It is stored, so an alias keeps each released name."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from reslice.protocol import Activity
+from reslice_operator.api.epoch import Epoch, Idle, StoredEpoch
+from reslice_operator.api.model import Json, Record, Time
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControllerRecord(Record):
+    """The Pathways head. Its worker slices are created and deleted with it."""
+
+    name: Annotated[str, Field(alias="jobSet")]
+    workers: int
+    uid: str | None = None
+    fingerprint: str | None = None
+    """Set once it is ready. See `Slice.fingerprint`."""
+    warning: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drain(Record):
+    """The Pathways slices that the head pauses for."""
+
+    warned: tuple[str, ...] = ()
+    """The UIDs of the slices that are to be deleted once the state is safe."""
+    removed: tuple[str, ...] = ()
+    """The UIDs of the deleted slices whose workers may still answer."""
+    removed_at: Time | None = None
+    silent_before: tuple[int, ...] = ()
+    """The slice IDs that did not answer the probe even before that."""
+
+    @property
+    def size(self) -> int:
+        """How many slices the head must be prepared to lose."""
+        return len(self.warned) + len(self.removed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SliceFailure(Record):
+    time: Time
+    index: int
+    place: str | None = None
+    ready_at: Time | None = None
+    early: bool = False
+    """The slice had not been healthy for long."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Control(Record):
+    version: Literal[1] = 1
+    epoch: Annotated[Epoch, Field(exclude=True)] = field(default_factory=Idle)
+    size: int = 0
+    """The size of the last epoch that committed a step."""
+    divides: int | None = None
+    """The number of slices must divide this, or the batch cannot be split."""
+
+    serial: int = 0
+    """How many names have been given out for slices and controllers."""
+    controller: Annotated[ControllerRecord | None, Field(alias="head")] = None
+    drain: Drain | None = None
+    failures: Annotated[tuple[SliceFailure, ...], Field(alias="strikes")] = ()
+
+    nonfinite_step: int | None = None
+    max_restore_step: Annotated[int | None, Field(alias="ceiling")] = None
+    """Set from a rollback until training has resumed."""
+    rollback_epoch: int | None = None
+    """The epoch that began the latest rollback."""
+    save_error: str | None = None
+    last_crash: str = ""
+    crashed_at: Time | None = None
+    """When a crash last counted as a restart, until training has resumed."""
+    confirms_finish: bool | None = None
+    """The job's SDK reports that the script has finished, so an exit code alone is no success."""
+
+    booked_epoch: int = 0
+    booked: dict[Activity, float] = field(default_factory=dict)
+    """The part of that epoch's reported time which is in `goodput` already."""
+    notices: tuple[str, ...] = ()
+    """Digests of the notices that have become Events."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_epoch(cls, stored: Json) -> Json:
+        return stored | {"epoch": StoredEpoch.from_json(stored).decode()}
+
+    @model_serializer(mode="wrap")
+    def _write_epoch(self, write_others: SerializerFunctionWrapHandler) -> Json:
+        return {**write_others(self), **StoredEpoch.encode(self.epoch).to_json()}

@@ -1,0 +1,49 @@
+"""The record of one resize: what caused it and what it cost."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from reslice.protocol import Source
+from reslice_operator.api.model import Record, Time
+
+Cause = Literal[
+    "SliceLost", "SliceWarned", "Growth", "Scaled", "Suspended", "Crash", "Hang", "NonFiniteLoss", "BatchSize"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeSeconds(Record):
+    total: float
+    """From the last step before the resize to the first step after it."""
+    detect: float
+    """Until the new epoch reached the survivors."""
+    swap: float
+    """Until the new members had formed a mesh, including any wait for slices."""
+    resume: float
+    """To restore, compile and take one step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resize(Record):
+    time: Time
+    """When the resize began."""
+    epoch: int = 0
+    """The epoch that training resumed in."""
+    step: int = 0
+    """The step that training resumed from."""
+    from_: Annotated[int, Field(alias="from")]
+    """Slices before."""
+    to: int = 0
+    """Slices after."""
+    cause: Cause
+    """What set it off."""
+    detail: str = ""
+    """The cause, in a sentence."""
+    restored_from: Source | None = None
+    """Where the state came from; `peer` if any host fetched it from another."""
+    steps_lost: int | None = None
+    """Committed steps that had to be taken again."""
+    seconds: ResizeSeconds | None = None
+    """How long training stood still."""

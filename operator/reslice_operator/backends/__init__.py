@@ -1,0 +1,1 @@
+"""A backend observes, creates and deletes slices, stores the status and authenticates hosts. It decides nothing."""

@@ -1,0 +1,119 @@
+"""The operator's picture of the cluster, fed by watches, by resyncs and by its own writes, in any order."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from reslice_operator.api import JOB_UID_LABEL
+from reslice_operator.api.model import Json
+from reslice_operator.backends.kubernetes import views
+from reslice_operator.backends.kubernetes.client import JOBS, JOBSETS, NODES, PODS, TRAINING_JOBS, Resource
+from reslice_operator.backends.kubernetes.views import Job, JobSet, Node, Pod
+
+WATCHED = {TRAINING_JOBS: None, NODES: None, JOBSETS: JOB_UID_LABEL, JOBS: JOB_UID_LABEL, PODS: JOB_UID_LABEL}
+"""Each watched resource, with the label that the API server filters it by."""
+_VIEWS: dict[Resource, Callable[[Json], object]] = {JOBSETS: views.jobset, JOBS: views.job, PODS: views.pod}
+_MAX_TOMBSTONES = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    version: int
+    view: Any
+    namespace: str | None = None
+    job: str | None = None
+    parent: str | None = None
+
+
+class Cache:
+    def __init__(self, wake: Callable[[str, bool], None]) -> None:
+        """`wake` is called with the UID of each job that a change concerns, and whether it may end an epoch."""
+        self.entries: dict[Resource, dict[str, Entry]] = {resource: {} for resource in WATCHED}
+        self._wake = wake
+        self._nodes: dict[str, Node] = {}
+        self._owned: defaultdict[tuple[Resource, str], dict[str, Entry]] = defaultdict(dict)
+        self._jobs_on: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._tombstones: dict[str, None] = {}
+
+    def put(self, resource: Resource, body: Json) -> None:
+        metadata = body["metadata"]
+        uid, version = metadata["uid"], int(metadata["resourceVersion"])
+        old = self.entries[resource].get(uid)
+        if uid in self._tombstones or (old and old.version >= version):
+            return
+        if resource == NODES:
+            entry = Entry(version, views.node(body, old.view if old else None, time.time()))
+        elif resource == TRAINING_JOBS:
+            entry = Entry(version, body | {"metadata": metadata | {"managedFields": None}}, job=uid)
+        else:
+            owners = [owner["uid"] for owner in metadata.get("ownerReferences", ()) if owner.get("controller")]
+            job = metadata.get("labels", {}).get(JOB_UID_LABEL)
+            entry = Entry(version, _VIEWS[resource](body), metadata["namespace"], job, next(iter(owners), None))
+        self.entries[resource][uid] = entry
+        if old is None or replace(old, version=version) != entry:
+            self._index(resource, uid, old, entry)
+
+    def drop(self, resource: Resource, uid: str) -> None:
+        self._tombstones[uid] = None
+        if len(self._tombstones) > _MAX_TOMBSTONES:
+            del self._tombstones[next(iter(self._tombstones))]
+        if old := self.entries[resource].pop(uid, None):
+            self._index(resource, uid, old, None)
+
+    def _index(self, resource: Resource, uid: str, old: Entry | None, new: Entry | None) -> None:
+        if resource == NODES:
+            self._index_node(uid, old, new)
+            return
+        if old and old.job:
+            _discard(self._owned, (resource, old.job), uid)
+            if resource == PODS and old.view.node_name:
+                self._jobs_on[old.view.node_name] -= Counter([old.job])
+                if not self._jobs_on[old.view.node_name]:
+                    del self._jobs_on[old.view.node_name]
+        if new and new.job:
+            self._owned[resource, new.job][uid] = new
+            if resource == PODS and new.view.node_name:
+                self._jobs_on[new.view.node_name][new.job] += 1
+        running = resource == PODS and any(entry.view.running for entry in (old, new) if entry)
+        for job in {entry.job for entry in (old, new) if entry and entry.job}:
+            self._wake(job, running or resource == TRAINING_JOBS)
+
+    def _index_node(self, uid: str, old: Entry | None, new: Entry | None) -> None:
+        name = next(entry.view.name for entry in (new, old) if entry)
+        if new:
+            self._nodes[name] = new.view
+        elif name in self._nodes and self._nodes[name].uid == uid:
+            del self._nodes[name]
+        for job in list(self._jobs_on.get(name, ())):
+            self._wake(job, True)
+
+    def was_deleted(self, uid: str) -> bool:
+        return uid in self._tombstones
+
+    def training_job(self, uid: str) -> Json | None:
+        entry = self.entries[TRAINING_JOBS].get(uid)
+        return entry.view if entry else None
+
+    def owned_by(self, uid: str, namespace: str) -> tuple[list[JobSet], list[Pod]]:
+        """A job's JobSets and pods. Anyone can copy a label, so only owner references put a pod in a slice."""
+
+        def owned(resource: Resource) -> list[Entry]:
+            return [e for e in self._owned.get((resource, uid), {}).values() if e.namespace == namespace]
+
+        pods: defaultdict[str | None, list[Pod]] = defaultdict(list)
+        for entry in owned(PODS):
+            pod = entry.view
+            pods[entry.parent].append(replace(pod, node=self._nodes.get(pod.node_name)))
+        jobs: defaultdict[str | None, dict[str, Job]] = defaultdict(dict)
+        for entry in sorted(owned(JOBS), key=lambda entry: entry.version):
+            jobs[entry.parent][entry.view.name] = replace(entry.view, pods=tuple(pods.get(entry.view.uid, ())))
+        jobsets = [replace(entry.view, jobs=jobs[entry.view.uid]) for entry in owned(JOBSETS) if entry.parent == uid]
+        return jobsets, [pod for group in pods.values() for pod in group]
+
+
+def _discard(index: dict[Any, dict[str, Entry]], key: object, uid: str) -> None:
+    del index[key][uid]
+    if not index[key]:
+        del index[key]

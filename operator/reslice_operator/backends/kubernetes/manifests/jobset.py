@@ -1,0 +1,137 @@
+"""Builds a JobSet from our skeleton and the user's pod template."""
+
+import json
+import re
+
+import jinja2
+import yaml
+
+from reslice_operator import api
+from reslice_operator.api.model import Json
+from reslice_operator.api.spec import Spec
+from reslice_operator.backends.kubernetes.manifests.trainer import (
+    TOKEN_MOUNT,
+    TOKEN_VOLUME,
+    Owner,
+    runtime_env,
+    sdk_env,
+    termination_env,
+)
+from reslice_operator.control.environment import Endpoint
+from reslice_operator.plan.actions import Create
+
+EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+HEAD_SIDECARS = ("pathways-rm", "pathways-proxy")
+HEAD_PORTS = (29000, 29001, 29002)
+"""What `pathways.yaml.j2` takes in the pod that it shares with the user's containers."""
+_SHARED_WITH_WORKERS = [
+    "serviceAccountName",
+    "priorityClassName",
+    "imagePullSecrets",
+    "terminationGracePeriodSeconds",
+    "hostNetwork",
+    "dnsPolicy",
+    "tolerations",
+]
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "."), undefined=jinja2.StrictUndefined, autoescape=False
+)
+
+
+def _json_that_is_yaml(value: object, **_: object) -> str:
+    """YAML has no surrogate pairs, which is how JSON escapes what lies beyond U+FFFF."""
+    return re.sub(r"[^ -~]", lambda match: f"\\U{ord(match[0]):08x}", json.dumps(value, ensure_ascii=False))
+
+
+_TEMPLATES.policies["json.dumps_function"] = _json_that_is_yaml
+
+
+def render(spec: Spec, owner: Owner, order: Create, endpoint: Endpoint) -> Json:
+    shape = spec.shape
+    labels = {api.JOB_LABEL: owner.name, api.JOB_UID_LABEL: owner.uid}
+    limits = {shape.resource: str(shape.chips_per_host)} if shape.resource else {}
+    if shape.kind == "cpu" and spec.on_pathways:
+        limits = {"cpu": str(shape.chips_per_host)}
+    skeleton = _TEMPLATES.get_template("pathways.yaml.j2" if spec.on_pathways else "slice.yaml.j2").render(
+        shape=shape,
+        slices=order.slices,
+        labels=labels,
+        limits=limits,
+        exclusive={EXCLUSIVE: shape.exclusive_topology} if shape.exclusive_topology else {},
+        selectors={**shape.selectors, **(spec.pathways.worker_node_selector if spec.on_pathways else {})},
+        tolerations=[{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in shape.taints],
+        pathways=spec.pathways,
+        scratch=spec.scratch_directory and spec.scratch_directory.replace("$", "$$"),
+        head_taint=api.HEAD_TAINT,
+    )
+    body = yaml.load(skeleton, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader)
+    first, *workers = (job["template"]["spec"] for job in body["replicatedJobs"])
+
+    users = _users_pod(spec, owner, endpoint, {} if spec.on_pathways else limits)
+    first["template"] = _merge(users, first["template"])
+    for job in workers:
+        shared = {key: users["spec"][key] for key in _SHARED_WITH_WORKERS if key in users["spec"]}
+        job["template"] = _merge({"spec": shared}, job["template"])
+    for job in (workers or [first]) if order.avoid else ():
+        avoidance = _avoidance(shape.exclusive_topology or api.HOSTNAME_LABEL, order.avoid)
+        job["template"] = _merge(job["template"], avoidance)
+
+    reference = {"apiVersion": api.API_VERSION, "kind": api.KIND, "name": owner.name, "uid": owner.uid}
+    return {
+        "apiVersion": "jobset.x-k8s.io/v1alpha2",
+        "kind": "JobSet",
+        "metadata": {
+            "name": order.name,
+            "namespace": owner.namespace,
+            "labels": owner.queue_labels | labels,
+            "ownerReferences": [reference | {"controller": True}],
+        },
+        "spec": body,
+    }
+
+
+def _users_pod(spec: Spec, owner: Owner, endpoint: Endpoint, limits: Json) -> Json:
+    pod = spec.template.to_json()
+    containers = pod["spec"]["containers"]
+    position = spec.trainer_position
+    ours: Json = {"env": runtime_env(spec), "terminationMessagePolicy": "FallbackToLogsOnError"}
+    if limits:
+        ours["resources"] = {"limits": limits}
+    if not spec.self_managed:
+        ours = _merge(ours, {"env": sdk_env(spec, owner, endpoint), "volumeMounts": [TOKEN_MOUNT]})
+        pod = _merge(pod, {"spec": {"volumes": [TOKEN_VOLUME]}})
+        ours["env"] += termination_env(containers[position])
+    # Our variables come first, so that the user's can refer to them. JobSet refuses a name that comes twice.
+    theirs = containers[position].get("env")
+    taken = [item.get("name") for item in theirs if isinstance(item, dict)] if isinstance(theirs, list) else []
+    ours["env"] = [variable for variable in ours["env"] if variable["name"] not in taken]
+    trainer = containers[position] = _merge(ours, containers[position], over_is_users=True)
+    fixed = {"restartPolicy": "Never"}
+    if pod["spec"].get("hostNetwork"):  # Or the pod could not resolve the operator's Service.
+        pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    if spec.on_pathways:  # The autoscaler would move the head to pack its CPU nodes, which restarts every slice.
+        pod["metadata"]["annotations"].setdefault(SAFE_TO_EVICT, "false")
+    return _merge(pod, {"metadata": {"annotations": {api.TRAINER_ANNOTATION: trainer["name"]}}, "spec": fixed})
+
+
+def _avoidance(label: str, places: tuple[str, ...]) -> Json:
+    """A preference, not a requirement: a pool that keeps failing is still better than none."""
+    expression = {"key": label, "operator": "NotIn", "values": list(places)}
+    terms = [{"weight": 100, "preference": {"matchExpressions": [expression]}}]
+    return {"spec": {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}}}}
+
+
+def _merge(base: Json, over: Json, *, over_is_users: bool = False) -> Json:
+    """Maps merge and lists add up; `over` wins elsewhere. A user's value of the wrong type stays, to be refused."""
+    merged = dict(base)
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = _merge(merged[key], value, over_is_users=over_is_users)
+        elif isinstance(value, list) and isinstance(merged.get(key), list):
+            merged[key] = merged[key] + value
+        elif value is not None:
+            ill_fitting = isinstance(value, dict | list) and merged.get(key) is not None
+            if not ill_fitting or (over_is_users and value):
+                merged[key] = value
+    return merged

@@ -1,0 +1,51 @@
+"""What the operator adds to the container that runs the user's script."""
+
+from dataclasses import dataclass
+
+from reslice.protocol import AUDIENCE
+from reslice_operator.api.model import Json
+from reslice_operator.api.spec import Spec
+from reslice_operator.control.environment import Endpoint, runtime_variables, sdk_variables
+
+_TOKEN_DIRECTORY = "/var/run/reslice"
+_TOKEN_SOURCE = {"serviceAccountToken": {"audience": AUDIENCE, "expirationSeconds": 3600, "path": "token"}}
+TOKEN_VOLUME = {"name": "reslice-token", "projected": {"sources": [_TOKEN_SOURCE]}}
+TOKEN_MOUNT = {"name": "reslice-token", "mountPath": _TOKEN_DIRECTORY, "readOnly": True}
+
+
+@dataclass(frozen=True)
+class Owner:
+    name: str
+    namespace: str
+    uid: str
+    created: float
+    queue_labels: Json
+
+
+def queue_labels(metadata: Json) -> Json:
+    """Kueue's labels pass from a job to its JobSets."""
+    labels = metadata.get("labels") or {}
+    return {key: value for key, value in labels.items() if key.startswith("kueue.x-k8s.io/")}
+
+
+def _literal(values: Json) -> list[Json]:
+    # Kubernetes expands $(NAME) in values, and reads $$ as one $.
+    return [{"name": name, "value": str(value).replace("$", "$$")} for name, value in values.items()]
+
+
+def runtime_env(spec: Spec) -> list[Json]:
+    return _literal(runtime_variables(spec))
+
+
+def sdk_env(spec: Spec, owner: Owner, endpoint: Endpoint) -> list[Json]:
+    return [
+        *_literal(sdk_variables(spec, owner.uid, owner.created, endpoint, f"{_TOKEN_DIRECTORY}/token")),
+        {"name": "RESLICE_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        {"name": "RESLICE_MEMORY_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}},
+    ]
+
+
+def termination_env(container: Json) -> list[Json]:
+    """The SDK notes in the termination message that the script has finished, so it must know of another path."""
+    path = container.get("terminationMessagePath")
+    return _literal({"RESLICE_TERMINATION_LOG": path}) if path else []

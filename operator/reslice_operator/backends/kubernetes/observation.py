@@ -1,0 +1,99 @@
+"""Translates a job's JobSets, Jobs, pods and nodes into the planner's groups and hosts."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from reslice_operator.api import HEAD_JOB
+from reslice_operator.api.spec import Spec
+from reslice_operator.backends.kubernetes import signals
+from reslice_operator.backends.kubernetes.views import Job, JobSet, Pod, Termination
+from reslice_operator.plan.observed import Exit, Group, Heard, Host, Node, Obstacle
+
+_PODS_DUE_SECONDS = 60.0
+
+
+def observe(
+    spec: Spec, jobsets: Iterable[JobSet], pods: Iterable[Pod], heard: Mapping[str, Heard], now: float
+) -> tuple[dict[str, Group], tuple[Host, ...]]:
+    """A JobSet is one slice, or on Pathways the controller with a Job for each of its slices."""
+    by_pool = spec.shape.exclusive_topology is not None
+    hosts = {pod.uid: _host(pod, heard.get(pod.uid), by_pool, now) for pod in pods}
+
+    def of_job(job: Job) -> Group:
+        return Group(
+            job.name,
+            job.uid,
+            hosts=tuple(hosts[pod.uid] for pod in _oldest_of_each_index(job.pods)),
+            deleting=job.deleting,
+            failure=f"Job {job.name} failed" if job.failed else None,
+            obstacle=None if job.pods else _no_pods("job", job, now),
+        )
+
+    def of_jobset(jobset: JobSet) -> Group:
+        jobs = {name: of_job(job) for name, job in jobset.jobs.items()}
+        own = jobs.pop(f"{jobset.name}-{HEAD_JOB}-0" if spec.on_pathways else next(iter(jobs), ""), None)
+        return replace(
+            own or Group("", "", obstacle=_no_pods("jobset", jobset, now)),
+            name=jobset.name,
+            uid=jobset.uid,
+            queued=jobset.suspended,
+            deleting=jobset.deleting,
+            finished=jobset.finished,
+            workers=jobs,
+        )
+
+    return {jobset.name: of_jobset(jobset) for jobset in jobsets}, tuple(hosts.values())
+
+
+def _oldest_of_each_index(pods: Iterable[Pod]) -> list[Pod]:
+    """The Job controller replaces a failed pod, but such a replacement never joins a running slice."""
+    oldest = {pod.index: pod for pod in sorted(pods, key=lambda pod: (pod.created, pod.deadline is None))[::-1]}
+    return [oldest[index] for index in sorted(oldest)]
+
+
+def _no_pods(kind: str, owner: Job | JobSet, now: float) -> Obstacle | None:
+    """JobSet accepts a template from which no pod can be made. Only the Events of its own objects say why."""
+    if now - owner.created < _PODS_DUE_SECONDS:
+        return None
+    return Obstacle("NoPods", f"no pod has been created; see kubectl describe {kind} {owner.name}")
+
+
+def _host(pod: Pod, heard: Heard | None, by_pool: bool, now: float) -> Host:
+    return Host(
+        pod.name,
+        pod.uid,
+        kind="pod",
+        created=pod.created,
+        node=_node(pod, by_pool),
+        scheduled_at=pod.scheduled_at or (pod.created if pod.node_name else None),
+        running=pod.running,
+        restarts=pod.restarts,
+        exit=_exit(pod.exit) if pod.exit else None,
+        warning=signals.warning_of(pod, now),
+        deadline=pod.deadline,
+        unschedulable=pod.unschedulable,
+        blocked=pod.blocked,
+        heard=heard,
+        slice_name=pod.job_name,
+        slice_uid=pod.job_uid,
+    )
+
+
+def _node(pod: Pod, by_pool: bool) -> Node | None:
+    if pod.node is None:
+        return None
+    return Node(
+        pod.node.name,
+        pod.node.uid,
+        place=pod.node.pool if by_pool else pod.node.name,
+        unreachable=pod.node.ready == "Unknown",
+        failure=signals.failure_of(pod.node, pod),
+    )
+
+
+def _exit(end: Termination) -> Exit:
+    if end.reason == "Evicted":  # By the kubelet, for using too much. A node's shutdown says Terminated.
+        return Exit(None, end.message, exceeded="node")
+    if end.code < 0:
+        return Exit(None, end.reason)
+    return Exit(end.code, end.message, exceeded="memory" if end.reason == "OOMKilled" else None)

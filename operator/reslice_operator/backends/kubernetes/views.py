@@ -1,0 +1,179 @@
+"""Reduces Kubernetes objects to the few facts that matter here. The cache keeps these, not the objects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from reslice.protocol import MAX_TEXT
+from reslice_operator.api import POOL_LABEL, TRAINER_ANNOTATION
+from reslice_operator.api.model import Json, parse_time
+
+_MAINTENANCE_TIME = "cloud.google.com/scheduled-maintenance-time"
+_MAINTENANCE_STATE = "cloud.google.com/active-node-maintenance"
+_COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    uid: str
+    pool: str | None = None
+    ready: str = "True"
+    shutting_down: bool = False
+    network_down: bool = False
+    taints: Mapping[str, float | None] = field(default_factory=dict)
+    """When each taint appeared; None if it was already there when the operator first looked."""
+    maintenance_at: float | None = None
+    in_maintenance: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Termination:
+    code: int
+    """Negative if the container's own exit code is unknown."""
+    reason: str = ""
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    name: str
+    uid: str
+    index: int = 0
+    created: float = 0
+    node_name: str | None = None
+    scheduled_at: float | None = None
+    running: bool = False
+    restarts: int = 0
+    exit: Termination | None = None
+    deadline: float | None = None
+    """The end of its grace period, once it is being deleted."""
+    disruption: str | None = None
+    unschedulable: bool = False
+    blocked: str = ""
+    """Why it is not running, in the scheduler's or the kubelet's words."""
+    node: Node | None = None
+    job_name: str | None = None
+    job_uid: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    name: str
+    uid: str
+    deleting: bool = False
+    failed: bool = False
+    pods: tuple[Pod, ...] = ()
+    created: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class JobSet:
+    name: str
+    uid: str
+    suspended: bool = False
+    finished: bool = False
+    deleting: bool = False
+    jobs: Mapping[str, Job] = field(default_factory=dict)
+    created: float = 0
+
+
+_FORCED = Termination(-1, "deleted by force")
+
+
+def _conditions(body: Json) -> dict[str, Json]:
+    return {condition["type"]: condition for condition in body.get("status", {}).get("conditions") or ()}
+
+
+def _holds(conditions: dict[str, Json], *kinds: str) -> bool:
+    return any(conditions.get(kind, {}).get("status") == "True" for kind in kinds)
+
+
+def node(body: Json, earlier: Node | None, now: float) -> Node:
+    """A NoSchedule taint carries no time, so it is dated by when the operator sees it appear."""
+    metadata, conditions = body["metadata"], _conditions(body)
+    labels, ready = metadata.get("labels", {}), conditions.get("Ready", {})
+    taints = {
+        taint["key"]: parse_time(taint.get("timeAdded")) or (earlier.taints.get(taint["key"], now) if earlier else None)
+        for taint in body.get("spec", {}).get("taints") or ()
+    }
+    maintenance = labels.get(_MAINTENANCE_TIME, "")
+    return Node(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        pool=labels.get(POOL_LABEL),
+        ready=ready.get("status", "Unknown"),
+        shutting_down=ready.get("status") == "False" and "node is shutting down" in ready.get("message", ""),
+        network_down=_holds(conditions, "NetworkUnavailable"),
+        taints=taints,
+        maintenance_at=float(maintenance) if maintenance.isdecimal() else None,
+        in_maintenance=labels.get(_MAINTENANCE_STATE, "").lower() in ("ongoing", "terminating"),
+    )
+
+
+def pod(body: Json) -> Pod:
+    metadata, status, conditions = body["metadata"], body.get("status", {}), _conditions(body)
+    annotations = metadata.get("annotations", {})
+    main = annotations.get(TRAINER_ANNOTATION) or body["spec"]["containers"][0]["name"]
+    container: Json = next((c for c in status.get("containerStatuses") or () if c["name"] == main), {})
+    state = container.get("state", {})
+    scheduled = conditions.get("PodScheduled", {})
+    unschedulable = scheduled.get("reason") == "Unschedulable"
+    blocked = scheduled.get("message", "") if unschedulable else ""
+    for other in (container, *(status.get("initContainerStatuses") or ())):
+        if (waiting := other.get("state", {}).get("waiting", {})).get("message"):
+            blocked = f"{waiting.get('reason')}: {waiting['message']}"
+    node_name = body["spec"].get("nodeName")
+    owner: Json = next(iter(metadata.get("ownerReferences") or ()), {})
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        index=int(index) if (index := annotations.get(_COMPLETION_INDEX, "")).isdecimal() else 0,
+        created=parse_time(metadata["creationTimestamp"]),
+        node_name=node_name,
+        scheduled_at=parse_time(scheduled.get("lastTransitionTime")) if node_name else None,
+        running="running" in state,
+        restarts=container.get("restartCount", 0),
+        exit=_exit(status, state) or (_FORCED if metadata.get("deletionGracePeriodSeconds") == 0 else None),
+        deadline=parse_time(metadata.get("deletionTimestamp")),
+        disruption=conditions["DisruptionTarget"].get("reason", "unknown")
+        if _holds(conditions, "DisruptionTarget")
+        else None,
+        unschedulable=unschedulable,
+        blocked=blocked[:300],
+        job_name=owner.get("name"),
+        job_uid=owner.get("uid"),
+    )
+
+
+def _exit(status: Json, state: Json) -> Termination | None:
+    if status.get("reason") == "Evicted":
+        return Termination(-1, "Evicted", status.get("message", "")[-MAX_TEXT:])
+    end = state.get("terminated")
+    if end is None and status.get("phase") == "Failed":
+        ends = [c.get("state", {}).get("terminated") for c in status.get("initContainerStatuses") or ()]
+        end = next((end for end in ends if end and end["exitCode"]), None)
+        end = end or {"exitCode": -1, "reason": status.get("reason", "Failed")}
+    return end and Termination(end["exitCode"], end.get("reason", ""), end.get("message", "")[-MAX_TEXT:])
+
+
+def job(body: Json) -> Job:
+    metadata = body["metadata"]
+    return Job(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        deleting="deletionTimestamp" in metadata,
+        failed=_holds(_conditions(body), "Failed"),
+        created=parse_time(metadata["creationTimestamp"]),
+    )
+
+
+def jobset(body: Json) -> JobSet:
+    metadata = body["metadata"]
+    return JobSet(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        suspended=bool(body["spec"].get("suspend")),
+        finished=_holds(_conditions(body), "Completed", "Failed"),
+        created=parse_time(metadata["creationTimestamp"]),
+        deleting="deletionTimestamp" in metadata,
+    )

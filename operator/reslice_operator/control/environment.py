@@ -1,0 +1,47 @@
+"""The environment variables that every backend gives the user's script."""
+
+from dataclasses import dataclass
+
+from reslice_operator.api.spec import Spec
+
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""On CPU, arrays come from malloc, and a new trainer's page faults would be much of its recovery."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where hosts find the channel."""
+
+    url: str
+    ca: str
+
+
+def runtime_variables(spec: Spec) -> dict[str, str]:
+    """Point JAX at the job's devices."""
+    if spec.on_pathways:
+        return {
+            "JAX_PLATFORMS": "proxy",
+            "JAX_BACKEND_TARGET": "grpc://localhost:29000",
+            "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true",
+        }
+    if spec.shape.kind == "cpu":
+        return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(spec.shape.chips_per_host), **HUGE_PAGES}
+    return {}
+
+
+def sdk_variables(spec: Spec, uid: str, created: float, endpoint: Endpoint, token_path: str) -> dict[str, str]:
+    """The fields of the SDK's `Settings` that do not depend on where the host runs."""
+    settings = {
+        "RUNTIME": spec.runtime,
+        "ACCELERATOR_KIND": spec.shape.kind,
+        "OPERATOR_URL": endpoint.url,
+        "OPERATOR_CA": endpoint.ca,
+        "TOKEN_PATH": token_path,
+        "JOB_UID": uid,
+        "JOB_CREATED": int(created),
+        "SNAPSHOT_EVERY_STEPS": spec.snapshot.every_steps,
+        "SNAPSHOT_COPIES": spec.snapshot.copies,
+    }
+    if spec.checkpoint:
+        settings |= {f"CHECKPOINT_{name.upper()}": value for name, value in spec.checkpoint}
+    return {f"RESLICE_{name}": str(value) for name, value in settings.items()}

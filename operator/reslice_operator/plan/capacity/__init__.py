@@ -1,0 +1,1 @@
+"""Decides which slices train, and which are released or created."""

@@ -1,0 +1,70 @@
+"""Releases the slices that the job is done with, and names new ones."""
+
+import base64
+import hashlib
+from dataclasses import replace
+
+from reslice_operator.api.status import Slice, SliceState, Status
+from reslice_operator.plan.epochs.triggers import reason_to_stop
+from reslice_operator.plan.health.groups import short_reason
+from reslice_operator.plan.inputs import PlanInputs
+
+_NAME_PREFIX = {"MultiController": 24, "Pathways": 15}
+"""With all suffixes, a host's name must fit in a DNS label of 63 characters. Pathways needs the name in one twice."""
+
+
+def group_name(job: str, uid: str, serial: int, runtime: str = "MultiController") -> str:
+    """A name that this job, or an earlier one of the same name, has never used."""
+    digest = hashlib.sha256(f"{uid}/{serial}".encode()).digest()
+    return f"{job[: _NAME_PREFIX[runtime]].rstrip('-')}-{base64.b32encode(digest).decode().lower()[:6]}"
+
+
+def take_name(inputs: PlanInputs, status: Status) -> tuple[str, Status]:
+    observed, serial = inputs.observed, status.control.serial
+    name = group_name(observed.name, observed.uid, serial, inputs.spec.runtime)
+    return name, replace(status, control=replace(status.control, serial=serial + 1))
+
+
+def new_slice(name: str, index: int) -> Slice:
+    return Slice(name=name, index=index, reason="it is being created")
+
+
+def holds_only_copy(status: Status) -> bool:
+    """The last checkpoint failed, so releasing the slices would lose steps."""
+    return bool(status.control.save_error) and any(record.alive and record.holds_state for record in status.slices)
+
+
+def is_needed(status: Status, record: Slice) -> bool:
+    if record.name in status.members or record.name in status.control.epoch.handover:
+        return True
+    if not record.holds_state:
+        return False
+    if status.members:
+        return True  # The new members may be fetching the state from it.
+    saved = status.checkpoint is not None and status.checkpoint.step >= status.step
+    return not saved and not any(other.healthy and other.trained for other in status.slices)
+
+
+def end_all(status: Status, state: SliceState, reason: str) -> Status:
+    """Gives up every slice, and the controller if there is one. New ones follow, unless the job is suspended."""
+    reason = short_reason(reason)
+    ended = (s if s.ended else replace(s, state=state, reason=reason, holds_state=False) for s in status.slices)
+    return replace(status, slices=tuple(ended), control=replace(status.control, controller=None, drain=None))
+
+
+def release_if_stopped(inputs: PlanInputs, status: Status) -> Status:
+    stop = reason_to_stop(inputs, status)
+    if stop is None or status.members or status.control.epoch.handover or holds_only_copy(status):
+        return status
+    controller = inputs.controller(status)
+    if controller and controller.queued and stop.cause == "SliceWarned":
+        return status  # The queue took its hosts back. A new controller would lose its place there.
+    return end_all(status, "Released", stop.detail)
+
+
+def release_drained(inputs: PlanInputs, status: Status) -> Status:
+    def is_drained(record: Slice) -> bool:
+        return record.state == "Draining" and not is_needed(status, record) and not inputs.is_queued(status, record)
+
+    slices = (replace(s, state="Released", holds_state=False) if is_drained(s) else s for s in status.slices)
+    return replace(status, slices=tuple(slices))

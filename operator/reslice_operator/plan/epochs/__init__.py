@@ -1,0 +1,1 @@
+"""Decides when a membership epoch begins and ends, and how the job ends."""

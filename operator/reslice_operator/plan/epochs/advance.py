@@ -1,0 +1,91 @@
+"""Turns a change of membership into a new epoch: graceful when all old members are alive, abrupt otherwise."""
+
+from dataclasses import replace
+
+from reslice._text import shorten
+from reslice_operator.api.epoch import Names, Saving
+from reslice_operator.api.resize import Resize
+from reslice_operator.api.status import Status
+from reslice_operator.plan.epochs import triggers
+from reslice_operator.plan.epochs.transitions import Begin, EndHandover, EpochEvent, OrderSave, stopping, transition
+from reslice_operator.plan.epochs.triggers import Trigger
+from reslice_operator.plan.inputs import PlanInputs
+
+_MAX_DETAIL = 300
+
+
+def apply(status: Status, event: EpochEvent) -> Status:
+    return replace(status, control=replace(status.control, epoch=transition(status.control.epoch, event)))
+
+
+def advance(
+    inputs: PlanInputs, status: Status, chosen: Names, restart: Trigger | None, pause: Trigger | None
+) -> Status:
+    """Even if the members stay the same, `restart` begins an epoch abruptly and `pause` begins one gracefully."""
+    status = _follow_handover(inputs, status)
+    epoch, stop = status.control.epoch, triggers.reason_to_stop(inputs, status)
+    members = () if stop else chosen
+    savers = _savers(inputs, status) if not members and epoch.unsaved else ()
+    indexes = {record.name: record.index for record in status.slices}
+    members = tuple(sorted(members or savers, key=lambda name: (indexes[name], name)))
+
+    if members == epoch.members and bool(savers) == isinstance(epoch, Saving):
+        restart = restart or triggers.unseen_failure(inputs, status)
+        trigger = restart or pause
+        if trigger is None:
+            return status
+    else:
+        trigger = restart or triggers.membership_change(status, stop, len(members))
+        if savers and members == epoch.members and not restart:
+            return apply(status, OrderSave(_resize(inputs, status, trigger)))
+
+    begin = Begin(
+        members=members,
+        resize=_resize(inputs, status, trigger),
+        graceful=not restart and not inputs.spec.self_managed and _alive(status, stopping(epoch)) == stopping(epoch),
+        only_to_save=bool(savers),
+        checkpoints=inputs.spec.checkpoint is not None,
+    )
+    joiners = set(members) - set(epoch.members)
+    slices = tuple(replace(record, holds_state=True) if record.name in joiners else record for record in status.slices)
+    return apply(replace(status, epoch=status.epoch + 1, slices=slices), begin)
+
+
+def _alive(status: Status, names: Names) -> Names:
+    alive = {record.name for record in status.slices if record.alive}
+    return tuple(name for name in names if name in alive)
+
+
+def _follow_handover(inputs: PlanInputs, status: Status) -> Status:
+    handover = status.control.epoch.handover
+    if not handover:
+        return status
+    if inputs.current_reports(status, handover):
+        return apply(status, EndHandover())
+    if _alive(status, handover) != handover:
+        return apply(status, EndHandover(slice_lost=True))
+    reports = [host.heard.report for host in inputs.reporting_hosts(status, handover) if host.heard]
+    broken = any(report.broke_off and report.epoch == status.epoch for report in reports)
+    return apply(status, EndHandover()) if broken else status
+
+
+def _savers(inputs: PlanInputs, status: Status) -> Names:
+    """The slices that checkpoint before the job stops or waits. Any that has the state will do, a warned one too."""
+    reports = inputs.current_reports(status, status.members)
+    if isinstance(status.control.epoch, Saving) and reports and all(report.phase == "paused" for report in reports):
+        return ()
+    holders = tuple(record.name for record in status.slices if record.alive and record.holds_state)
+    return _alive(status, status.members) or holders
+
+
+def _resize(inputs: PlanInputs, status: Status, trigger: Trigger) -> Resize | None:
+    if not status.control.size:
+        return None  # The job has yet to take a step.
+    return Resize(
+        time=inputs.now,
+        epoch=status.epoch + 1,
+        step=status.step,
+        from_=status.control.size,
+        cause=trigger.cause,
+        detail=shorten(trigger.detail, _MAX_DETAIL),
+    )

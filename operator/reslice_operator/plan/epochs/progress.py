@@ -1,0 +1,115 @@
+"""Copies what the trainers report into the status, and closes a resize when training has resumed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from reslice.protocol import Resumed, Transfer
+from reslice_operator.api.epoch import Starting
+from reslice_operator.api.resize import Resize, ResizeSeconds
+from reslice_operator.api.status import Copy, LossPoint, Status
+from reslice_operator.plan.epochs.advance import apply
+from reslice_operator.plan.epochs.transitions import FirstStep
+from reslice_operator.plan.inputs import PlanInputs
+
+MAX_RESIZES = 50
+
+
+def record(inputs: PlanInputs, status: Status) -> Status:
+    status = _record_checkpoints(inputs, _record_steps(inputs, status))
+    if inputs.heard:  # An operator that restarts may find nothing but an exit code.
+        confirms = all(heard.report.confirms_finish for heard in inputs.heard) or None
+        status = replace(status, control=replace(status.control, confirms_finish=confirms))
+    if not isinstance(status.control.epoch, Starting):
+        return status
+    if inputs.spec.self_managed:
+        return _resume(inputs, status, [])
+    reports = inputs.current_reports(status, status.members)
+    resumed = [report.resumed for report in reports if report.resumed]
+    return _resume(inputs, status, resumed) if resumed and len(resumed) == len(reports) else status
+
+
+def _copy(transfer: Transfer, time: float) -> Copy:
+    return Copy(
+        step=transfer.step,
+        time=round(time, 3),
+        gigabytes=round(transfer.gigabytes, 6),
+        gigabytes_per_second=round(transfer.rate, 3),
+    )
+
+
+def _record_steps(inputs: PlanInputs, status: Status) -> Status:
+    # A report from any epoch proves that a step was once committed, and so that there is state to restore.
+    reached = max([status.reached_step, *(heard.report.step or 0 for heard in inputs.heard)])
+    current = [heard for heard in inputs.heard if heard.report.epoch == status.epoch and heard.report.step is not None]
+    if not current:
+        return replace(status, reached_step=reached)
+    newest = max((heard.report for heard in current), key=lambda report: report.step or 0)
+    divides, curve, snapshot = status.control.divides, None, status.snapshot
+    for heard in current:
+        report = heard.report
+        divides, curve = report.divides or divides, report.losses or curve
+        if report.snapshot and not (snapshot and snapshot.step == report.snapshot.step):
+            snapshot = _copy(report.snapshot, heard.at - report.snapshot_age)
+    return replace(
+        status,
+        reached_step=reached,
+        step=newest.step or 0,
+        loss=status.loss if newest.loss is None else newest.loss,
+        losses=tuple(LossPoint(step=step, loss=loss) for step, loss in curve) if curve else status.losses,
+        snapshot=snapshot,
+        control=replace(status.control, divides=divides),
+    )
+
+
+def _record_checkpoints(inputs: PlanInputs, status: Status) -> Status:
+    checkpoint, error = status.checkpoint, status.control.save_error
+    for heard in inputs.heard:
+        save = heard.report.save
+        if save is None or (save.epoch is not None and save.epoch < (status.control.rollback_epoch or 0)):
+            continue
+        if checkpoint is None or save.step > checkpoint.step:
+            checkpoint, error = _copy(save, heard.at), None
+    for heard in inputs.heard:
+        if heard.report.epoch == status.epoch:
+            error = heard.report.save_error or error
+    return replace(status, checkpoint=checkpoint, control=replace(status.control, save_error=error))
+
+
+def _resume(inputs: PlanInputs, status: Status, reports: Sequence[Resumed]) -> Status:
+    members, resize = set(status.members), status.control.epoch.resize
+    slices = tuple(replace(s, holds_state=s.name in members, trained=s.name in members) for s in status.slices)
+    control = replace(status.control, size=len(members), max_restore_step=None, crashed_at=None)
+    status = apply(replace(status, slices=slices, control=control), FirstStep())
+    if resize is None:
+        return status
+    if reports and len(members) == resize.from_ and not any(report.source for report in reports):
+        return status  # A controller never left the slices that it was on.
+    if reports:
+        resize = _with_cost(resize, reports, inputs.now)
+    resize = replace(resize, epoch=status.epoch, to=len(members))
+    return replace(
+        status,
+        resizes=(*status.resizes, resize)[-MAX_RESIZES:],
+        resize_count=status.resize_count + 1,
+        steps_lost=status.steps_lost + (resize.steps_lost or 0),
+    )
+
+
+def _with_cost(resize: Resize, reports: Sequence[Resumed], now: float) -> Resize:
+    """Survivors time the resize on their own clocks. With no survivor, the operator's clock is used."""
+    # An earlier epoch of this resize may have restored a checkpoint, taken a step, and ended before it was heard.
+    rewinds = [r.rewind[1] for r in reports if r.rewind and 0 < resize.epoch <= r.rewind[0]]
+    step = min([reports[0].step, *rewinds])
+    survivors = [report for report in reports if report.downtime is not None]
+    timed = min(survivors, key=lambda report: report.downtime or 0, default=reports[0])
+    total = now - resize.time if timed.downtime is None else timed.downtime
+    detect, resume = round(min(timed.detect, total), 3), round(timed.resume, 3)
+    swap = round(max(0.0, total - detect - resume), 3)
+    reached = max(0 if timed.ahead else resize.step, *(report.reached for report in reports))
+    return replace(
+        resize,
+        step=step,
+        restored_from="checkpoint" if rewinds or any(r.source == "checkpoint" for r in reports) else reports[0].source,
+        steps_lost=max(0, reached - step),
+        seconds=ResizeSeconds(total=round(detect + swap + resume, 3), detect=detect, swap=swap, resume=resume),
+    )

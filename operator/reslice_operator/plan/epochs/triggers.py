@@ -1,0 +1,57 @@
+"""Why an epoch ends."""
+
+from dataclasses import dataclass
+
+from reslice_operator.api.resize import Cause
+from reslice_operator.api.status import Slice, Status
+from reslice_operator.plan.inputs import PlanInputs
+
+
+@dataclass(frozen=True)
+class Trigger:
+    cause: Cause
+    detail: str
+
+
+def warned(record: Slice) -> Trigger:
+    return Trigger("SliceWarned", f"slice {record.index}: {record.reason}")
+
+
+def reason_to_stop(inputs: PlanInputs, status: Status) -> Trigger | None:
+    """Why the job must checkpoint and give up all of its slices."""
+    spec, controller = inputs.spec, status.control.controller
+    if spec.suspend:
+        return Trigger("Suspended", "spec.suspend is set")
+    if controller and controller.warning and spec.checkpoint:
+        return Trigger("SliceWarned", f"the Pathways head must move: {controller.warning}")
+    # Without a good checkpoint, a new controller would lose steps. So the job stays as it is.
+    if controller and controller.workers != spec.slices.total and not status.control.save_error:
+        return Trigger("Scaled", f"Pathways needs a new head for {spec.slices.total} slices")
+    return None
+
+
+def membership_change(status: Status, stop: Trigger | None, size: int) -> Trigger:
+    """Why the next epoch, of `size` slices, differs from the current one."""
+    records = {record.name: record for record in status.slices}
+    members = [records[name] for name in status.members if name in records]
+    if lost := [record for record in members if not record.alive]:
+        return Trigger("SliceLost", f"slice {lost[0].index}: {lost[0].reason}")
+    if draining := [record for record in members if not record.healthy]:
+        return warned(draining[0])
+    if len(members) < len(status.members):
+        return Trigger("SliceLost", "the Pathways head was replaced")
+    if stop:
+        return stop
+    if size > len(members):
+        return Trigger("Growth", f"{size} slices are ready")
+    return Trigger("Scaled", f"{len(members)} slices are no longer allowed")
+
+
+def unseen_failure(inputs: PlanInputs, status: Status) -> Trigger | None:
+    """A controller lost a slice although no member was lost. Its mesh need not be made of the members."""
+    reports = inputs.current_reports(status, status.members)
+    if any(report.ahead for report in reports):
+        return Trigger("SliceLost", "the head lost a slice, which has come back since")
+    if any(report.mesh_broken for report in reports):
+        return Trigger("SliceLost", "a slice that the head was training on does not answer its probe")
+    return None

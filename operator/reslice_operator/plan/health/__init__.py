@@ -1,0 +1,1 @@
+"""Decides which hosts and slices are starting, ready, warned or lost."""

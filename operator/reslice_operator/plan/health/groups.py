@@ -1,0 +1,86 @@
+"""Judges a group of hosts that start and fail together: a slice, or a controller."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from reslice._text import shorten
+from reslice_operator.plan.health.hosts import silence, trouble_of
+from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.observed import Group, Host
+
+_MAX_REASON = 360
+_WARNED_START_SECONDS = 60.0
+"""A group that starts on a warned node is replaced only after this long, because the next may land there too."""
+
+
+@dataclass(frozen=True)
+class Health:
+    verdict: Literal["starting", "ready", "warned", "lost"]
+    reason: str = ""
+    crash: bool = False
+    fingerprint: str | None = None
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a group must do to count as ready."""
+
+    hosts: int
+    reports: bool
+    """Its hosts run the SDK, and so must report that they are ready."""
+    waits_for_others: bool = False
+    """Once it has been heard, it may stay unready for as long as its workers are missing."""
+
+
+def short_reason(reason: str) -> str:
+    """Each of a thousand slices may carry a traceback, and the status has a size limit."""
+    return shorten(reason, _MAX_REASON)
+
+
+def _fingerprint(hosts: Sequence[Host]) -> str:
+    """This is stored, so an upgrade that changed it would lose every slice."""
+    identity = [(host.uid, host.restarts, host.node and host.node.uid) for host in hosts]
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+
+
+def examine(inputs: PlanInputs, group: Group, role: Role, fingerprint: str | None) -> Health:
+    """`fingerprint` is the one with which the group became ready, if it has."""
+    troubles = [trouble for host in group.hosts if (trouble := trouble_of(inputs, host))]
+    if fatal := [trouble for trouble in troubles if trouble.lost]:
+        worst = max(fatal, key=lambda trouble: trouble.crash)
+        return Health("lost", worst.reason, crash=worst.crash)
+    if fingerprint is None:
+        if group.failure:
+            return Health("lost", group.failure)
+        if troubles:
+            overdue = inputs.now - min(host.created for host in group.hosts) > _WARNED_START_SECONDS
+            return Health("lost" if overdue else "starting", troubles[0].reason)
+        return _starting(inputs, group.hosts, role)
+    if _fingerprint(group.hosts) != fingerprint:
+        return Health("lost", "one of its hosts or nodes is gone, or was restarted")
+    for host in group.hosts:  # After a restart of the operator, a frozen host has never been heard.
+        if role.reports and host.heard is None and (reason := silence(inputs, host)):
+            return Health("lost", reason)
+    return Health("warned", troubles[0].reason) if troubles else Health("ready", fingerprint=fingerprint)
+
+
+def _starting(inputs: PlanInputs, hosts: Sequence[Host], role: Role) -> Health:
+    stopped = [host for host in hosts if not host.running or host.node is None]
+    unready = [host for host in hosts if role.reports and not (host.heard and host.heard.report.ready)]
+    if stopped:
+        reason = next((host.blocked for host in stopped if host.blocked), f"{stopped[0]} is starting")
+    elif len(hosts) < role.hosts:
+        reason = f"{len(hosts)} of {role.hosts} hosts exist"
+    elif unready:
+        reason = f"{unready[0]} has not reported ready"
+    else:
+        return Health("ready", fingerprint=_fingerprint(hosts))
+
+    began = min((host.scheduled_at for host in hosts if host.scheduled_at), default=inputs.now)
+    late = inputs.now - max(began, inputs.observed.listening_since) > inputs.deadlines.start
+    if not late or (role.waits_for_others and unready and unready[0].heard):
+        return Health("starting", reason)
+    all_running = not stopped and len(hosts) == role.hosts
+    return Health("lost", f"not ready after {inputs.deadlines.start:g} s: {reason}", crash=all_running)

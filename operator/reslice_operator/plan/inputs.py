@@ -1,0 +1,81 @@
+"""The inputs of one plan, with the look-ups that its stages share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from reslice.protocol import Deadlines, Report
+from reslice_operator.api.spec import Spec
+from reslice_operator.api.status import Slice, Status
+from reslice_operator.plan.observed import Group, Heard, Host, Observed
+from reslice_operator.plan.sizes import allowed_sizes
+
+
+@dataclass(frozen=True)
+class PlanInputs:
+    spec: Spec
+    observed: Observed
+    now: float
+
+    @cached_property
+    def deadlines(self) -> Deadlines:
+        return self.spec.timeouts.deadlines
+
+    @cached_property
+    def heard(self) -> list[Heard]:
+        return [host.heard for host in self.observed.hosts if host.heard]
+
+    @cached_property
+    def last_heard(self) -> float:
+        return max([self.observed.listening_since, *(heard.at for heard in self.heard)])
+
+    @cached_property
+    def leaving(self) -> list[Host]:
+        """The hosts that are being deleted."""
+        return [host for host in self.observed.hosts if host.deadline is not None]
+
+    @cached_property
+    def workers(self) -> list[Group]:
+        """The slices that a controller owns. Their hosts send no reports."""
+        return [worker for group in self.observed.groups.values() for worker in group.workers.values()]
+
+    def sizes(self, status: Status) -> tuple[int, ...]:
+        slices = self.spec.slices
+        return allowed_sizes(slices.min, slices.max, slices.sizes, status.control.divides)
+
+    def controller(self, status: Status) -> Group | None:
+        record = status.control.controller
+        return self.observed.groups.get(record.name) if record else None
+
+    def controller_host(self, status: Status) -> Host | None:
+        controller = self.controller(status)
+        return controller.hosts[0] if controller and controller.hosts else None
+
+    def group(self, status: Status, record: Slice) -> Group | None:
+        """The slice as the backend sees it. One with the same name and another UID is a different slice."""
+        controller = self.controller(status)
+        found = (controller.workers if controller else self.observed.groups).get(record.name)
+        return found if found and record.uid in (None, found.uid) else None
+
+    def hosts(self, status: Status, record: Slice) -> tuple[Host, ...]:
+        group = self.group(status, record)
+        return group.hosts if group else ()
+
+    def is_queued(self, status: Status, record: Slice) -> bool:
+        owner = self.controller(status) or self.observed.groups.get(record.name)
+        return owner is not None and owner.queued
+
+    def reporting_hosts(self, status: Status, names: Sequence[str]) -> list[Host]:
+        """The hosts that report for these slices, in rank order: all their own, or only their controller's."""
+        if status.control.controller:
+            host = self.controller_host(status)
+            return [host] if host and names else []
+        records = {record.name: record for record in status.slices}
+        return [host for name in names if name in records for host in self.hosts(status, records[name])]
+
+    def current_reports(self, status: Status, names: Sequence[str]) -> list[Report]:
+        """These slices' reports, or none until every one of their hosts has entered the current epoch."""
+        hosts = self.reporting_hosts(status, names)
+        reports = [host.heard.report for host in hosts if host.heard and host.heard.report.epoch == status.epoch]
+        expected = 1 if status.control.controller else len(names) * self.spec.shape.hosts
+        return reports if len(reports) == expected else []

@@ -1,0 +1,75 @@
+"""Turns the difference between two statuses, and the hosts' notices, into Events."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from reslice.protocol import Notice
+from reslice_operator.api.resize import Resize
+from reslice_operator.api.status import Status
+from reslice_operator.api.wording import counted
+from reslice_operator.plan.inputs import PlanInputs
+
+_MAX_NOTICES = 32
+_SLICE_EVENTS = {"Lost": "SliceLost", "Draining": "SliceDraining", "Unresponsive": "SliceUnresponsive"}
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+def from_notices(inputs: PlanInputs, status: Status, own: Sequence[Notice]) -> tuple[Status, list[Event]]:
+    """Each notice becomes an Event once, although it is repeated in every report."""
+    notices = [*own, *(notice for heard in inputs.heard for notice in heard.report.notices)]
+    current = {hashlib.sha256(repr(notice).encode()).hexdigest()[:8]: notice for notice in notices}
+    current = dict(sorted(current.items())[:_MAX_NOTICES])
+    new = [notice for digest, notice in current.items() if digest not in status.control.notices]
+    if not new:
+        return status, []
+    earlier = [digest for digest in status.control.notices if digest not in current]
+    status = replace(status, control=replace(status.control, notices=(*earlier, *current)[-_MAX_NOTICES:]))
+    return status, [Event(notice.reason, notice.message, warning=True) for notice in new]
+
+
+def between(before: Status, after: Status) -> Iterator[Event]:
+    states = {(record.name, record.uid): record.state for record in before.slices}
+    for record in after.slices:
+        if record.state != states.get((record.name, record.uid)):
+            if record.state in _SLICE_EVENTS:
+                yield Event(_SLICE_EVENTS[record.state], f"slice {record.index}: {record.reason}", warning=True)
+            elif record.state == "Parked" and after.active_slices:
+                yield Event("SliceParked", f"slice {record.index}: {record.reason}")
+    if after.restarts > before.restarts:
+        yield Event("Restarting", f"restart {after.restarts}: {after.control.last_crash}", warning=True)
+    if after.control.nonfinite_step != before.control.nonfinite_step:
+        message = f"the loss of step {after.control.nonfinite_step} is not finite"
+        yield Event("RollingBack", message, warning=True)
+    if after.resize_count > before.resize_count:
+        yield Event("Resized", f"{_cost(after.resizes[-1])}; goodput {after.goodput.by_time:.1%}")
+    if after.epoch > before.epoch and after.active_slices:
+        yield Event("NewEpoch", f"epoch {after.epoch} has {counted(after.active_slices, 'slice')}")
+    if after.checkpoint and after.checkpoint != before.checkpoint:
+        saved = after.checkpoint
+        size = f"{saved.gigabytes:.3g} GB at {saved.gigabytes_per_second:.3g} GB/s"
+        yield Event("Checkpointed", f"step {saved.step}: {size}")
+    if after.control.save_error and after.control.save_error != before.control.save_error:
+        yield Event("CheckpointFailed", after.control.save_error, warning=True)
+    if after.phase != before.phase and after.phase not in ("Pending", "Resizing", "Running"):
+        yield Event(after.phase, after.message, warning=after.phase in ("Waiting", "Failed"))
+    known = {(c.type, c.reason) for c in before.conditions}
+    for c in after.conditions:
+        if c.type == "Degraded" and c.status == "True" and c.reason != "BelowMax" and (c.type, c.reason) not in known:
+            yield Event(c.reason, c.message, warning=True)
+
+
+def _cost(resize: Resize) -> str:
+    text = f"{resize.from_} to {resize.to} slices ({resize.cause})"
+    if resize.seconds is None:
+        return text
+    return (
+        f"{text} in {resize.seconds.total:.2f} s, from {resize.restored_from or 'the start'}"
+        f" at step {resize.step}, {counted(resize.steps_lost or 0, 'step')} lost"
+    )

@@ -1,0 +1,83 @@
+"""Accounts for the job's wall time.
+
+Hosts report what they spent in each epoch, as running totals. This books the part that is not yet booked, and
+moves `until` forward by exactly that much, so the parts always sum to the whole. Time that no host reports is booked
+by what the job was doing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from reslice.protocol import Activity
+from reslice_operator.api.epoch import Idle, Training
+from reslice_operator.api.status import Goodput, Status
+from reslice_operator.plan.inputs import PlanInputs
+
+
+def book(inputs: PlanInputs, previous: Status, status: Status) -> Status:
+    """`previous` held since the last write; `status` is what this plan has made of it."""
+    ledger = status.goodput
+    if ledger.until is None:
+        ledger = Goodput(until=inputs.observed.created)
+    booked_epoch, booked = status.control.booked_epoch, status.control.booked
+    # An epoch is opened only once it is under way, because survivors close the one before it late.
+    under_way = status.control.epoch.has_stepped or previous.control.epoch.has_stepped or status.finished
+    last = previous.epoch if under_way else 0
+    for epoch, spent in sorted(_best_reports(inputs).items()):
+        if epoch < booked_epoch or (epoch >= previous.epoch and epoch != last):
+            continue
+        known = booked if epoch == booked_epoch else {}
+        ledger = _add(inputs, previous, ledger, {a: s - known.get(a, 0) for a, s in spent.items()})
+        booked_epoch, booked = epoch, known | {a: max(s, known.get(a, 0)) for a, s in spent.items()}
+    if activity := _unreported_activity(inputs, previous, status):
+        ledger = _add(inputs, previous, ledger, {activity: inputs.now - (ledger.until or 0)})
+    return replace(status, goodput=ledger, control=replace(status.control, booked_epoch=booked_epoch, booked=booked))
+
+
+def _best_reports(inputs: PlanInputs) -> dict[int, Mapping[Activity, float]]:
+    """Members move in lockstep, so for each epoch the most recent report stands for all."""
+    best: dict[int, Mapping[Activity, float]] = {}
+    for heard in inputs.heard:
+        for epoch, spent in heard.report.spent.items():
+            if sum(spent.values()) > sum(best.get(epoch, {}).values()):
+                best[epoch] = spent
+    return best
+
+
+def _unreported_activity(inputs: PlanInputs, previous: Status, status: Status) -> Activity | None:
+    before = previous.control.epoch
+    if isinstance(before, Idle):
+        return "starting" if previous.phase == "Pending" else "waiting"
+    if inputs.spec.self_managed:
+        return "productive"  # An upper bound: the script does not report.
+    if not before.has_stepped and (status.control.epoch.has_stepped or status.finished):
+        return "restoring" if previous.control.size else "starting"
+    if status.finished:
+        return "waiting"
+    return "detecting" if isinstance(before, Training) and not status.members else None
+
+
+def _add(inputs: PlanInputs, held: Status, ledger: Goodput, parts: Mapping[Activity, float]) -> Goodput:
+    until = ledger.until or 0
+    parts = {activity: seconds for activity, seconds in parts.items() if seconds > 0}
+    if not parts or inputs.now <= until:
+        return ledger
+    scale = min(1.0, (inputs.now - until) / sum(parts.values()))  # Hosts' clocks may run ahead of ours.
+    parts = {activity: round(seconds * scale, 3) for activity, seconds in parts.items()}
+    seconds = ledger.seconds | {a: round(ledger.seconds.get(a, 0) + s, 3) for a, s in parts.items()}
+
+    chips, elapsed = inputs.spec.shape.chips, sum(parts.values())
+    training = held.control.size if held.control.epoch.resize else len(held.members)
+    holding = sum(record.fingerprint is not None and not record.ended for record in held.slices)
+    productive = parts.get("productive", 0) * training * chips
+    chip_seconds = round(ledger.chip_seconds + max(productive, elapsed * holding * chips), 3)
+    productive = round(ledger.productive_chip_seconds + productive, 3)
+    total = sum(seconds.values())
+    return Goodput(
+        by_time=round(seconds.get("productive", 0) / total, 4) if total else 0,
+        by_chip=round(productive / chip_seconds, 4) if chip_seconds else 0,
+        seconds=seconds,
+        chip_seconds=chip_seconds,
+        productive_chip_seconds=productive,
+        until=round(until + elapsed, 3),
+    )

@@ -1,0 +1,165 @@
+"""Describes the job for people: each slice's state, the phase and message, the conditions and the timeline."""
+
+from dataclasses import replace
+from typing import Literal
+
+from reslice_operator.api.epoch import Saving, Starting, Training
+from reslice_operator.api.status import Condition, Phase, Slice, SliceState, Status, Transition
+from reslice_operator.api.wording import counted
+from reslice_operator.plan.capacity.fleet import holds_only_copy
+from reslice_operator.plan.epochs.triggers import reason_to_stop
+from reslice_operator.plan.health import backoff
+from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.observed import Obstacle
+
+MAX_TRANSITIONS = 256
+_OBSTACLE_AFTER = 60.0
+
+
+def describe(inputs: PlanInputs, previous: Status, status: Status) -> Status:
+    training = () if status.finished or isinstance(status.control.epoch, Saving) else status.members
+    if status.finished:
+        labelled = [s if s.ended else replace(s, state="Released", reason="the job is over") for s in status.slices]
+    else:
+        members = set(training)
+        labelled = [_activate(s) if s.name in members else _label(inputs, status, s) for s in status.slices]
+    status = replace(status, slices=tuple(labelled), active_slices=len(training))
+    status = replace(status, timeline=_timeline(previous, status, inputs.now))
+    if not status.finished:
+        phase, message = _phase(inputs, status)
+        status = replace(status, phase=phase, message=message)
+    return replace(status, observed_generation=inputs.observed.generation, conditions=_conditions(inputs, status))
+
+
+def _activate(record: Slice) -> Slice:
+    return record if record.state == "Active" else replace(record, state="Active", reason="")
+
+
+def _label(inputs: PlanInputs, status: Status, record: Slice) -> Slice:
+    if not record.healthy:
+        return record
+    slices = inputs.spec.slices
+    if (record.joins_at or 0) > inputs.now and not record.holds_state:
+        flapping = backoff.is_flapping(inputs, record)
+        return replace(record, state="Settling", reason=backoff.REASON if flapping else "")
+    if not isinstance(status.control.epoch, Starting | Training):
+        return replace(record, state="Parked", reason="the job is not training")
+    if len(status.members) >= slices.max:
+        return replace(record, state="Spare", reason="")
+    larger = len(status.members) + 1
+    if larger in inputs.sizes(status):
+        return replace(record, state="Settling", reason="it joins at the next resize")
+    if slices.sizes and larger not in slices.sizes:
+        return replace(record, state="Parked", reason=f"spec.slices.sizes does not list {larger}")
+    return replace(record, state="Parked", reason=f"the batch does not divide over {larger} slices; try pad=True")
+
+
+def _obstacle(inputs: PlanInputs, status: Status) -> Obstacle | None:
+    if inputs.observed.refusal:
+        return inputs.observed.refusal
+    since = {change.index: change.time for change in status.timeline}
+    for record in status.slices:
+        if record.state == "Pending" and inputs.now - since.get(record.index, 0) >= _OBSTACLE_AFTER:
+            group = inputs.group(status, record) or inputs.controller(status)  # Workers wait for their controller.
+            if group and group.obstacle:
+                return group.obstacle
+    return None
+
+
+def _shortfall(inputs: PlanInputs, status: Status) -> str:
+    """Why there are not more slices."""
+    if obstacle := _obstacle(inputs, status):
+        return obstacle.message
+    late = [s for s in status.slices if s.state in ("Pending", "Queued", "Unresponsive", "Settling", "Parked")]
+    late.sort(key=lambda s: (s.healthy, not any(host.unschedulable for host in inputs.hosts(status, s))))
+    if not late:
+        return "replacements are being created"
+    return f"slice {late[0].index} is {late[0].state}" + (f": {late[0].reason}" if late[0].reason else "")
+
+
+def _phase(inputs: PlanInputs, status: Status) -> tuple[Phase, str]:
+    control, stop = status.control, reason_to_stop(inputs, status)
+    epoch, size = control.epoch, len(status.members)
+    if stop and (epoch.members or epoch.handover):
+        return "Resizing", f"checkpointing, because {stop.detail}"
+    if inputs.spec.suspend and holds_only_copy(status):
+        remedy = "To try again, set spec.suspend to false, and then to true"
+        return "Waiting", f"keeping the slices, which hold the only copy: {control.save_error}. {remedy}"
+    if inputs.spec.suspend:
+        return "Suspended", "spec.suspend is set"
+    if isinstance(epoch, Training):
+        return "Running", f"training on {size} of {inputs.spec.slices.max} slices"
+    if isinstance(epoch, Starting):
+        if epoch.resize:
+            return "Resizing", f"{epoch.resize.from_} to {size} slices; {epoch.resize.detail}"
+        return "Pending", f"starting on {counted(size, 'slice')}"
+
+    if not inputs.sizes(status):
+        return "Waiting", f"no size that spec.slices allows divides {control.divides}, as the batch requires"
+    ready = sum(record.healthy for record in status.slices)
+    message = f"{ready} of the {inputs.sizes(status)[0]} slices needed are ready; "
+    held_up = (
+        _obstacle(inputs, status)
+        or any(host.unschedulable for host in inputs.observed.hosts)
+        or any(record.state == "Queued" for record in status.slices)
+    )
+    return "Waiting" if status.epoch or held_up else "Pending", message + _shortfall(inputs, status)
+
+
+def _degradation(inputs: PlanInputs, status: Status) -> tuple[bool, str, str]:
+    spec, control = inputs.spec, status.control
+    if status.finished or status.phase == "Suspended":
+        return False, status.phase, ""
+    if obstacle := _obstacle(inputs, status):
+        return True, obstacle.reason, obstacle.message
+    quiet = inputs.now - inputs.last_heard > inputs.deadlines.heartbeat
+    if status.members and quiet and not spec.self_managed:
+        return True, "Unheard", "no host of the job reaches the operator; it may still be training"
+    if control.controller and control.controller.workers != spec.slices.total and control.save_error:
+        return True, "ScalingDeferred", f"a new Pathways head needs a checkpoint first: {control.save_error}"
+    if status.epoch and status.active_slices < spec.slices.max:
+        return True, "BelowMax", _shortfall(inputs, status)
+    return False, "AsSpecified", ""
+
+
+def _conditions(inputs: PlanInputs, status: Status) -> tuple[Condition, ...]:
+    phase, save_error = status.phase, status.control.save_error
+    facts = {
+        "Running": (phase == "Running", phase, ""),
+        "Degraded": _degradation(inputs, status),
+        "Succeeded": (phase == "Succeeded", phase, ""),
+        "Failed": (phase == "Failed", phase, status.message if phase == "Failed" else ""),
+    }
+    if save_error or status.checkpoint:
+        facts["Checkpointed"] = (not save_error, "SaveFailed" if save_error else "Saved", save_error or "")
+
+    since = {(c.type, c.status): c.last_transition_time for c in status.conditions}
+    conditions = []
+    for kind, (holds, reason, message) in facts.items():
+        value: Literal["True", "False"] = "True" if holds else "False"
+        conditions.append(
+            Condition(
+                type=kind,
+                status=value,
+                reason=reason,
+                message=message,
+                last_transition_time=since.get((kind, value), int(inputs.now)),
+                observed_generation=inputs.observed.generation,
+            )
+        )
+    return tuple(conditions)
+
+
+def _state_by_index(status: Status) -> dict[int, SliceState]:
+    """While a slice drains, its replacement shares its index. The one that is further along is shown."""
+    return {s.index: s.state for s in sorted(status.slices, key=lambda s: (s.alive, not s.ended, s.healthy))}
+
+
+def _timeline(previous: Status, status: Status, now: float) -> tuple[Transition, ...]:
+    before = _state_by_index(previous)
+    new = [
+        Transition(time=now, index=index, state=state)
+        for index, state in sorted(_state_by_index(status).items())
+        if state != before.get(index)
+    ]
+    return (*status.timeline, *new)[-MAX_TRANSITIONS:]

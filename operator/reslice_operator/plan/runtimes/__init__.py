@@ -1,0 +1,1 @@
+"""The few decisions in which the runtimes differ. `base.RuntimePolicy` lists them."""

@@ -1,0 +1,88 @@
+"""MultiController: every host runs the script and reports, and each slice is created and deleted by itself."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import final
+
+from reslice.protocol import Fault
+from reslice_operator.api.epoch import Saving
+from reslice_operator.api.status import Slice, Status
+from reslice_operator.plan.actions import Action, Create, delete_all_but
+from reslice_operator.plan.capacity import fleet
+from reslice_operator.plan.epochs import faults, outcome
+from reslice_operator.plan.epochs.triggers import Trigger
+from reslice_operator.plan.health import backoff, slice_states
+from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.runtimes.base import RuntimePolicy
+
+
+@final
+class MultiControllerPolicy(RuntimePolicy):
+    def has_script_finished(self, inputs: PlanInputs, status: Status) -> bool:
+        leaders = inputs.reporting_hosts(status, status.members[:1])[:1]
+        return any(heard.report.finished for heard in inputs.heard) or any(
+            outcome.left_finished_note(host) or outcome.may_have_finished_unheard(inputs, status, host)
+            for host in leaders
+        )
+
+    def assess(self, inputs: PlanInputs, status: Status) -> tuple[Status, Trigger | None]:
+        before = slice_states.forget_deleted(inputs, status)
+        healths = {
+            s.name: slice_states.health_of(inputs, before, s, reports=True) for s in before.slices if not s.ended
+        }
+        status, lost = slice_states.update(inputs, before, healths)
+        if crashed := [s for s in lost if healths[s.name].crash and _counts_as_restart(inputs, before, s)]:
+            status = outcome.count_restart(inputs, status, healths[crashed[0].name].reason)
+        if status.finished or not (reported := faults.reported(inputs, status)):
+            return status, None
+        host, fault = reported[0]
+        return faults.judge(inputs, status, host, fault, no_member_lost=_no_member_lost(inputs, status, fault))
+
+    def restock(self, inputs: PlanInputs, status: Status) -> Status:
+        status = fleet.release_drained(inputs, fleet.release_if_stopped(inputs, status))
+        return status if inputs.spec.suspend else _match_total(inputs, status)
+
+    def actions(self, inputs: PlanInputs, status: Status) -> list[Action]:
+        wanted = [s for s in status.slices if not s.ended]
+        wanted = [s for s in wanted if s.uid or not backoff.is_held_back(inputs, status, s.index)]
+        avoid = backoff.places_to_avoid(status, inputs.now)
+        missing = [Create(record.name, avoid=avoid) for record in wanted if record.uid is None]
+        return [*delete_all_but(inputs, {record.name for record in wanted}), *missing]
+
+
+def _counts_as_restart(inputs: PlanInputs, status: Status, record: Slice) -> bool:
+    if status.control.epoch.has_stepped and record.name not in status.members:
+        return False  # The same code is training on the members, so this slice's nodes are the likelier cause.
+    created = min((host.created for host in inputs.hosts(status, record)), default=inputs.now)
+    return created >= int(status.control.crashed_at or 0)  # One bug takes all slices down together, and counts once.
+
+
+def _no_member_lost(inputs: PlanInputs, status: Status, fault: Fault) -> bool:
+    """Each host proves that it survived the fault by sending a heartbeat after it."""
+    records = {record.name: record for record in status.slices}
+    if not all(name in records and records[name].alive for name in status.members):
+        return False
+    draining = any(records[name].state == "Draining" for name in status.members)
+    if fault.kind != "error" and draining and not isinstance(status.control.epoch, Saving):
+        return False
+    heard = [host.heard for host in inputs.reporting_hosts(status, status.members)]
+    first = min(h.fault_at for h in heard if h and h.fault_at is not None and h.report.epoch == status.epoch)
+    return all(h and h.at >= first for h in heard)
+
+
+def _match_total(inputs: PlanInputs, status: Status) -> Status:
+    """A draining slice does not count, so that its replacement is on its way before it goes."""
+    total, members = inputs.spec.slices.total, set(status.members)
+    counted = [s for s in status.slices if not s.ended and (s.state != "Draining" or inputs.is_queued(status, s))]
+    uses = Counter(record.index for record in counted)
+    idle = [record for record in counted if record.name not in members]
+    idle.sort(key=lambda record: (record.holds_state, -uses[record.index], record.healthy, -record.index))
+    surplus = {s.name for s in idle[: max(0, len(counted) - total)] if not fleet.is_needed(status, s)}
+    records = [
+        replace(s, state="Released", reason="the job was scaled down", holds_state=False) if s.name in surplus else s
+        for s in status.slices
+    ]
+    for index in sorted(set(range(total)) - set(uses))[: max(0, total - len(counted))]:
+        name, status = fleet.take_name(inputs, status)
+        records.append(fleet.new_slice(name, index))
+    return replace(status, slices=tuple(sorted(records, key=lambda record: record.index)))

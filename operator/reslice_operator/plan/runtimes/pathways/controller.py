@@ -1,0 +1,61 @@
+"""The health of the Pathways head. It is the only controller, so losing it ends all of its slices."""
+
+from dataclasses import replace
+
+from reslice_operator.api.status import Slice, Status
+from reslice_operator.plan.capacity import fleet
+from reslice_operator.plan.epochs import outcome
+from reslice_operator.plan.health.groups import Health, Role, examine
+from reslice_operator.plan.health.hosts import warning_of
+from reslice_operator.plan.inputs import PlanInputs
+
+
+def health_of(inputs: PlanInputs, status: Status) -> Health:
+    record, group = status.control.controller, inputs.controller(status)
+    if record is None or (group is None and record.uid is None):
+        return Health("starting", "it is being created")
+    if group is None or record.uid not in (None, group.uid):
+        return Health("lost", "it was deleted")
+    role = Role(hosts=1, reports=not inputs.spec.self_managed, waits_for_others=True)
+    health = examine(inputs, group, role, record.fingerprint)
+    return Health("lost", "it failed to start") if group.finished and health.verdict == "starting" else health
+
+
+def update(inputs: PlanInputs, status: Status) -> Status:
+    record, group = status.control.controller, inputs.controller(status)
+    if record is None:
+        return status
+    health = health_of(inputs, status)
+    if health.verdict != "lost":
+        record = replace(
+            record,
+            uid=group.uid if group else None,
+            fingerprint=health.fingerprint or record.fingerprint,
+            warning=health.reason if health.verdict == "warned" else None,
+        )
+    elif group and group.queued:
+        queued = tuple(Slice(name=s.name, index=s.index, uid=s.uid, state="Queued") for s in status.slices)
+        status, record = replace(status, slices=queued), replace(record, fingerprint=None, warning=None)
+    else:
+        status = fleet.end_all(status, "Lost", f"the Pathways head was lost: {health.reason}")
+        return outcome.count_restart(inputs, status, health.reason) if health.crash else status
+    return replace(status, control=replace(status.control, controller=record))
+
+
+def is_ready(status: Status) -> bool:
+    return bool(status.control.controller and status.control.controller.fingerprint)
+
+
+def has_finished(inputs: PlanInputs, status: Status) -> bool:
+    host = inputs.controller_host(status)
+    if host is None or host.exit is None or host.exit.code != 0:
+        return False
+    if inputs.spec.self_managed:  # Many scripts answer SIGTERM by exiting with 0.
+        return not warning_of(host)
+    # A wrapper shell can exit with 0 after a crash, so the SDK must have said that the script finished.
+    report = host.heard.report if host.heard else None
+    if outcome.left_finished_note(host) or (report and report.finished):
+        return True
+    if report and not report.confirms_finish and report.phase == "returned":
+        return True  # An older SDK says no more than this.
+    return status.epoch > 0 and is_ready(status) and outcome.may_have_finished_unheard(inputs, status, host)

@@ -1,0 +1,77 @@
+"""The state machine of a membership epoch, and its stored form."""
+
+from dataclasses import replace
+
+import pytest
+
+from reslice_operator.api.control import Control
+from reslice_operator.api.epoch import Idle, Saving, Starting, Training
+from reslice_operator.api.resize import Resize
+from reslice_operator.plan.epochs.transitions import Begin, EndHandover, FirstStep, OrderSave, transition
+
+AB, ABC = ("a", "b"), ("a", "b", "c")
+GROWTH = Resize(time=1, epoch=2, from_=2, cause="Growth", detail="3 slices are ready")
+LOSS = Resize(time=2, epoch=3, from_=2, cause="SliceLost", detail="slice 1: it was deleted")
+STATES = [
+    Idle(),
+    Idle(handover=AB, resize=LOSS),
+    Starting(members=ABC, handover=AB, resize=GROWTH, unsaved=True),
+    Training(members=AB),
+    Training(members=ABC, handover=AB, unsaved=True),
+    Saving(members=AB, resize=LOSS),
+    Saving(members=AB, has_stepped=True),
+]
+
+
+def test_a_resize_is_open_from_the_beginning_of_an_epoch_until_its_first_step():
+    starting = transition(Training(members=AB), Begin(members=ABC, resize=GROWTH, graceful=True, checkpoints=True))
+    assert starting == Starting(members=ABC, handover=AB, resize=GROWTH, unsaved=True)
+    assert transition(transition(starting, EndHandover()), FirstStep()) == Training(members=ABC, unsaved=True)
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_an_abrupt_beginning_waits_for_nobody(state):
+    assert transition(state, Begin(members=("a",), resize=None)).handover == ()
+
+
+def test_a_second_graceful_beginning_still_waits_for_the_slices_that_were_training():
+    starting = Starting(members=ABC, handover=AB, resize=GROWTH)
+    assert transition(starting, Begin(members=("c",), resize=GROWTH, graceful=True)).handover == AB
+
+
+def test_epochs_with_no_step_between_them_are_one_resize_and_a_failure_is_its_cause():
+    merged = transition(Starting(members=ABC, resize=GROWTH), Begin(members=AB, resize=LOSS)).resize
+    assert merged == replace(GROWTH, cause="SliceLost", detail=LOSS.detail)
+    assert transition(Idle(resize=LOSS), Begin(members=ABC, resize=GROWTH)).resize == LOSS
+
+
+def test_a_slice_that_is_lost_during_a_handover_makes_the_resize_a_failure():
+    after = transition(Starting(members=ABC, handover=AB, resize=GROWTH), EndHandover(slice_lost=True))
+    assert (after.handover, after.resize.cause, after.resize.time) == ((), "SliceLost", GROWTH.time)
+
+
+def test_members_checkpoint_in_their_own_epoch_or_in_one_that_is_formed_for_it():
+    assert transition(Training(members=AB), OrderSave(LOSS)) == Saving(members=AB, resize=LOSS, has_stepped=True)
+    formed = transition(Training(members=ABC), Begin(members=AB, resize=LOSS, only_to_save=True))
+    assert formed == Saving(members=AB, resize=LOSS, has_stepped=False)
+    assert transition(formed, Begin(members=(), resize=None)) == Idle(resize=LOSS)
+
+
+@pytest.mark.parametrize(
+    ("state", "event"),
+    [
+        (Idle(), FirstStep()),
+        (Idle(), OrderSave(None)),
+        (Training(members=AB), FirstStep()),
+        (Saving(members=AB), FirstStep()),
+        (Saving(members=AB), OrderSave(None)),
+    ],
+)
+def test_an_event_that_cannot_happen_in_a_state_is_an_error(state, event):
+    with pytest.raises(ValueError, match=f"is {type(state).__name__} cannot take"):
+        transition(state, event)
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_every_state_comes_back_from_the_stored_status(state):
+    assert Control.from_json(Control(epoch=state).to_json()).epoch == state
