@@ -195,10 +195,10 @@ def test_a_planned_resize_unwinds_main_within_a_deadline_and_a_crash_does_not_wa
 
 LEAVING = """
 import os, sys, time
-from reslice._runtimes.multicontroller.trainer import leaving
+from reslice._runtimes.multicontroller.trainer import early_exit
 from tests.support.hosts import start
 
-leaving._WATCH_AFTER_SECONDS = leaving._CALL_PATIENCE = leaving._SLOW_STEP_FACTOR = 0
+early_exit._WATCH_AFTER_SECONDS = early_exit._CALL_PATIENCE = early_exit._SLOW_STEP_FACTOR = 0
 
 def main(run, directory):
     import jax.numpy as jnp
@@ -273,7 +273,7 @@ start(main)
 def test_an_executable_that_loads_but_fails_is_not_the_scripts_error_and_is_compiled_again(start, tmp_path):
     hosts = start(BAD_EXECUTABLE)
     hosts.all_report(lambda report: report.phase == "user")
-    for message in ("a kept executable failed when it first ran", "killed by signal 6"):
+    for message in ("a stored executable failed when it first ran", "killed by signal 6"):
         hosts.next_epoch()
         (report,) = hosts.all_report(lambda report: report.fault)
         assert report.fault.kind == "crash"

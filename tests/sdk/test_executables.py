@@ -15,7 +15,7 @@ from reslice._mesh import build_mesh, place
 from reslice._runtimes.base import JitContext
 from reslice._runtimes.multicontroller.assignment import Assignment
 from reslice._runtimes.multicontroller.compile import jit
-from reslice._runtimes.multicontroller.compile.executables import Executables, key_of, topology_fingerprint
+from reslice._runtimes.multicontroller.compile.executables import Executables, executable_key, topology_fingerprint
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Directive
 
@@ -24,7 +24,7 @@ def lower(function, slices=8):
     mesh = build_mesh([[device] for device in jax.devices()[:slices]], {"data": 1})
     argument = jax.ShapeDtypeStruct((8,), "f", sharding=jax.NamedSharding(mesh, jax.P()))
     lowered = jax.jit(function, keep_unused=True).lower(argument, argument)
-    return key_of(lowered, mesh, None), lowered
+    return executable_key(lowered, mesh, None), lowered
 
 
 def test_any_change_to_the_program_is_another_executable():
@@ -48,17 +48,17 @@ def test_any_change_to_the_program_is_another_executable():
     assert lower(lambda a, b: jax.debug.print("{}", a))[0] is None
 
 
-def test_an_executable_is_kept_only_for_the_topology_and_the_compiler_settings_that_it_was_made_for():
+def test_an_executable_is_reused_only_for_the_topology_and_the_compiler_settings_that_it_was_made_for():
     mesh = build_mesh([jax.devices()], {"data": -1})
     key, lowered = lower(lambda a, b: a + b)
     assert topology_fingerprint(jax.devices())
-    assert key_of(lowered, mesh, None, "a torus") != key_of(lowered, mesh, None, "a twisted torus")
+    assert executable_key(lowered, mesh, None, "a torus") != executable_key(lowered, mesh, None, "a twisted torus")
 
     def chip_at(*coords):
         chip = SimpleNamespace(id=0, coords=coords, client=jax.devices()[0].client)
         return SimpleNamespace(devices=np.array([chip]), axis_names=("slice",))
 
-    assert key_of(lowered, chip_at(0, 0, 0), None) != key_of(lowered, chip_at(0, 1, 0), None)
+    assert executable_key(lowered, chip_at(0, 0, 0), None) != executable_key(lowered, chip_at(0, 1, 0), None)
     level = jax.config.values["jax_optimization_level"]
     jax.config.update("jax_optimization_level", "O1")
     try:
@@ -78,8 +78,8 @@ def executables(serve):
 
 def test_an_executable_that_does_not_load_means_compiling(executables):
     key, lowered = lower(lambda a, b: a + b)
-    executables.keep(key, b"not an executable")
-    assert executables.holds(key)
+    executables.store(key, b"not an executable")
+    assert executables.stored(key)
     assert executables.load(key, lowered) is None
 
 
@@ -87,16 +87,16 @@ def test_an_executable_runs_on_a_mesh_that_reorders_its_devices_as_on_a_tpu(exec
     mesh = jax.sharding.Mesh(np.array(jax.devices())[[0, 1, 2, 3, 7, 6, 5, 4]], ("slice",))
     rows = jax.device_put(np.arange(8.0), jax.NamedSharding(mesh, jax.P("slice")))
     lowered = jax.jit(jnp.cumsum).lower(rows)
-    key = key_of(lowered, mesh, None)
-    executables.keep(key, serialize_executable.serialize(lowered.compile())[0])
+    key = executable_key(lowered, mesh, None)
+    executables.store(key, serialize_executable.serialize(lowered.compile())[0])
     compiled, _ = executables.load(key, lowered, mesh)
     assert compiled(rows).tolist() == [0, 1, 3, 6, 10, 15, 21, 28]
 
 
 def elastic_jit(function, executables, background=None):
     mesh = build_mesh([jax.devices()[:2], jax.devices()[2:4]], {"data": -1})
-    hooks = JitContext(mesh, [], contextlib.nullcontext)
-    return mesh, jit.ElasticJit(function, {"donate_argnums": 0}, hooks, executables, (1, 2), background)
+    context = JitContext(mesh, [], contextlib.nullcontext)
+    return mesh, jit.ElasticJit(function, {"donate_argnums": 0}, context, executables, (1, 2), background)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_run_jit_takes_an_argument_that_is_laid_out_or_placed_in_its_own_way(exe
 def test_nothing_is_compiled_ahead_on_a_gpu_that_trains(executables, monkeypatch, platform, kept):
     keys, may_compile = [], jit.can_compile_while_training
     monkeypatch.setattr(jit, "can_compile_while_training", lambda _: may_compile(SimpleNamespace(platform=platform)))
-    monkeypatch.setattr(executables, "keep", lambda key, _: keys.append(key))
+    monkeypatch.setattr(executables, "store", lambda key, _: keys.append(key))
     with ThreadPoolExecutor(1) as background:
         mesh, double = elastic_jit(lambda x: 2 * x, executables, background)
         double(double(place(np.ones(4, "f"), jax.NamedSharding(mesh, jax.P()))))
@@ -158,11 +158,11 @@ def test_an_executable_that_failed_on_one_host_is_dropped_by_all_and_its_success
             return list(threads.map(lambda rank: rank.load(key, lowered), ranks))
 
     executable = serialize_executable.serialize(lowered.compile())[0]
-    ranks[0].keep(key, executable)
-    servers[1].reject_executables([key])
+    ranks[0].store(key, executable)
+    servers[1].executables.reject([key])
     assert load() == [None, None]
-    assert ranks[0].holds(key) is None
-    ranks[0].keep(key, executable)
+    assert ranks[0].stored(key) is None
+    ranks[0].store(key, executable)
     assert all(load())
 
 

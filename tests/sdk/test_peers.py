@@ -12,7 +12,7 @@ import pytest
 from reslice._mesh import build_mesh
 from reslice._runtimes.base import RestoreFilter
 from reslice._runtimes.multicontroller.assignment import Assignment
-from reslice._runtimes.multicontroller.peers import transfer
+from reslice._runtimes.multicontroller.peers import messages, transfer
 from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice._runtimes.multicontroller.peers.selection import Holding, select_snapshot
@@ -68,7 +68,7 @@ def test_one_reset_connection_does_not_cost_the_only_donor(serve):
     calls, slot = itertools.count(), SnapshotSlot()
     data = DATA[:100]
     (donor := ResetOnce()).data(100)[:] = data
-    donor.seal(header := HEADER.model_copy(update={"size": 100}), b"{}")
+    donor.seal(header := dataclasses.replace(HEADER, size=100), b"{}")
     assert transfer.pull(slot, header, [serve(donor).address], "secret", 10)
     assert slot.data(100) == data
 
@@ -86,7 +86,17 @@ def test_a_pull_draws_on_its_donors_at_the_same_time(serve):
 
 def test_a_host_of_another_job_gets_nothing(serve):
     with pytest.raises(PeerError, match="does not belong to this job"):
-        Connection.dial(serve(filled(SnapshotSlot())).address, "another secret", 10)
+        Connection.open(serve(filled(SnapshotSlot())).address, "another secret", 10)
+
+
+def test_a_message_of_the_wrong_type_is_an_error_on_either_side(serve):
+    with Connection.open(serve().address, "secret", 10) as connection:
+        connection.send(messages.FindExecutable(key="key"))
+        with pytest.raises(PeerError, match="unexpected message"):
+            connection.receive(messages.Done)
+        connection.send(messages.Checksum(xxh3=1))
+        with pytest.raises(PeerError, match="closed the connection"):
+            connection.receive(messages.Done)
 
 
 def test_a_slot_whose_write_was_cut_short_holds_nothing():
@@ -120,10 +130,10 @@ def test_a_donor_touches_only_the_chunk_that_it_serves(serve):
     """Mapping 100 GB at once would stop the agent's heartbeats for longer than the operator waits."""
     slot = SnapshotSlot()
     slot.seal(SnapshotHeader(step=10, layout="layout", size=64 * transfer.CHUNK, metadata_size=2), b"{}")
-    with Connection.dial(serve(slot).address, "secret", 10) as wire:
-        wire.call("chunk", header=slot.header.model_dump(), start=0, end=transfer.CHUNK)
-        wire.receive_into(memoryview(bytearray(transfer.CHUNK)))
-        assert wire.receive()["checksum"]
+    with Connection.open(serve(slot).address, "secret", 10) as connection:
+        connection.call(messages.GetChunk(header=slot.header, start=0, end=transfer.CHUNK))
+        connection.receive_into(memoryview(bytearray(transfer.CHUNK)))
+        assert connection.receive(messages.Checksum).xxh3
     assert os.fstat(slot.descriptor).st_blocks * 512 < 4 * transfer.CHUNK
 
 

@@ -56,7 +56,7 @@ def test_the_compilation_cache_counts_as_shared_only_if_every_rank_would_find_th
         """The same path leads to each pod's own directory, unless they mount the same one."""
         (tmp_path / mount).mkdir(exist_ok=True)
         monkeypatch.chdir(tmp_path / mount)
-        return compilation_cache.view(probe, topology)
+        return compilation_cache.cache_identity(probe, topology)
 
     use("cache")
     view("leader", "")

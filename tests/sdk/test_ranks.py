@@ -21,10 +21,10 @@ def directive(server, rank, ranks, epoch=1):
 
 def test_all_ranks_stop_at_one_step_however_far_apart_they_are(serve):
     server = serve()
-    boards = [RendezvousClient(directive(server, rank, 3)) for rank in range(3)]
-    agreements = [StopAgreement(board) for board in boards]
+    clients = [RendezvousClient(directive(server, rank, 3)) for rank in range(3)]
+    agreements = [StopAgreement(rendezvous) for rendezvous in clients]
     assert not any(agreement.reached(step) for agreement, step in zip(agreements, (5, 7, 6), strict=True))
-    boards[1].raise_flags(DRAIN)
+    clients[1].raise_flags(DRAIN)
 
     def loop(agreement, step):
         while not agreement.reached(step := step + 1):
@@ -43,16 +43,16 @@ def reset(connection):
 
 def test_a_drain_is_heard_though_the_connection_that_waited_for_it_was_reset(serve, monkeypatch):
     server, resets = serve(), []
-    board = server._op_board
+    read_topic = server._read_topic
 
-    def reset_twice(wire, **request):
-        if request["topic"] == DRAIN and len(resets) < 2:
-            reset(wire.socket)
+    def reset_twice(connection, request):
+        if request.topic == DRAIN and len(resets) < 2:
+            reset(connection.socket)
             resets.append(None)
         else:
-            board(wire, **request)
+            read_topic(connection, request)
 
-    monkeypatch.setattr(server, "_op_board", reset_twice)
+    monkeypatch.setattr(server, "_read_topic", reset_twice)
     agreement = StopAgreement(RendezvousClient(directive(server, 0, 1)))
     assert not agreement.reached(5)
     wait_for(lambda: len(resets) == 2, "the resets")
@@ -64,16 +64,16 @@ def test_a_drain_is_heard_though_the_connection_that_waited_for_it_was_reset(ser
 def test_ranks_agree_though_the_first_answer_to_every_request_is_lost(serve, monkeypatch):
     server, call, local = serve(), Connection.call, threading.local()
 
-    def lose_every_other_answer(wire, op, **arguments):
-        answer = call(wire, op, **arguments)
+    def lose_every_other_answer(connection, request):
+        answer = call(connection, request)
         local.lost = not getattr(local, "lost", False)
         if local.lost:
             raise ConnectionLost("the connection broke")
         return answer
 
     def rank(number):
-        board = RendezvousClient(directive(server, number, 3), timeout=30)
-        return [board.agree("sum", number * turn, sum) for turn in range(20)]
+        rendezvous = RendezvousClient(directive(server, number, 3), timeout=30)
+        return [rendezvous.agree("sum", number * turn, sum) for turn in range(20)]
 
     monkeypatch.setattr(Connection, "call", lose_every_other_answer)
     with ThreadPoolExecutor(3) as threads:
@@ -81,18 +81,18 @@ def test_ranks_agree_though_the_first_answer_to_every_request_is_lost(serve, mon
     assert len(server.rendezvous._topics) == 2, "only the last round is kept"
 
 
-def test_a_dead_leader_is_not_dialled_again(monkeypatch):
-    dial, dialled = Connection.dial, []
-    monkeypatch.setattr(Connection, "dial", lambda *arguments: dialled.append(None) or dial(*arguments))
+def test_a_dead_leader_is_tried_only_once(monkeypatch):
+    connect, opened = Connection.open, []
+    monkeypatch.setattr(Connection, "open", lambda *arguments: opened.append(None) or connect(*arguments))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         leader = Address(host="127.0.0.1", port=closed.getsockname()[1])
         with pytest.raises(PeerError, match="cannot reach"):
             RendezvousClient(Directive(epoch=1, leader=leader, rank=0, slices=(0,))).is_raised(DRAIN)
-    assert len(dialled) == 1
+    assert len(opened) == 1
 
 
-def test_the_board_refuses_an_old_epoch_and_releases_whoever_waits_on_it(serve):
+def test_the_rendezvous_refuses_an_old_epoch_and_releases_whoever_waits_on_it(serve):
     server = serve()
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(RendezvousClient(directive(server, 1, 2)).agree, "topic", None, len)
@@ -114,24 +114,29 @@ def test_each_rank_is_sent_only_its_part_of_a_verdict(serve):
     server = serve()
 
     def rank(number):
-        board = RendezvousClient(directive(server, number, 3))
-        return board.agree("topic", number, lambda votes: {"0": min(votes), "1": max(votes)}, part=str(number))
+        rendezvous = RendezvousClient(directive(server, number, 3))
+        return rendezvous.agree("topic", number, lambda votes: {"0": min(votes), "1": max(votes)}, part=str(number))
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(rank, range(3))) == [0, 2, None]
 
 
+def test_a_vote_keeps_nans_huge_integers_and_undecodable_file_names(serve):
+    value = [float("nan"), float("-inf"), 2**80, {"name": "\udcff"}]
+    assert repr(RendezvousClient(directive(serve(), 0, 1)).agree("topic", value, lambda votes: votes[0])) == repr(value)
+
+
 def test_many_ranks_agree_again_and_again_on_one_connection_each(serve, monkeypatch):
-    server, dial, dialled = serve(), Connection.dial, []
-    monkeypatch.setattr(Connection, "dial", lambda *arguments: dialled.append(None) or dial(*arguments))
+    server, connect, opened = serve(), Connection.open, []
+    monkeypatch.setattr(Connection, "open", lambda *arguments: opened.append(None) or connect(*arguments))
 
     def rank(number):
-        board = RendezvousClient(directive(server, number, 40))
-        return [board.agree("sum", number * turn, sum) for turn in range(3)]
+        rendezvous = RendezvousClient(directive(server, number, 40))
+        return [rendezvous.agree("sum", number * turn, sum) for turn in range(3)]
 
     with ThreadPoolExecutor(40) as threads:
         assert list(threads.map(rank, range(40))) == [[0, 780, 1560]] * 40
-    assert len(dialled) == 40
+    assert len(opened) == 40
 
 
 def test_slices_are_renumbered_for_libtpu_without_gaps():

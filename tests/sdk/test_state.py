@@ -120,7 +120,7 @@ def test_state_comes_back_whole_from_a_peer(name):
     server = PeerServer("127.0.0.1", [donor], lambda: "secret")
     assert transfer.pull(joiner, donor.header, [server.address], "secret", 10)
     server.close()
-    metadata = StateMetadata.model_validate_json(joiner.extras(joiner.header))
+    metadata = StateMetadata.model_validate_json(joiner.metadata(joiner.header))
     restored = layout.thaw(FlatState(1, shards.load(joiner.data(shards.size)), metadata))
     joiner.data(shards.size)[:] = bytes(shards.size)  # The restored arrays must not alias the slot.
     assert contents(restored) == contents(state)

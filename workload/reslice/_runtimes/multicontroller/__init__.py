@@ -1,5 +1,6 @@
 """The multi-controller runtime.
 
-Stock JAX dies whole when one process dies, and cannot change its world. So in each pod the process that calls
-`main()` becomes an agent, which holds the snapshots, and every epoch gets a new trainer process.
+In multi-controller JAX one failed process takes all others down, and the set of processes cannot change. So in each
+pod the process that calls `main()` becomes an agent, which holds the snapshots and starts a new trainer process for
+every membership epoch.
 """

@@ -1,4 +1,4 @@
-"""Tells the platform's errors from the script's. Whether a member was lost is for the operator to say."""
+"""Tells failures of the platform from errors in the script. Only the operator decides whether a member was lost."""
 
 import re
 
@@ -17,11 +17,11 @@ class StartFailure(Exception):
 
 
 class ExecutableFailure(RuntimeError):
-    """A kept executable loaded but did not run. The script is not at fault unless a new one fails too."""
+    """A stored executable loaded but did not run. The script is not at fault unless a new one fails too."""
 
 
 def is_missing_backend(error: BaseException) -> bool:
-    """Whether the image lacks the accelerator's plugin, which no retry and no other host would mend."""
+    """Whether the image lacks the accelerator's plugin, which no retry and no other host would fix."""
     return bool(_NOT_INSTALLED.search(str(error)))
 
 

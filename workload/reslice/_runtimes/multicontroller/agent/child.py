@@ -19,9 +19,9 @@ from reslice._runtimes.multicontroller.agent.processes import MARKER, ProcessTre
 from reslice._runtimes.multicontroller.assignment import DESCRIPTORS, READY, Assignment
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
-_LONGEST_DEATH = 60.0
-_FIRST_DIRECTORY = Path.cwd()
-_DEFAULTS = {
+_KILL_TIMEOUT = 60.0
+_DIRECTORY_AT_IMPORT = Path.cwd()
+_DEFAULT_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",  # A resize ends a trainer with SIGKILL.
     "PYTHONHASHSEED": "0",  # Or sets would be in another order on each host, and in each epoch.
 }
@@ -33,9 +33,9 @@ _DIE_WITH_PARENT = (
 
 
 def own_command() -> tuple[list[str], Path]:
-    """With the directory that it was started in, which `__file__` remembers even after a chdir."""
+    """This process's command line, and the directory that it started in, which `__file__` keeps after a chdir."""
     script, path = sys.argv[0], str(getattr(sys.modules["__main__"], "__file__", ""))
-    directory = Path(path.removesuffix(script)) if path.endswith(f"/{script}") else _FIRST_DIRECTORY
+    directory = Path(path.removesuffix(script)) if path.endswith(f"/{script}") else _DIRECTORY_AT_IMPORT
     return [sys.executable, *sys.orig_argv[1:]], directory
 
 
@@ -54,7 +54,12 @@ class Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command],
                 cwd=directory,
-                env={**_DEFAULTS, **os.environ, DESCRIPTORS: ",".join(map(str, descriptors)), MARKER: marker},
+                env={
+                    **_DEFAULT_ENVIRONMENT,
+                    **os.environ,
+                    DESCRIPTORS: ",".join(map(str, descriptors)),
+                    MARKER: marker,
+                },
                 pass_fds=descriptors,
                 process_group=0,
             )
@@ -84,21 +89,25 @@ class Child:
         self._tree.end()
 
     def assign(self, assignment: Assignment) -> None:
-        with suppress(OSError):  # Its death is noticed by the reaper.
+        with suppress(OSError):  # If the child has died, `_reap` reports that.
             self._socket.sendall(assignment.model_dump_json().encode() + b"\n")
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
 
     def end(self, grace: float = 0) -> None:
-        """Returns when it and all that it started are gone: the accelerators are free, and the slots are still."""
+        """Returns when it and all that it started are gone: the accelerators are free, and nothing writes to a slot."""
         if grace:
             self._process.terminate()
             self._reaper.join(grace)
         if not self._has_exited:
             self._tree.kill()
             self._process.kill()
-        self._reaper.join(_LONGEST_DEATH)
-        if self._reaper.is_alive():  # A wedged driver or mount. Giving up the pod gets the slice replaced.
-            print("reslice: the trainer does not die of SIGKILL; giving up this host", file=sys.stderr, flush=True)
+        self._reaper.join(_KILL_TIMEOUT)
+        if self._reaper.is_alive():  # A driver or a mount is stuck. Giving up the pod gets the slice replaced.
+            print(
+                "reslice: giving up this host, because the trainer is still alive after SIGKILL",
+                file=sys.stderr,
+                flush=True,
+            )
             os._exit(128 + signal.SIGKILL)

@@ -20,15 +20,15 @@ def refuse_early_backend() -> None:
     from jax._src import xla_bridge  # JAX has no public way to ask without starting one.
 
     if jax.distributed.is_initialized():
-        raise ResliceError("remove the call to jax.distributed.initialize: Reslice makes it, anew for each epoch")
+        raise ResliceError("remove the call to jax.distributed.initialize: Reslice calls it again after every resize")
     if xla_bridge.backends_are_initialized():
         raise ResliceError(
-            "the script started a JAX backend before main(), but each epoch needs a backend of its own."
-            f" Move whatever makes arrays or lists devices into main().{_where()}"
+            "the script started a JAX backend before main(), but every resize needs a new backend."
+            f" Move whatever makes arrays or lists devices into main().{_locate_backend_start()}"
         )
 
 
-def _where() -> str:
+def _locate_backend_start() -> str:
     """Runs the script once more with a platform that does not exist, so that JAX raises at that very line."""
     command, directory = own_command()
     env = os.environ | {"JAX_PLATFORMS": _NO_SUCH_PLATFORM, DESCRIPTORS: ""}

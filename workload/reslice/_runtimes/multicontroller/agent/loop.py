@@ -111,7 +111,7 @@ class AgentLoop:
             case effects.AdvanceRendezvous(epoch):
                 self._server.rendezvous.advance(epoch)
             case effects.RejectExecutables(keys):
-                self._server.reject_executables(keys)
+                self._server.executables.reject(keys)
             case effects.ClearSnapshots():
                 for slot in self._slots:
                     slot.clear()

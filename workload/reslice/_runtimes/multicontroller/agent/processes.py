@@ -33,7 +33,7 @@ class ProcessTree:
 
     def kill(self) -> list[int]:
         """Returns the processes that it found."""
-        everyone = list(_processes())
+        everyone = list(_all_processes())
         members = [process for process in everyone if self._is_member(process)]
         pids = {member.pid for member in members}
         while children := [process for process in everyone if process.parent in pids and process.pid not in pids]:
@@ -64,7 +64,7 @@ class ProcessTree:
 
 
 def adopt_orphans() -> None:
-    """Has the kernel give them to this process, as it does anyway if this is the container's first."""
+    """Makes this process the parent of orphaned descendants, which it is anyway if it runs as PID 1."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
@@ -80,8 +80,8 @@ def _reap(pid: int) -> None:
         os.waitpid(pid, os.WNOHANG)
 
 
-def _processes() -> Iterator[_Process]:
-    """Without pathlib, which would take several times as long, while a recovery waits."""
+def _all_processes() -> Iterator[_Process]:
+    """Avoids pathlib, which takes several times as long, because a recovery waits for this."""
     for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", buffering=0) as stat:  # noqa: PTH123
             fields = stat.read(1024).rpartition(b")")[2].split()

@@ -40,8 +40,8 @@ def probe_file(*, write: bool) -> Iterator[str]:
                 path.unlink()
 
 
-def view(probe: str, topology: str) -> str | None:
-    """What decides this rank's hits, or None if it does not share the leader's directory.
+def cache_identity(probe: str, topology: str) -> str | None:
+    """Ranks with the same identity get the same cache hits. None if this rank cannot see the leader's directory.
 
     The topology is part of JAX's keys, and on CPUs it differs from rank to rank.
     """
@@ -52,12 +52,12 @@ def view(probe: str, topology: str) -> str | None:
     return None
 
 
-def is_shared(views: Sequence[str | None]) -> bool:
-    return len(views) == 1 or (None not in views and len(set(views)) == 1)
+def is_shared(identities: Sequence[str | None]) -> bool:
+    return len(identities) == 1 or (None not in identities and len(set(identities)) == 1)
 
 
 def turn_off(*, explain: bool) -> None:
-    """Also with no directory yet, because one that is set inside `main` comes too late to be checked."""
+    """Call it even if no directory is set, because one that is set inside `main` comes too late to be checked."""
     if explain and (directory := _directory()):
         log.warning("not using the compilation cache in %s, because the hosts do not share its entries", directory)
     jax.config.update("jax_enable_compilation_cache", False)

@@ -1,7 +1,7 @@
-"""Keeps compiled executables in the agents, where they outlive trainers.
+"""Stores compiled executables in the agents, and loads them in a later epoch.
 
-An executable is found by a digest of the program that it was compiled from, so a stale one is simply never
-found. All ranks load the very same one or all compile: a mix deadlocks.
+The key of an executable is a digest of the program that it was compiled from, so a stale one is never found.
+Either all ranks load the same executable or all compile, because a mix of the two deadlocks.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -21,10 +21,13 @@ from jaxlib import version, xla_client
 from reslice._control import events
 from reslice._log import log
 from reslice._runtimes.multicontroller.assignment import Assignment
-from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError, redialling
+from reslice._runtimes.multicontroller.peers import messages
+from reslice._runtimes.multicontroller.peers.connection import Connection, Expecting, PeerError, with_reconnects
+from reslice._runtimes.multicontroller.peers.executable_store import digest_of, receive_executable
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Address
 
+Reply = TypeVar("Reply", bound=messages.PeerMessage)
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _COMPILER_SETTINGS = (
     "jax_compiler_enable_remat_pass",
@@ -37,23 +40,44 @@ _COMPILER_SETTINGS = (
     "jax_xla_profile_version",
 )
 _DEVICE_TRAITS = ("id", "process_index", "device_kind", "slice_index", "coords", "core_on_chip", "compute_capability")
-_MOST_HOLDERS = 8
+_MAX_HOLDERS = 8
+
+
+class _Vote(messages.PeerMessage):
+    """The executable that a rank needs, and what its agent has under that key."""
+
+    key: str | None
+    agent: Address
+    status: messages.ExecutableStatus
+
+
+class _Choice(messages.PeerMessage):
+    digest: str = ""
+    holders: Sequence[Address] = ()
+    """Empty if the ranks must compile."""
+
+
+def _choose(votes: list[_Vote]) -> _Choice:
+    digest = next((vote.status.digest for vote in votes if vote.status.digest), None)
+    if digest is None or any(vote.key != votes[0].key or vote.status.rejected for vote in votes):
+        return _Choice()
+    return _Choice(digest=digest, holders=[vote.agent for vote in votes if vote.status.digest == digest][:_MAX_HOLDERS])
 
 
 def topology_fingerprint(devices: Sequence[jax.Device]) -> str:
     """What JAX's own cache knows of the hardware and its links. Empty if the backend does not describe them."""
-    with suppress(jax.errors.JaxRuntimeError, AttributeError):  # It is no stable interface.
+    with suppress(jax.errors.JaxRuntimeError, AttributeError):  # This is not a stable interface of JAX.
         return str(xla_client.get_topology_for_devices(list(devices)).fingerprint())
     return ""
 
 
-def key_of(lowered: Lowered, mesh: Mesh, options: Any, topology: str = "") -> str | None:
-    """None for a program that cannot be told from every other, or that points into this process."""
+def executable_key(lowered: Lowered, mesh: Mesh, options: Any, topology: str = "") -> str | None:
+    """None for a program that cannot be identified safely, or whose callbacks point into this process."""
     text = lowered.as_text()
     if "_callback" in text or "is_host_transfer" in text:
         return None
     # JAX 0.12 keeps closed-over constants out of the text, yet stores them in the executable. It has no public
-    # way to list them, so where this one is gone, nothing is kept.
+    # way to list them, so nothing is stored if this private attribute is missing.
     constants = getattr(getattr(lowered, "_lowering", None), "const_args", None)
     if constants is None or not all(isinstance(constant, np.ndarray) for constant in constants):
         return None
@@ -78,75 +102,67 @@ def key_of(lowered: Lowered, mesh: Mesh, options: Any, topology: str = "") -> st
 class Executables:
     def __init__(
         self,
-        release: Assignment,
-        board: RendezvousClient,
+        assignment: Assignment,
+        rendezvous: RendezvousClient,
         stores: Sequence[Address],
         topology: str = "",
-        tell: Callable[[events.Event], None] = lambda _: None,
+        emit: Callable[[events.Event], None] = lambda _: None,
     ) -> None:
-        """`stores` are agents in different slices, so that no one loss takes every copy."""
-        self._agent, self._directive = release.agent, release.directive
-        self._board, self._stores, self._tell = board, stores, tell
+        """`stores` are agents in different slices, so that the failure of one slice leaves a copy."""
+        self._agent, self._directive = assignment.agent, assignment.directive
+        self._rendezvous, self._stores, self._emit = rendezvous, stores, emit
         self.topology = topology
 
-    def _dial(self, address: Address) -> Connection:
-        return Connection.dial(address, self._directive.secret, self._directive.deadlines.heartbeat)
+    def _connect(self, address: Address) -> Connection:
+        return Connection.open(address, self._directive.secret, self._directive.deadlines.heartbeat)
 
-    def _ask_agent(self, op: str, key: str | None) -> dict[str, Any]:
-        def exchange() -> dict[str, Any]:
-            with self._dial(self._agent) as wire:
-                return wire.call(op, key=key)
+    def _ask_agent(self, request: Expecting[Reply]) -> Reply:
+        def exchange() -> Reply:
+            with self._connect(self._agent) as connection:
+                return connection.call(request)
 
-        return redialling(exchange)
+        return with_reconnects(exchange)
 
     def _fetch(self, holder: Address, key: str, digest: str) -> bytes:
-        with self._dial(holder) as wire:
-            executable = bytearray(wire.call("get_executable", key=key)["size"])
-            wire.receive_into(memoryview(executable))
-        if hashlib.sha256(executable).hexdigest() != digest:
-            raise PeerError("the executable was altered on its way")
-        return bytes(executable)
+        with self._connect(holder) as connection:
+            return receive_executable(connection, connection.call(messages.GetExecutable(key=key)).size, digest)
 
     def load(self, key: str | None, lowered: Lowered, mesh: Mesh | None = None) -> tuple[Compiled, bytes] | None:
-        """For all ranks to call together. They all get an executable, or all get None."""
-
-        def pick(votes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-            usable = key is not None and all(vote["key"] == key and not vote["failed"] for vote in votes)
-            holders = [vote for vote in votes if vote["digest"] and usable]
-            return [vote for vote in holders if vote["digest"] == holders[0]["digest"]][:_MOST_HOLDERS]
-
-        held = self._ask_agent("has_executable", key)
-        own = held["digest"]
-        holders = self._board.agree("executable", {"key": key, **held, "agent": self._agent.model_dump()}, pick)
-        if key is None or not holders:
-            if own or held["failed"]:
-                self._ask_agent("drop_executable", key)  # The one that is compiled now takes its place.
+        """All ranks must call this together. They all get an executable, or all get None."""
+        own = messages.ExecutableStatus(digest=None, rejected=False)
+        if key is not None:
+            own = self._ask_agent(messages.FindExecutable(key=key))
+        choice = self._rendezvous.vote("executable", _Vote(key=key, agent=self._agent, status=own), _choose, _Choice)
+        if key is None:
             return None
-        picked = holders[(self._directive.rank or 0) % len(holders)]  # The ranks spread over the holders.
-        digest, loaded = picked["digest"], None
+        if not choice.holders:
+            if own.digest or own.rejected:
+                self._ask_agent(messages.DropExecutable(key=key))  # The one that is compiled now takes its place.
+            return None
+        holder = choice.holders[(self._directive.rank or 0) % len(choice.holders)]  # This spreads the load.
+        loaded = None
         try:
-            executable = self._fetch(self._agent if own == digest else Address(**picked["agent"]), key, digest)
+            executable = self._fetch(self._agent if own.digest == choice.digest else holder, key, choice.digest)
             devices = jax.devices() if mesh is None else list(mesh.devices.flat)  # On TPUs, the orders differ.
             compiled = serialize_executable.deserialize_and_load(
                 executable, lowered.in_tree, lowered.out_tree, execution_devices=devices
             )
             loaded = compiled, executable
         except Exception as error:
-            log.warning("compiling, because a kept executable does not load: %s", error)
-        if not self._board.agree("loaded", loaded is not None, all):
+            log.warning("compiling, because a stored executable does not load: %s", error)
+        if not self._rendezvous.agree("loaded", loaded is not None, all):
             return None
-        self._tell(events.TryingExecutable(key=key))
+        self._emit(events.TryingExecutable(key=key))
         return loaded
 
-    def holds(self, key: str) -> bytes | None:
-        digest = self._ask_agent("has_executable", key)["digest"]
+    def stored(self, key: str) -> bytes | None:
+        """The executable that this host's agent holds, if any."""
+        digest = self._ask_agent(messages.FindExecutable(key=key)).digest
         return self._fetch(self._agent, key, digest) if digest else None
 
-    def keep(self, key: str, executable: bytes) -> None:
-        digest = hashlib.sha256(executable).hexdigest()
+    def store(self, key: str, executable: bytes) -> None:
+        digest = digest_of(executable)
         for store in self._stores:
-            with suppress(PeerError), self._dial(store) as wire:
-                if wire.call("has_executable", key=key)["digest"] != digest:
-                    wire.send(op="put_executable", key=key, digest=digest, size=len(executable))
-                    wire.send_bytes(executable)
-                    wire.receive()
+            with suppress(PeerError), self._connect(store) as connection:
+                if connection.call(messages.FindExecutable(key=key)).digest != digest:
+                    connection.call(messages.PutExecutable(key=key, digest=digest, size=len(executable)), executable)

@@ -13,7 +13,7 @@ from jax.stages import Compiled
 
 from reslice._log import log
 from reslice._runtimes.base import JitContext
-from reslice._runtimes.multicontroller.compile.executables import Executables, key_of
+from reslice._runtimes.multicontroller.compile.executables import Executables, executable_key
 from reslice._runtimes.multicontroller.failures import ExecutableFailure, is_device_failure, is_link_failure
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -31,29 +31,29 @@ class ElasticJit:
         self,
         function: Callable[..., Any],
         options: dict[str, Any],
-        hooks: JitContext,
+        context: JitContext,
         executables: Executables,
         sizes: Sequence[int],
         background: Executor | None,
         running: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """Only the leader has a `background` to compile in. Each call of an executable is inside `running`."""
+        """Only the leader has a `background` executor. `running` wraps each call of an executable."""
         # Unused arguments are kept, or two functions that use different ones could lower to the same program.
         options = {**options, "keep_unused": True}
         self._jitted = jax.jit(function, **options)
         self._compiler_options = options.get("compiler_options")
-        self._hooks, self._executables, self._sizes, self._background = hooks, executables, sizes, background
+        self._context, self._executables, self._sizes, self._background = context, executables, sizes, background
         self._compiled: dict[Any, Compiled] = {}
         self._last: Compiled | None = None
         self._running, self._use_plain_jit = running, False
-        self._chores: list[tuple[str, Compiled | bytes, Arguments]] = []
+        self._to_store: list[tuple[str, Compiled | bytes, Arguments]] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._jitted, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        while self._chores and self._background:  # At the second call, so that the first step is not slowed.
-            self._background.submit(self._look_ahead, *self._chores.pop())
+        while self._to_store and self._background:  # At the second call, so that the first step is not slowed.
+            self._background.submit(self._store_and_compile_ahead, *self._to_store.pop())
         if self._use_plain_jit:
             return self._jitted(*args, **kwargs)
         tried = self._last
@@ -68,7 +68,7 @@ class ElasticJit:
             return self._jitted(*args, **kwargs)
         loaded = False
         if signature not in self._compiled:
-            with self._hooks.compiling():
+            with self._context.compiling():
                 self._compiled[signature], loaded = self._prepare(jax.tree.map(self._abstract, (args, kwargs)))
         self._last = self._compiled[signature]
         try:
@@ -77,12 +77,12 @@ class ElasticJit:
         except (TypeError, ValueError, RuntimeError) as error:
             if not _MISMATCH.search(str(error)):
                 if loaded and not (is_link_failure(error) or is_device_failure(error)):
-                    raise ExecutableFailure(f"a kept executable failed when it first ran: {error}") from error
+                    raise ExecutableFailure(f"a stored executable failed when it first ran: {error}") from error
                 raise
-            # An executable is stricter than jax.jit, for one about the layout of int4 arrays that came from the host.
+            # An executable is stricter than jax.jit, such as about the layout of int4 arrays that came from the host.
             log.debug("using jax.jit, because the executable refuses these arguments: %s", error)
         self._use_plain_jit = True
-        with self._hooks.compiling():
+        with self._context.compiling():
             return self._jitted(*args, **kwargs)
 
     def _call(self, compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -91,7 +91,7 @@ class ElasticJit:
 
     def _on_mesh(self, leaf: Any) -> bool:
         sharding = getattr(leaf, "sharding", None)
-        return isinstance(sharding, NamedSharding) and sharding.mesh == self._hooks.mesh
+        return isinstance(sharding, NamedSharding) and sharding.mesh == self._context.mesh
 
     def _abstract(self, leaf: Any) -> jax.ShapeDtypeStruct:
         kind = jax.typeof(leaf)
@@ -101,7 +101,7 @@ class ElasticJit:
         return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
 
     def _signature(self, arguments: Arguments) -> Any:
-        """None for a call inside another trace, or one that is local to a rank: plain jit serves those."""
+        """None for a call inside another trace, or one that is local to a rank: those go to jax.jit."""
         leaves, treedef = jax.tree.flatten(arguments)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) or not any(map(self._on_mesh, leaves)):
             return None
@@ -110,24 +110,24 @@ class ElasticJit:
     def _prepare(self, abstract: Arguments) -> tuple[Compiled, bool]:
         """Returns the executable, and whether it was loaded."""
         lowered = self._jitted.lower(*abstract[0], **abstract[1])
-        key = key_of(lowered, self._hooks.mesh, self._compiler_options, self._executables.topology)
-        loaded = self._executables.load(key, lowered, self._hooks.mesh)
-        size = len(self._hooks.mesh.devices)
+        key = executable_key(lowered, self._context.mesh, self._compiler_options, self._executables.topology)
+        loaded = self._executables.load(key, lowered, self._context.mesh)
+        size = len(self._context.mesh.devices)
         log.debug("%s the executable for %d slices", "loaded" if loaded else "compiling", size)
         compiled = loaded[0] if loaded else lowered.compile()
         if self._background and key:
-            # One that was loaded is passed on as it came: serialized again, it loses its kernels on CPU.
-            self._chores.append((key, loaded[1] if loaded else compiled, abstract))
+            # A loaded executable is stored as it came, because on CPU a second serialization drops its kernels.
+            self._to_store.append((key, loaded[1] if loaded else compiled, abstract))
         return compiled, loaded is not None
 
-    def _look_ahead(self, key: str, current: Compiled | bytes, abstract: Arguments) -> None:
+    def _store_and_compile_ahead(self, key: str, current: Compiled | bytes, abstract: Arguments) -> None:
         """Whatever fails here costs only a compilation at the next resize."""
         try:
             executable = current if isinstance(current, bytes) else serialize_executable.serialize(current)[0]
-            self._executables.keep(key, executable)
+            self._executables.store(key, executable)
         except Exception as error:
-            log.debug("cannot keep the executable: %s", error)
-        mesh, shapes = self._hooks.mesh, self._hooks.batch_shapes
+            log.debug("cannot store the executable: %s", error)
+        mesh, shapes = self._context.mesh, self._context.batch_shapes
         if not can_compile_while_training(mesh.devices.flat[0]):
             return
         smaller = [n for n in self._sizes if n < len(mesh.devices) and all(shape.fits(n) for shape in shapes)]
@@ -139,13 +139,13 @@ class ElasticJit:
 
     def _compile_for(self, mesh: Mesh, abstract: Arguments) -> None:
         """Ranks are renumbered for each epoch, so the first slices stand for whichever ones survive."""
-        size = len(self._hooks.mesh.devices)
+        size = len(self._context.mesh.devices)
 
         def shrink(leaf: jax.ShapeDtypeStruct) -> Any:
             if leaf.sharding is None:
                 return leaf
             shape = leaf.shape
-            for batch in self._hooks.batch_shapes:  # A padded batch has another length at another size.
+            for batch in self._context.batch_shapes:  # A padded batch has another length at another size.
                 if shape[:1] == (batch.rows(size),) and leaf.sharding.spec == batch.sharding(mesh).spec:
                     shape = (batch.rows(len(mesh.devices)), *shape[1:])
                     break
@@ -154,7 +154,7 @@ class ElasticJit:
         args, kwargs = jax.tree.map(shrink, abstract)
         with jax.set_mesh(mesh):
             lowered = self._jitted.lower(*args, **kwargs)
-            if key := key_of(lowered, mesh, self._compiler_options, self._executables.topology):
-                held = self._executables.holds(key)
-                self._executables.keep(key, held or serialize_executable.serialize(lowered.compile())[0])
+            if key := executable_key(lowered, mesh, self._compiler_options, self._executables.topology):
+                held = self._executables.stored(key)
+                self._executables.store(key, held or serialize_executable.serialize(lowered.compile())[0])
                 log.info("the executable for %d slices is ready", len(mesh.devices))

@@ -1,4 +1,4 @@
-"""The notice board on the leader's agent, through which an epoch's ranks agree on things."""
+"""A key-value store on the leader's agent, through which the ranks of an epoch vote and wait for each other."""
 
 import threading
 from collections import Counter, deque
@@ -7,19 +7,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError, redialling
+from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError, with_reconnects
+from reslice._runtimes.multicontroller.peers.messages import PeerMessage, Post, ReadTopic
 from reslice.protocol import Directive
 
 T = TypeVar("T")
+Vote = TypeVar("Vote", bound=PeerMessage)
+Verdict = TypeVar("Verdict", bound=PeerMessage)
 DRAIN, SAVE = "drain", "save"
-"""Flags that any agent may raise: stop at a step boundary; and checkpoint there."""
+"""Flags that any agent may raise. DRAIN stops all ranks at a step boundary, and SAVE has them checkpoint there."""
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Someone who waits for so many posts."""
+    """A request that waits until its topic has enough posts."""
 
-    posts: int
+    min_posts: int
     answer: Callable[[list[Any] | None], None]
     """Called once: with the posts in the order of their ranks, or with None if the epoch ends first."""
 
@@ -31,7 +34,7 @@ class _Topic:
 
 
 class Rendezvous:
-    """Whoever completes a topic answers its readers. Waking a thread for each would take seconds in a large job."""
+    """The thread that completes a topic answers its readers. Waking one for each would take seconds in a large job."""
 
     def __init__(self) -> None:
         self.epoch = 0
@@ -53,7 +56,7 @@ class Rendezvous:
             return self._advanced.wait_for(lambda: self.epoch >= epoch, timeout)
 
     def post(self, epoch: int, topic: str, rank: int, value: Any) -> None:
-        """The first post for a rank stands."""
+        """A second post for the same rank is ignored."""
         with self._changing(epoch, topic) as found:
             found.posts.setdefault(rank, value)
 
@@ -73,8 +76,8 @@ class Rendezvous:
                 raise PeerError(self.refusal(epoch))
             topic = self._topics.setdefault((epoch, name), _Topic())
             yield topic
-            ready = []  # All who have to wait want the same number of posts, so the last speaks for the rest.
-            while topic.waiting and topic.waiting[-1].posts <= len(topic.posts):
+            ready = []  # All waiting readers need the same number of posts, so it is enough to check the last.
+            while topic.waiting and topic.waiting[-1].min_posts <= len(topic.posts):
                 ready.append(topic.waiting.pop())
             values = [value for _, value in sorted(topic.posts.items())] if ready else []
         for reader in ready:
@@ -85,7 +88,7 @@ class Rendezvous:
 
 
 class RendezvousClient:
-    """Thread-safe, as long as each topic is used by one thread. A trainer's deadlines are its agent's to keep."""
+    """Thread-safe, as long as each topic is used by one thread. A trainer needs no timeout: its agent has one."""
 
     def __init__(self, directive: Directive, timeout: float | None = None) -> None:
         assert directive.leader is not None and directive.rank is not None
@@ -103,53 +106,61 @@ class RendezvousClient:
             while True:
                 self._idle.pop().socket.close()
 
-    def _ask(self, post: dict[str, Any] | None, read: dict[str, Any]) -> list[Any]:
-        """Any request can be repeated: the first post stands, and reading changes nothing."""
-        return redialling(lambda: self._ask_once(post, read))
+    def _read(self, request: ReadTopic) -> list[Any]:
+        """Any request is safe to repeat: a second post is ignored, and reading changes nothing."""
+        return with_reconnects(lambda: self._read_once(request))
 
-    def _ask_once(self, post: dict[str, Any] | None, read: dict[str, Any]) -> list[Any]:
+    def _read_once(self, request: ReadTopic) -> list[Any]:
         """The connection is kept for the next request: a new one costs the leader more than the request does."""
         try:
-            wire = self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
-            wire = Connection.dial(self._leader, self._secret, self._timeout)
+            connection = Connection.open(self._leader, self._secret, self._timeout)
         try:
-            values: list[Any] = wire.call("board", epoch=self._epoch, post=post, **read)["values"]
+            values = connection.call(request).values
         except BaseException:
-            wire.socket.close()
+            connection.socket.close()
             self._close_idle()  # Whatever broke this connection has probably broken them too.
             raise
-        self._idle.append(wire)
+        self._idle.append(connection)
         return values
 
     def agree(self, topic: str, value: Any, decide: Callable[[list[Any]], T], *, part: str | None = None) -> T:
-        """Given a `part`, the verdict must be a dict, and this rank is sent only that entry of it, or None."""
+        """A barrier. Rank 0 calls `decide` with every rank's value, and all ranks get its verdict, as JSON.
+
+        Given a `part`, the verdict must be a dict, and this rank is sent only that entry of it, or None.
+        """
         self._rounds[topic] += 1
-        votes = f"{topic}/{self._rounds[topic]}"
-        post = {"topic": votes, "rank": self._rank, "value": value}
-        read = {"topic": f"{votes}/verdict", "posts": 1, "part": part}
+        votes, previous = f"{topic}/{self._rounds[topic]}", f"{topic}/{self._rounds[topic] - 1}"
+        post, clear = Post(topic=votes, rank=self._rank, value=value), tuple[str, ...]()
         if self._rank == 0:
-            values = self._ask(post, {"topic": votes, "posts": self._ranks})
-            post = {"topic": f"{votes}/verdict", "rank": 0, "value": decide(values)}
+            values = self._read(ReadTopic(epoch=self._epoch, topic=votes, min_posts=self._ranks, post=post))
+            post = Post(topic=f"{votes}/verdict", rank=0, value=decide(values))
             # Only a rank's next vote proves that it has the last verdict, and will not ask for it again.
-            previous = f"{topic}/{self._rounds[topic] - 1}"
-            read["clear"] = [previous, f"{previous}/verdict"]
-        verdict: T = self._ask(post, read)[0]
+            clear = previous, f"{previous}/verdict"
+        request = ReadTopic(epoch=self._epoch, topic=f"{votes}/verdict", min_posts=1, post=post, clear=clear, part=part)
+        verdict: T = self._read(request)[0]
         return verdict
+
+    def vote(self, topic: str, own: Vote, decide: Callable[[list[Vote]], Verdict], verdict: type[Verdict]) -> Verdict:
+        """Like `agree`, for votes and a verdict that are models."""
+        parse = type(own).model_validate
+        return verdict.model_validate(self.agree(topic, own, lambda votes: decide([parse(vote) for vote in votes])))
 
     def propose(self, topic: str, value: T) -> T:
         """Returns the first value that any host proposed. It waits for nobody."""
-        first: T = self._ask({"topic": topic, "rank": 0, "value": value}, {"topic": topic, "posts": 1})[0]
+        post = Post(topic=topic, rank=0, value=value)
+        first: T = self._read(ReadTopic(epoch=self._epoch, topic=topic, min_posts=1, post=post))[0]
         return first
 
     def await_proposal(self, topic: str) -> Any:
-        return self._ask(None, {"topic": topic, "posts": 1})[0]
+        return self._read(ReadTopic(epoch=self._epoch, topic=topic, min_posts=1))[0]
 
     def is_under_way(self, *, proposed: bool) -> bool:
         """Whether this epoch commits any step. The first to ask decides for all.
 
         A trainer proposes yes at its first commit, and an agent proposes no when a handover comes before that.
-        Were each host to decide for itself, one could end its trainer while another commits, and lose that step.
+        If each host decided for itself, one could end its trainer while another commits, and lose that step.
         """
         return self.propose("under way", proposed)
 
@@ -157,5 +168,5 @@ class RendezvousClient:
         for flag in flags:
             self.propose(flag, True)
 
-    def is_raised(self, flag: str, *, wait: bool = False) -> bool:
-        return bool(self._ask(None, {"topic": flag, "posts": int(wait)}))
+    def is_raised(self, flag: str) -> bool:
+        return bool(self._read(ReadTopic(epoch=self._epoch, topic=flag, min_posts=0)))

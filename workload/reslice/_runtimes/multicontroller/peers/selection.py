@@ -3,20 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
+from reslice._runtimes.multicontroller.peers.messages import PeerMessage
 from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader
-from reslice.protocol import Address, Message
+from reslice.protocol import Address
 
 _MAX_DONORS = 8
 
 
-class Holding(Message):
+class Holding(PeerMessage):
     """The snapshots that one agent holds."""
 
     agent: Address
     headers: Sequence[SnapshotHeader]
 
 
-class Offer(Message):
+class Offer(PeerMessage):
     """A snapshot, and the agents from which it can be fetched."""
 
     header: SnapshotHeader

@@ -1,4 +1,4 @@
-"""Pulls a snapshot from several donors at once. The chunks of one that fails go to the others."""
+"""Pulls a snapshot from several donors at once. If one fails, the others serve its chunks."""
 
 import threading
 from collections import deque
@@ -9,7 +9,8 @@ from contextlib import suppress
 import xxhash
 
 from reslice._log import log
-from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError, redialling
+from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError, with_reconnects
+from reslice._runtimes.multicontroller.peers.messages import Checksum, GetChunk, GetMetadata, ListSnapshots
 from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot
 from reslice.protocol import Address
 
@@ -17,44 +18,44 @@ CHUNK = 2 << 20
 _STREAMS = 4
 
 
-def inventory(donor: Address, secret: str, epoch: int, timeout: float) -> list[SnapshotHeader]:
-    """What a host that is no longer a member holds, once its old trainer has stopped. Nothing, if it is gone."""
+def list_snapshots(donor: Address, secret: str, epoch: int, timeout: float) -> list[SnapshotHeader]:
+    """The snapshots of a former member, once its old trainer has stopped. Empty if the host is gone."""
 
     def ask() -> list[SnapshotHeader]:
-        with Connection.dial(donor, secret, timeout) as wire:
-            while (headers := wire.call("inventory", epoch=epoch)["headers"]) is None:
+        with Connection.open(donor, secret, timeout) as connection:
+            while (headers := connection.call(ListSnapshots(epoch=epoch)).headers) is None:
                 pass
-            return [SnapshotHeader.model_validate(header) for header in headers]
+            return headers
 
     with suppress(PeerError):
-        return redialling(ask)
+        return with_reconnects(ask)
     return []
 
 
 def pull(slot: SnapshotSlot, header: SnapshotHeader, donors: Sequence[Address], secret: str, timeout: float) -> bool:
     """Whether the slot now holds the snapshot."""
     slot.clear()
-    data, wanted = slot.data(header.size), header.model_dump()
+    data = slot.data(header.size)
     todo = deque(range(0, header.size, CHUNK))
     metadata: list[str] = []
     failed: set[Address] = set()
     lock = threading.Lock()
 
-    def take() -> int | None:
+    def next_chunk() -> int | None:
         with lock:
             return todo.popleft() if todo else None
 
     def fetch(donor: Address) -> None:
         start = None
         try:
-            with Connection.dial(donor, secret, timeout) as wire:
+            with Connection.open(donor, secret, timeout) as connection:
                 if not metadata:
-                    metadata.append(wire.call("extras", header=wanted)["extras"])
-                while (start := take()) is not None:
+                    metadata.append(connection.call(GetMetadata(header=header)).text)
+                while (start := next_chunk()) is not None:
                     chunk = data[start : start + CHUNK]
-                    wire.call("chunk", header=wanted, start=start, end=start + len(chunk))
-                    wire.receive_into(chunk)
-                    if xxhash.xxh3_64_intdigest(chunk) != wire.receive()["checksum"]:
+                    connection.call(GetChunk(header=header, start=start, end=start + len(chunk)))
+                    connection.receive_into(chunk)
+                    if xxhash.xxh3_64_intdigest(chunk) != connection.receive(Checksum).xxh3:
                         raise PeerError("a chunk has the wrong checksum")
         finally:
             if start is not None:
@@ -62,16 +63,16 @@ def pull(slot: SnapshotSlot, header: SnapshotHeader, donors: Sequence[Address], 
 
     def stream(donor: Address) -> None:
         try:
-            redialling(lambda: fetch(donor))
+            with_reconnects(lambda: fetch(donor))
         except PeerError as error:
             log.warning("donor %s failed: %s", donor.host, error)
             failed.add(donor)
 
     while todo or not metadata:
-        left = [donor for donor in donors if donor not in failed]
-        if not left:
+        usable = [donor for donor in donors if donor not in failed]
+        if not usable:
             return False
         with ThreadPoolExecutor(_STREAMS) as streams:
-            list(streams.map(stream, (left * _STREAMS)[: min(_STREAMS, max(1, len(todo)))]))
+            list(streams.map(stream, (usable * _STREAMS)[: min(_STREAMS, max(1, len(todo)))]))
     slot.seal(header, metadata[0].encode())
     return True

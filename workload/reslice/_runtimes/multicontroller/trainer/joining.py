@@ -5,7 +5,6 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
@@ -15,6 +14,7 @@ from reslice._runtimes.multicontroller.assignment import Assignment
 from reslice._runtimes.multicontroller.compile import compilation_cache
 from reslice._runtimes.multicontroller.compile.executables import topology_fingerprint
 from reslice._runtimes.multicontroller.failures import StartFailure, is_missing_backend
+from reslice._runtimes.multicontroller.peers.messages import PeerMessage
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Address, Directive
 
@@ -22,24 +22,44 @@ _REMEDIES = {
     "tpu": "Install jax[tpu] in the image",
     "gpu": "Install jax[cuda12] in the image, and on GKE put /usr/local/nvidia/lib64 on LD_LIBRARY_PATH",
 }
-_STORES = 3
-_MOST_KNOCKS = 10_000
-"""In a second, by all ranks together, at a coordinator that is not listening yet."""
-_LONG_ENOUGH = 10**6
-"""The agent keeps the deadlines. JAX's own would end the process with less to say."""
+_EXECUTABLE_COPIES = 3
+_MAX_PROBES_PER_SECOND = 10_000
+"""How often all ranks together check whether the coordinator is listening yet."""
+_NO_TIMEOUT = 10**6
+"""The agent enforces the deadlines. JAX's own would end the process with a less useful message."""
+
+
+class _Arrival(PeerMessage):
+    agent: Address
+
+
+class _StartPlan(PeerMessage):
+    coordinator_port: int
+    stores: list[Address]
+    cache_probe: str
+
+
+class _Backend(PeerMessage):
+    topology: str
+    cache_identity: str | None
+
+
+class _Backends(PeerMessage):
+    leader_topology: str
+    share_cache: bool
 
 
 @dataclass(frozen=True)
 class Joined:
     slices: list[list[jax.Device]]
     stores: list[Address]
-    """One agent in each of the first few slices."""
+    """The agents that store executables: one in each of the first few slices."""
     topology: str
     """As the leader sees it, so that all ranks use the same keys for executables."""
 
 
 def megascale_environment(directive: Directive) -> dict[str, str]:
-    """Tells libtpu of the slices. The variables that describe the inside of a slice stay as GKE set them."""
+    """Describes the slices to libtpu. The variables that describe the inside of a slice stay as GKE set them."""
     assert directive.leader is not None and directive.rank is not None
     return {
         "MEGASCALE_NUM_SLICES": str(len(directive.slices)),
@@ -48,31 +68,34 @@ def megascale_environment(directive: Directive) -> dict[str, str]:
     }
 
 
-def join(release: Assignment, board: RendezvousClient, kind: str) -> Joined:
+def join(assignment: Assignment, rendezvous: RendezvousClient, kind: str) -> Joined:
     """Returns only when every rank has its devices, so that a failed start can be tried again by all of them."""
-    directive = release.directive
+    directive = assignment.directive
     assert directive.leader is not None
     host, hosts, is_leader = directive.leader.host, directive.hosts_per_slice, directive.rank == 0
 
-    def conclude(votes: list[Any]) -> tuple[str, bool]:
-        return votes[0][0], compilation_cache.is_shared([view for _, view in votes])
+    with compilation_cache.probe_file(write=is_leader) as probe:
 
-    with compilation_cache.probe_file(write=is_leader) as own_probe:
-        port, stores, probe = board.agree(
-            f"join {release.attempt}",
-            release.agent.model_dump(),
-            lambda agents: (_free_port(host), agents[::hosts][:_STORES], own_probe),
-        )
-        devices = _start_backend(directive, host, port, kind)
-        own = topology_fingerprint(devices)
-        vote = own, compilation_cache.view(probe, own)
-        topology, cache_is_shared = board.agree(f"joined {release.attempt}", vote, conclude)
-    if not cache_is_shared:
+        def make_plan(arrivals: list[_Arrival]) -> _StartPlan:
+            stores = [arrival.agent for arrival in arrivals[::hosts][:_EXECUTABLE_COPIES]]
+            return _StartPlan(coordinator_port=_free_port(host), stores=stores, cache_probe=probe)
+
+        plan = rendezvous.vote(f"join {assignment.attempt}", _Arrival(agent=assignment.agent), make_plan, _StartPlan)
+        devices = _start_backend(directive, host, plan.coordinator_port, kind)
+        topology = topology_fingerprint(devices)
+        own = _Backend(topology=topology, cache_identity=compilation_cache.cache_identity(plan.cache_probe, topology))
+        backends = rendezvous.vote(f"joined {assignment.attempt}", own, _compare, _Backends)
+    if not backends.share_cache:
         compilation_cache.turn_off(explain=is_leader)
 
     per_slice = len(devices) // len(directive.slices)
     in_order = [devices[first : first + per_slice] for first in range(0, len(devices), per_slice)]
-    return Joined(group_by_slice(devices) if kind == "tpu" else in_order, [Address(**s) for s in stores], topology)
+    return Joined(group_by_slice(devices) if kind == "tpu" else in_order, plan.stores, backends.leader_topology)
+
+
+def _compare(backends: list[_Backend]) -> _Backends:
+    share_cache = compilation_cache.is_shared([backend.cache_identity for backend in backends])
+    return _Backends(leader_topology=backends[0].topology, share_cache=share_cache)
 
 
 def _start_backend(directive: Directive, host: str, port: int, kind: str) -> list[jax.Device]:
@@ -89,7 +112,7 @@ def _start_backend(directive: Directive, host: str, port: int, kind: str) -> lis
 
 
 def require_accelerators(kind: str) -> None:
-    """JAX falls back to the CPU with only a line in the log. With JAX_PLATFORMS set, that is what was asked for."""
+    """JAX falls back to the CPU with only a line in the log. If JAX_PLATFORMS is set, the user chose the CPU."""
     if kind != "cpu" and jax.default_backend() == "cpu" and not jax.config.values["jax_platforms"]:
         try:
             jax.devices("cuda" if kind == "gpu" else kind)
@@ -109,16 +132,16 @@ def _initialize(host: str, port: int, ranks: int, rank: int) -> None:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     while rank and not _is_listening(host, port):  # gRPC would back off for a second.
-        time.sleep(max(0.002, ranks / _MOST_KNOCKS))
+        time.sleep(max(0.002, ranks / _MAX_PROBES_PER_SECOND))
     jax.distributed.initialize(
         address,
         ranks,
         rank,
         cluster_detection_method="deactivate",  # Detection may ask a metadata server.
         coordinator_bind_address=address,
-        initialization_timeout=_LONG_ENOUGH,
-        heartbeat_timeout_seconds=_LONG_ENOUGH,
-        shutdown_timeout_seconds=_LONG_ENOUGH,
+        initialization_timeout=_NO_TIMEOUT,
+        heartbeat_timeout_seconds=_NO_TIMEOUT,
+        shutdown_timeout_seconds=_NO_TIMEOUT,
     )
 
 

@@ -1,4 +1,4 @@
-"""Has all ranks stop at one step, at no cost to the steps before and with no collective left hanging."""
+"""Stops all ranks at the same step, without slowing the steps before it or leaving a collective unfinished."""
 
 import threading
 from concurrent.futures import Future
@@ -14,8 +14,8 @@ class StopAgreement:
     The offer comes from a thread, so it is made even by a rank that is inside a collective.
     """
 
-    def __init__(self, board: RendezvousClient) -> None:
-        self._board = board
+    def __init__(self, rendezvous: RendezvousClient) -> None:
+        self._rendezvous = rendezvous
         self._lock = threading.Lock()
         self._step = 0
         self._watching = False
@@ -32,13 +32,13 @@ class StopAgreement:
     def _await_drain(self) -> None:
         stop: Future[int] = Future()
         try:
-            self._board.is_raised(DRAIN, wait=True)
+            self._rendezvous.await_proposal(DRAIN)
         except PeerError:
             self._watching = False  # If there is another step, the leader is alive, and is asked again.
             return
         with self._lock:
             step, self._stop = self._step, stop
         try:
-            stop.set_result(self._board.agree("stop", step, max) + 1)
+            stop.set_result(self._rendezvous.agree("stop", step, max) + 1)
         except PeerError as error:
             stop.set_exception(error)

@@ -24,7 +24,7 @@ def run_exit_handlers() -> None:
     # JAX's handler enters a barrier that aborts the other ranks. It has no public name.
     jax_shutdown = getattr(sys.modules.get("jax._src.api"), "clean_up", None)
     if jax_shutdown is None:
-        log.warning("skipping the atexit handlers, because this version of JAX's own is not recognised")
+        log.warning("skipping the atexit handlers, because JAX's own handler was not found in this version of JAX")
     else:
         atexit.unregister(jax_shutdown)
         for module, name in _SKIPPED_HANDLERS:

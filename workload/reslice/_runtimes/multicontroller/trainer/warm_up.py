@@ -1,4 +1,4 @@
-"""What a standby does while it waits, so that a recovery need not."""
+"""Work that a standby does while it waits, to shorten the next recovery."""
 
 import gc
 import importlib
@@ -15,14 +15,14 @@ from reslice._settings import Settings
 def warm_up(settings: Settings) -> None:
     if settings.checkpoint_directory:
         importlib.import_module("reslice._recovery.checkpoints.checkpoints")
-    with suppress(Exception):  # It imports MLIR's dialects, and is no stable interface.
+    with suppress(Exception):  # It imports MLIR's dialects, and is not a stable interface.
         importlib.import_module("jax.interpreters.mlir").make_ir_context()
     if settings.accelerator_kind == "cpu":  # An accelerator's backend would need the trainer's devices.
-        _rehearse()
+        _generate_cpu_kernels()
     gc.freeze()  # A full collection over the imported modules would stall some step.
 
 
-def _rehearse() -> None:
+def _generate_cpu_kernels() -> None:
     """XLA generates its CPU matrix kernels at their first use in a process. They outlast the backend."""
     square = np.ones((8, 8), np.float32)
     with jax.transfer_guard("allow"):

@@ -8,7 +8,7 @@ import pytest
 import reslice
 from reslice._control import events
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
-from reslice._runtimes.multicontroller.trainer import leaving
+from reslice._runtimes.multicontroller.trainer import early_exit
 from reslice.protocol import Directive
 
 
@@ -16,11 +16,11 @@ from reslice.protocol import Directive
 def pair(serve, monkeypatch):
     """Both hosts have committed step 7, and the second has left. Gives the first, and what it reports."""
     for name in ("_WATCH_AFTER_SECONDS", "_CALL_PATIENCE", "_BATCH_PATIENCE"):
-        monkeypatch.setattr(leaving, name, 0)
+        monkeypatch.setattr(early_exit, name, 0)
     server, reported, watches = serve(), queue.SimpleQueue(), []
     for rank in range(2):
         directive = Directive(epoch=1, secret="secret", leader=server.address, rank=rank, slices=(2, 5))
-        watches.append(leaving.DepartureWatch(RendezvousClient(directive), directive, reported.put))
+        watches.append(early_exit.EarlyExitWatch(RendezvousClient(directive), directive, reported.put))
         watches[-1].note_step(7)
     with ThreadPoolExecutor(1) as thread:
         left = thread.submit(watches[1].leave, 7)
@@ -62,11 +62,11 @@ def test_hosts_that_finish_at_different_steps_save_nothing(pair):
 
 def test_work_after_the_loop_or_in_a_phase_is_no_fault(pair):
     watch, reported, left = pair
-    first = leaving.Position(host="another", step=7, agreements=0, calls=0)
-    assert watch._sign_of_going_on(first) is None
+    first = early_exit.Position(host="another", step=7, agreements=0, calls=0)
+    assert watch._evidence_of_training(first) is None
     watch.note_event(events.Entered(phase="user"))
     watch.note_batch(True)
-    assert watch._sign_of_going_on(first) is None
+    assert watch._evidence_of_training(first) is None
     watch.leave(7)
     assert left.result(30) is None
     assert reported.empty()

@@ -1,4 +1,4 @@
-"""Names a host that leaves `main` while the others train on. They would otherwise wait for it until a deadline."""
+"""Reports a host that leaves `main` while the others keep training. They would otherwise hang until a deadline."""
 
 import threading
 import time
@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from reslice._control import events
 from reslice._errors import ResliceError
 from reslice._runtimes.multicontroller.peers.connection import PeerError
+from reslice._runtimes.multicontroller.peers.messages import PeerMessage
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
-from reslice.protocol import Directive, Fault, Message
+from reslice.protocol import Directive, Fault
 
 _TOPIC = "left"
 _WATCH_AFTER_SECONDS = 1.0
@@ -24,7 +25,7 @@ _REMEDY = (
 )
 
 
-class Position(Message):
+class Position(PeerMessage):
     """How far a host has come. All hosts pass through the same positions."""
 
     host: str
@@ -33,14 +34,16 @@ class Position(Message):
     calls: int
 
 
-class DepartureWatch:
+class EarlyExitWatch:
     """Follows this host's loop, and compares it with the position at which the first host left `main`.
 
     Work that needs no other host, such as the leader's export after the loop, is no fault however long it takes.
     """
 
-    def __init__(self, board: RendezvousClient, directive: Directive, report: Callable[[events.Event], None]) -> None:
-        self._board, self._report, self._step_deadline = board, report, directive.deadlines.step
+    def __init__(
+        self, rendezvous: RendezvousClient, directive: Directive, report: Callable[[events.Event], None]
+    ) -> None:
+        self._rendezvous, self._report, self._step_deadline = rendezvous, report, directive.deadlines.step
         index, host = divmod(directive.rank or 0, directive.hosts_per_slice)
         self._host = f"host {host} of slice {directive.slices[index]}"
         self._step = self._agreements = self._calls = 0
@@ -52,7 +55,7 @@ class DepartureWatch:
         self._committed_at: float | None = None
         self._loop_thread, self._done = threading.get_ident(), threading.Event()
         if len(directive.slices) * directive.hosts_per_slice > 1:
-            threading.Thread(target=self._watch, name="reslice-departures", daemon=True).start()
+            threading.Thread(target=self._watch, name="reslice-early-exit", daemon=True).start()
 
     @property
     def in_batch(self) -> bool:
@@ -75,12 +78,12 @@ class DepartureWatch:
             self._in_user_phase, self._active_at = event.phase == "user", time.monotonic()
 
     def note_agreement(self) -> None:
-        """Those of other threads, such as a checkpoint's, come at no fixed position."""
+        """Counts only the loop's own. Those of other threads, such as a checkpoint's, come at no fixed position."""
         self._agreements += threading.get_ident() == self._loop_thread
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        """Around a function of `run.jit`. A call that it refuses, such as one with local arrays, does not count."""
+        """Counts the calls of `run.jit` functions, but not one that is refused, for example for its local arrays."""
         self._calls, self._active_at = self._calls + 1, time.monotonic()
         try:
             yield
@@ -95,23 +98,23 @@ class DepartureWatch:
         """Waits until every host has left `main`, so that no final save can mix the shards of different steps."""
         self.stop()
         own = Position(host=self._host, step=step, agreements=self._agreements, calls=self._calls)
-        first = Position.model_validate(self._board.propose(_TOPIC, own.model_dump()))
+        first = Position.model_validate(self._rendezvous.propose(_TOPIC, own.model_dump()))
         if first.step != step:
             raise ResliceError(_describe(first, f"{self._host} left it after step {step}"))
-        self._board.agree("all left", None, len)
+        self._rendezvous.agree("all left", None, len)
 
     def _watch(self) -> None:
         if self._done.wait(_WATCH_AFTER_SECONDS):
             return
-        with suppress(PeerError):  # Then the epoch is over.
-            first = Position.model_validate(self._board.await_proposal(_TOPIC))
+        with suppress(PeerError):  # The epoch is over.
+            first = Position.model_validate(self._rendezvous.await_proposal(_TOPIC))
             while not self._done.wait(_POLL_SECONDS):
-                if (sign := self._sign_of_going_on(first)) and not self._done.is_set():
-                    message = _describe(first, f"{self._host} {sign}")
+                if (evidence := self._evidence_of_training(first)) and not self._done.is_set():
+                    message = _describe(first, f"{self._host} {evidence}")
                     self._report(events.Faulted(fault=Fault(kind="error", message=message)))
                     return
 
-    def _sign_of_going_on(self, first: Position) -> str | None:
+    def _evidence_of_training(self, first: Position) -> str | None:
         if self._step > first.step:
             return f"went on to step {self._step}"
         if self._agreements > first.agreements:

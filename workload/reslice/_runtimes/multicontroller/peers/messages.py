@@ -1,0 +1,140 @@
+"""The requests that an agent serves, each with the type of its reply.
+
+Only the pods of one job speak this protocol. They refuse each other unless `VERSION` is the same, so raise it with
+every change to a message or a vote.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader
+
+VERSION = 5
+
+
+class PeerMessage(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Refusal(PeerMessage):
+    """May come in place of any reply."""
+
+    refused: str
+
+
+class Done(PeerMessage):
+    pass
+
+
+class Post(PeerMessage):
+    topic: str
+    rank: int
+    value: Any
+    """Any JSON, which the rendezvous passes on unread."""
+
+
+class Posts(PeerMessage):
+    values: list[Any]
+
+
+class ReadTopic(PeerMessage):
+    """Drops the topics in `clear`, makes the `post`, and replies once `topic` has `min_posts` posts."""
+
+    reply: ClassVar[type[Posts]] = Posts
+    op: Literal["read-topic"] = "read-topic"
+    epoch: int
+    topic: str
+    min_posts: int
+    post: Post | None = None
+    clear: tuple[str, ...] = ()
+    part: str | None = None
+    """If given, each post is a dict, and the reply has only this entry of it."""
+
+
+class SnapshotList(PeerMessage):
+    headers: list[SnapshotHeader] | None
+    """None while this host's trainer of an older epoch may still take another snapshot."""
+
+
+class ListSnapshots(PeerMessage):
+    reply: ClassVar[type[SnapshotList]] = SnapshotList
+    op: Literal["list-snapshots"] = "list-snapshots"
+    epoch: int
+
+
+class Metadata(PeerMessage):
+    text: str
+
+
+class GetMetadata(PeerMessage):
+    reply: ClassVar[type[Metadata]] = Metadata
+    op: Literal["get-metadata"] = "get-metadata"
+    header: SnapshotHeader
+
+
+class Checksum(PeerMessage):
+    xxh3: int
+
+
+class GetChunk(PeerMessage):
+    """The reply is followed by the raw bytes, and then by a `Checksum`."""
+
+    reply: ClassVar[type[Done]] = Done
+    op: Literal["get-chunk"] = "get-chunk"
+    header: SnapshotHeader
+    start: int
+    end: int
+
+
+class ExecutableStatus(PeerMessage):
+    digest: str | None
+    """None if the agent does not hold the executable."""
+    rejected: bool
+
+
+class FindExecutable(PeerMessage):
+    reply: ClassVar[type[ExecutableStatus]] = ExecutableStatus
+    op: Literal["find-executable"] = "find-executable"
+    key: str
+
+
+class ExecutableSize(PeerMessage):
+    size: int
+
+
+class GetExecutable(PeerMessage):
+    """The reply is followed by the raw bytes."""
+
+    reply: ClassVar[type[ExecutableSize]] = ExecutableSize
+    op: Literal["get-executable"] = "get-executable"
+    key: str
+
+
+class PutExecutable(PeerMessage):
+    """The request is followed by the raw bytes."""
+
+    reply: ClassVar[type[Done]] = Done
+    op: Literal["put-executable"] = "put-executable"
+    key: str
+    digest: str
+    size: int
+
+
+class DropExecutable(PeerMessage):
+    reply: ClassVar[type[Done]] = Done
+    op: Literal["drop-executable"] = "drop-executable"
+    key: str
+
+
+Request = Annotated[
+    ReadTopic
+    | ListSnapshots
+    | GetMetadata
+    | GetChunk
+    | FindExecutable
+    | GetExecutable
+    | PutExecutable
+    | DropExecutable,
+    Field(discriminator="op"),
+]

@@ -1,0 +1,35 @@
+"""A trainer's end of the socket to its agent."""
+
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+from reslice._control import events
+from reslice._runtimes.multicontroller.assignment import READY, Assignment
+
+
+class AgentLink:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._lock = threading.Lock()
+
+    def stand_by(self) -> Assignment:
+        self._socket.sendall(READY)
+        with self._socket.makefile("rb") as lines:
+            return Assignment.model_validate_json(lines.readline())
+
+    def emit(self, event: events.Event) -> None:
+        with self._lock:
+            self._socket.sendall(event.model_dump_json().encode() + b"\n")
+
+
+def wait_to_be_killed() -> NoReturn:
+    """The agent ends this process. Exiting would run JAX's shutdown barrier, and abort the other ranks."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    while True:
+        threading.Event().wait()

@@ -1,0 +1,112 @@
+"""The runtime interface for one MultiController trainer."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from reslice._control import events
+from reslice._runtimes.base import JitContext, World
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.compile.executables import Executables
+from reslice._runtimes.multicontroller.compile.jit import ElasticJit
+from reslice._runtimes.multicontroller.failures import (
+    ExecutableFailure,
+    is_device_failure,
+    is_link_failure,
+)
+from reslice._runtimes.multicontroller.peers.connection import PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import SAVE, RendezvousClient
+from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
+from reslice._runtimes.multicontroller.trainer.agent_link import AgentLink, wait_to_be_killed
+from reslice._runtimes.multicontroller.trainer.early_exit import EarlyExitWatch
+from reslice._runtimes.multicontroller.trainer.joining import join
+from reslice._runtimes.multicontroller.trainer.snapshots import SlotSnapshots
+from reslice._runtimes.multicontroller.trainer.stopping import StopAgreement
+from reslice._runtimes.multicontroller.trainer.unwinding import Resizing, run_exit_handlers
+from reslice._script import Script
+
+T = TypeVar("T")
+
+
+class TrainerWorld(World):
+    def __init__(self, script: Script, link: AgentLink, assignment: Assignment, slots: Sequence[SnapshotSlot]) -> None:
+        kind = script.settings.accelerator_kind
+        self.directive, self.is_leader = assignment.directive, assignment.directive.rank == 0
+        self._link, self._rendezvous = link, RendezvousClient(assignment.directive)
+        self._stop = StopAgreement(self._rendezvous)
+        joined = join(assignment, self._rendezvous, kind)
+        self.slices = joined.slices
+        self.snapshots = self._snapshots = SlotSnapshots(slots, assignment, self._rendezvous, on_cpu=kind == "cpu")
+        self._executables = Executables(assignment, self._rendezvous, joined.stores, joined.topology, link.emit)
+        self.background = ThreadPoolExecutor(1, "reslice-compile") if self.is_leader else None
+        self._early_exit = EarlyExitWatch(self._rendezvous, assignment.directive, link.emit)
+        self._boundaries = 0
+        self.is_unwinding = False
+
+    @property
+    def in_batch(self) -> bool:
+        return self._early_exit.in_batch
+
+    @in_batch.setter
+    def in_batch(self, held: bool) -> None:
+        self._early_exit.note_batch(held)
+
+    def emit(self, event: events.Event) -> None:
+        self._early_exit.note_event(event)
+        if not (self.is_unwinding and isinstance(event, events.Entered)):
+            self._link.emit(event)
+
+    def agree(self, topic: str, value: Any, decide: Callable[[list[Any]], T]) -> T:
+        self._early_exit.note_agreement()
+        return self._rendezvous.agree(topic, value, decide)
+
+    def jit(self, function: Callable[..., Any], options: dict[str, Any], context: JitContext) -> Callable[..., Any]:
+        if options.get("static_argnums") is not None or options.get("static_argnames") is not None:
+            return super().jit(function, options, context)
+        return ElasticJit(
+            function,
+            options,
+            context,
+            self._executables,
+            self.directive.sizes,
+            self.background,
+            self._early_exit.calling,
+        )
+
+    def should_stop(self, step: int) -> bool:
+        self._early_exit.note_step(step)
+        self._boundaries += 1
+        if self._boundaries == 1 and not self._rendezvous.is_under_way(proposed=True):
+            wait_to_be_killed()
+        if self._boundaries == 2:  # Earlier, it would slow the first step, which a recovery waits for.
+            self._snapshots.prepare()
+        return self._stop.reached(step)
+
+    def should_save(self) -> bool:
+        return self._rendezvous.is_raised(SAVE)
+
+    def is_peer_failure(self, error: BaseException) -> bool:
+        return is_link_failure(error) or is_device_failure(error) or isinstance(error, ExecutableFailure)
+
+    def finish(self, step: int) -> None:
+        if not self.is_unwinding:
+            self.emit(events.Entered(phase="save"))  # The wait for the leader must not count as a slow step.
+            self._early_exit.leave(step)
+
+    def pause(self) -> NoReturn:
+        if not self.is_unwinding:
+            with suppress(PeerError):  # So that the time for cleaning up starts together on all hosts.
+                self.agree("pause", None, len)
+            self._early_exit.stop()
+            self.is_unwinding = True
+            self.emit(events.Unwinding())
+        raise Resizing
+
+    def hand_over(self) -> NoReturn:
+        """Called once `main` has been left for a planned resize."""
+        run_exit_handlers()
+        with suppress(PeerError):  # Ending the leader's trainer aborts the others, so it waits for their cleanup.
+            self._rendezvous.agree("unwound", None, len)
+        self._link.emit(events.Entered(phase="paused"))
+        wait_to_be_killed()
