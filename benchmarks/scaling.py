@@ -13,7 +13,8 @@ import numpy as np
 from benchmarks.allocator import as_in_a_new_trainer
 from benchmarks.figures import Row, medians
 from benchmarks.memory import Host
-from reslice._run import Run, enter
+from reslice._entry import enter
+from reslice._run import Run
 from reslice._runtimes.local import LocalWorld
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice._runtimes.multicontroller.peers.server import PeerServer

@@ -10,9 +10,9 @@ import pytest
 
 import reslice
 from reslice._data.batches import BatchShape, Rows, stream
+from reslice._entry import enter
 from reslice._errors import IndivisibleBatch
 from reslice._mesh import build_mesh
-from reslice._run import enter
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._script import Script
 from reslice._settings import Settings

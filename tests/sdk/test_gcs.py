@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gcs
     ["run/20/", "20/reslice.json", "20/state/_METADATA", "20/state/.*d/", "prefix="],
 )
 def test_a_denied_read_fails_the_job_and_rewinds_nothing(emulator, directory, monkeypatch, denied):
-    monkeypatch.setattr(loading, "_PAUSES", (0, 0))
+    monkeypatch.setattr(loading, "_RETRY_DELAYS", (0,))
     train(directory, 20)
     emulator.fail(f"GET .*{denied}", 403)
     with pytest.raises(reslice.ResliceError, match="the job does not rewind"):

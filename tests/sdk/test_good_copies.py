@@ -208,7 +208,7 @@ def test_a_failed_read_that_proves_no_damage_never_rewinds(tmp_path, monkeypatch
         return read(directory, *others)
 
     monkeypatch.setattr(arrays, "read", fail_at_20)
-    monkeypatch.setattr(loading, "_PAUSES", (0, 0))
+    monkeypatch.setattr(loading, "_RETRY_DELAYS", (0,))
     with pytest.raises(reslice.ResliceError, match="nothing shows it to be damaged, so the job does not rewind"):
         counting.train(tmp_path, 30)
     assert saved(tmp_path) == [20, 10]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import reslice
-from reslice._run import enter
+from reslice._entry import enter
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._script import Script
 from reslice._settings import Settings

@@ -20,7 +20,7 @@ if not is_child():
 import jax, jax.numpy as jnp, numpy as np
 from reslice._recovery.checkpoints import arrays, loading
 
-loading._PAUSES = (0, 0.1)
+loading._RETRY_DELAYS = (0.1,)
 finish_writing = arrays.finish_writing
 
 def held(path, layout):

@@ -2,8 +2,8 @@
 
 import jax
 
+from reslice._entry import enter
 from reslice._recovery.checkpoints.store import Store, Term
-from reslice._run import enter
 from reslice._runtimes.local import LocalWorld
 from reslice._script import Script
 from reslice._settings import Settings

@@ -1,238 +1,253 @@
-"""One epoch of a training loop: when its state is saved, how it drains for a resize, and how it ends."""
+"""One membership epoch of a training loop: when its state is saved, how it stops for a resize, and how it ends."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
+from reslice import _lifecycle as lifecycle
 from reslice._control import events
+from reslice._data.batches import BatchShape, Rows, stream
 from reslice._data.experiment import ExperimentWatch
 from reslice._data.loops import LoopEnd
 from reslice._data.tracking import Tracker
 from reslice._errors import NonFiniteLoss, ResliceError
+from reslice._mesh import build_mesh
 from reslice._recovery.losses import Losses
 from reslice._recovery.state_manager import Captured, StateManager
 from reslice._runtimes.base import World
 from reslice._script import Script
 from reslice._state.layout import Layout
 from reslice._state.monitor import listed
+from reslice.protocol import Phase
 
-_STEPPING = events.Entered(phase="step")
 _SAVING = events.Entered(phase="save")
-_COMPILING = events.Entered(phase="compile")
 
 
 class Session:
-    def __init__(self, script: Script, world: World, mesh: Mesh) -> None:
-        self._script, self._world, self._mesh = script, world, mesh
-        self.step = self.reached = self._first_step = 0
+    def __init__(self, script: Script, world: World) -> None:
+        self._script, self._world = script, world
+        self.mesh = build_mesh(world.slices, script.axes)
+        self.step = self._first_step = 0
+        self.reached = 0
+        """The highest step that was committed in an earlier epoch. Steps up to it are replays."""
         self.tracker = Tracker(world, script.first_states)
         self.experiment = ExperimentWatch(world, script.seed)
-        self.paused = self._stopped = self._finishing = self._loss_is_in_state = False
+        self._lifecycle: lifecycle.State = lifecycle.Starting()
+        self._nested_phases: list[events.Entered] = []
+        self._manager: StateManager | None = None
         self._state: Any = None
         self._loop_end: LoopEnd | None = None
-        """Stands in for `_state` from the end of a `run.batches` loop until the next commit."""
-        self._loops = 0
-        self._state_manager: StateManager | None = None
-        self._losses = Losses()
-        self._phases = [events.Entered(phase="start")]
+        """Replaces `_state` from the end of a `run.batches` loop until the next commit."""
+        self._loops_ended = 0
+        self._losses, self._loss_is_in_state = Losses(), False
+
+    def _advance(self, event: lifecycle.Event) -> None:
+        result = lifecycle.transition(self._lifecycle, event)
+        self._lifecycle = result.state
+        if result.leave_main:
+            self._world.pause()
 
     @property
-    def phase(self) -> str:
-        return self._phases[-1].phase
+    def is_paused(self) -> bool:
+        return isinstance(self._lifecycle, lifecycle.Paused)
+
+    @property
+    def phase(self) -> Phase:
+        return self._nested_phases[-1].phase if self._nested_phases else self._lifecycle.phase
 
     @contextmanager
     def in_phase(self, phase: events.Entered) -> Iterator[None]:
-        self._phases.append(phase)
+        self._nested_phases.append(phase)
         self._world.emit(phase)
         try:
             yield
         finally:
-            self._phases.pop()
-            self._world.emit(self._phases[-1])
+            self._nested_phases.pop()
+            self._world.emit(self._nested_phases[-1] if self._nested_phases else events.Entered(phase=self.phase))
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        with self.in_phase(_COMPILING):
+        with self.in_phase(events.Entered(phase="compile")):
             yield
-            if self._state_manager:
-                self._phases[0] = _STEPPING
+            self._advance(lifecycle.Compiled())
 
-    def restored(self, caller: str = "run.commit") -> StateManager:
-        if self._state_manager is None:
-            raise ResliceError(f"call run.restore before {caller}: it is what finds the step to go on from")
-        return self._state_manager
+    def require_restored(self, caller: str = "run.commit") -> StateManager:
+        if self._manager is None:
+            raise ResliceError(f"call run.restore before {caller}: it finds the step to resume from")
+        return self._manager
 
     def restore(self, init: Callable[[], Any], specs: Any) -> Any:
-        if self._state_manager:
+        if self._manager:
             raise ResliceError("run.restore was called twice; put all of the state in one pytree")
         world = self._world
         with self.in_phase(events.Entered(phase="restore")):
-            layout = Layout(init, specs, self._mesh)
-            keeper = self._state_manager = StateManager(world, self._script.settings, layout)
+            layout = Layout(init, specs, self.mesh)
+            manager = self._manager = StateManager(world, self._script.settings, layout)
             orders = world.directive.reached, world.directive.checkpoint_step, world.directive.save
-            self.reached, saved, save_only = world.agree("orders", orders, _highest_of_each)
-            flat, source = keeper.recover(self.reached, saved) or (None, None)
+            self.reached, checkpoint_step, save_only = world.agree("orders", orders, _highest_of_each)
+            flat, source = manager.restore(self.reached, checkpoint_step) or (None, None)
             metadata = flat.metadata if flat else layout.initial_metadata
             self._state, self._losses = layout.thaw(flat) if flat else layout.initial(), Losses(metadata.losses)
             self.step = self._first_step = flat.step if flat else 0
             if self.step:
                 self.experiment.resume(self.step, metadata.experiment, same_job=self.reached > 0)
-            # Several hosts compared their streams when they first tracked them, which shows up an unseeded shuffle.
+            # With several hosts, an unseeded shuffle was already caught when they first compared their streams.
             recheck = source == "checkpoint" or jax.process_count() == 1
             self.tracker.restore(self.step, metadata.tracked, metadata.experiment.streams, recheck=recheck)
             self._save(checkpoint=False)
             world.emit(events.Restored(step=self.step, source=source))
-            self._phases[0] = _COMPILING  # With plain jax.jit, that is what the first step mostly is.
+            self._advance(lifecycle.Restored())
         if save_only:
-            self._save_before_resize(checkpoint=True)
-            self._pause()
+            self._save_before_resize(checkpoint=True, in_batch=False)
         return self._state
 
     def commit(self, state: Any, loss: Any) -> None:
-        keeper, world = self.restored(), self._world
+        manager, world = self.require_restored(), self._world
         self.step, self._state, self._loop_end = self.step + 1, state, None
-        step, points = self.step, self._losses.points
-        first, due, stop = step == self._first_step + 1, keeper.is_due(step), world.should_stop(step)
+        step, old_curve = self.step, self._losses.points
+        first, due, stop = step == self._first_step + 1, manager.is_save_due(step), world.should_stop(step)
         if first:
-            leaves = keeper.layout.flatten(state)
-            keeper.monitor.see_first_commit(leaves)
+            leaves = manager.layout.flatten(state)
+            manager.monitor.on_first_commit(leaves)
             self._loss_is_in_state = any(leaf is loss for leaf in leaves.values if isinstance(leaf, jax.Array))
-        self.tracker.see_commit()
-        # It is read a step late, by when the state has been donated.
+        self.tracker.on_commit()
+        # The loss is read one step late. If it is part of the state, it will have been donated by then.
         self._losses.add(step, jnp.copy(loss) if self._loss_is_in_state and loss is not None else loss)
         if first or due or stop:
             self._losses.check()
             jax.block_until_ready(state)
-        if keeper.checkpoints:
-            keeper.checkpoints.saver.vouch_for(step - 1 if due or loss is None else step - 2)
-        self._phases[0] = _STEPPING
+        if manager.checkpoints:
+            # The loss of step k is computed from the state of step k - 1, so that is the state which it validates.
+            manager.checkpoints.saver.validate_up_to(step - 1 if due or loss is None else step - 2)
+        self._advance(lifecycle.StepCommitted())
         world.emit(events.Committed(step=step, loss=self._losses.latest, replayed=step <= self.reached))
-        if world.is_leader and (first or self._losses.points is not points):
+        if world.is_leader and (first or self._losses.points is not old_curve):
             world.emit(events.LossCurve(points=tuple(self._losses.points)))
         if stop:
-            # Inside run.batches, the rest of the loop's body runs first: it may log, evaluate or break.
-            at_once = self._stopped or not world.in_batch
-            self._save_before_resize(checkpoint=keeper.is_checkpoint_due(step))
-            if at_once:
-                self._pause()
+            self._save_before_resize(checkpoint=manager.is_checkpoint_due(step), in_batch=world.in_batch)
         elif due:
             with self.in_phase(_SAVING):
-                if checkpoint := keeper.is_checkpoint_due(step):
-                    self.tracker.compare()
+                if checkpoint := manager.is_checkpoint_due(step):
+                    self.tracker.compare_hosts()
                 self._save(checkpoint=checkpoint)
 
-    def begin_loop(self, steps: int) -> None:
-        if self._loop_end is None:
-            return
-        self._loop_end.require_progress(steps)
-        if changes := self._loop_end.changes(self.restored().layout.paths, self.tracker.states()):
+    def batches(self, rows: Rows, shape: BatchShape, steps: int) -> Iterator[Any]:
+        remaining = range(self.step, steps)
+        if self._loop_end:
+            self._check_since_last_loop(self._loop_end, steps)
+        for step, batch in zip(remaining, stream(rows, shape, self.mesh, remaining), strict=True):
+            self._world.in_batch = True
+            try:
+                yield (batch, shape.weights(self.mesh)) if shape.pad else batch
+            finally:
+                self._world.in_batch = False
+            self._advance(lifecycle.BatchEnded())
+            if self.step != step + 1:
+                raise ResliceError(f"run.commit must be called once for each batch, not {self.step - step} times")
+        self._end_loop(steps, trained=bool(remaining))
+
+    def _check_since_last_loop(self, last: LoopEnd, steps: int) -> None:
+        last.require_progress(steps)
+        if changes := last.changes(self.require_restored().layout.paths, self.tracker.states()):
             self._world.warn(
                 "ChangedBetweenLoops",
                 f"the script changes {listed(changes)} between two run.batches loops. A resume enters main again, and"
                 " so skips or repeats that. Change it inside the loop, before the step: if run.step == ...",
             )
 
-    def end_batch(self) -> None:
-        if self._stopped:
-            self._pause()
-
-    def end_loop(self, steps: int, *, trained: bool) -> None:
-        """Saves, so that a failure during whatever follows the loop replays none of it."""
+    def _end_loop(self, steps: int, *, trained: bool) -> None:
+        """Saves the state, so that a failure in the code after the loop does not replay any of its steps."""
         self._losses.check()
-        keeper = self.restored()
-        leaves = self._loop_end.leaves if self._loop_end else keeper.layout.flatten(self._state)
-        self._state, self._loops = None, self._loops + 1
+        manager = self.require_restored()
+        leaves = self._loop_end.leaves if self._loop_end else manager.layout.flatten(self._state)
+        self._state, self._loops_ended = None, self._loops_ended + 1
         self._loop_end = LoopEnd.at(steps, leaves, self.tracker.states())
         with self.in_phase(_SAVING):
-            # A script with a second loop may have thousands. They end in a snapshot, and `abandon` makes up for that.
-            self._save(checkpoint=trained and self._loops == 1)
-            if self._loops == 1:
-                keeper.settle()
+            # A script with two loops may have thousands, so later ones get only a snapshot. If the script then
+            # fails, `abort` writes the missing checkpoint.
+            self._save(checkpoint=trained and self._loops_ended == 1)
+            if self._loops_ended == 1:
+                manager.wait()
 
     def _save(self, *, checkpoint: bool) -> None:
-        self.restored().keep(self.step, self._capture, checkpoint=checkpoint)
+        self.require_restored().save(self.step, self._capture, checkpoint=checkpoint)
 
     def _capture(self) -> Captured:
-        end, streams = self._loop_end, dict(self.tracker.first_items)
-        return end.leaves if end else self.restored().layout.flatten(self._state), {
-            "tracked": end.tracked if end else self.tracker.states(),
-            "losses": self._losses.points,
-            "experiment": self.experiment.current.model_copy(update={"streams": streams}),
-        }
+        end = self._loop_end
+        return Captured(
+            leaves=end.leaves if end else self.require_restored().layout.flatten(self._state),
+            tracked=end.tracked if end else self.tracker.states(),
+            losses=self._losses.points,
+            experiment=self.experiment.current.updated(streams=dict(self.tracker.first_items)),
+        )
 
-    def _save_before_resize(self, *, checkpoint: bool) -> None:
-        """Makes this step the one that the next epoch goes on from."""
-        keeper, world = self.restored(), self._world
+    def _save_before_resize(self, *, checkpoint: bool, in_batch: bool) -> None:
+        """Saves this step for the next epoch to resume from. Then leaves `main`, now or at the end of the batch."""
+        manager, world = self.require_restored(), self._world
         with self.in_phase(_SAVING):
-            self.tracker.compare()
+            self.tracker.compare_hosts()
             self._save(checkpoint=False)
-            needed = keeper.has_snapshot_failed() or checkpoint or bool(keeper.layout.spanning)
+            needed = manager.has_snapshot_failed() or checkpoint or bool(manager.layout.cross_slice_leaf)
             if world.agree("save", needed, lambda votes: any(votes) or world.should_save()):
                 self._save(checkpoint=True)
-            keeper.settle()
-        self._stopped = True
-
-    def _pause(self) -> NoReturn:
-        self.paused = True
-        self._world.pause()
+            manager.wait()
+        self._advance(lifecycle.SavedForResize(in_batch))
 
     def finish(self) -> None:
-        """`main` has returned. So does this, once the final checkpoint is committed."""
-        if self.paused:  # The script caught what should have left `main`.
-            self._pause()
-        self._finishing = True
+        """Called when `main` has returned. Blocks until the final checkpoint is committed."""
+        self._advance(lifecycle.MainReturned())
         self._losses.check()
-        if (keeper := self._state_manager) and keeper.checkpoints and self._has_unsaved_loop:
-            keeper.checkpoints.saver.announce_end()  # To a rank that has failed, and will join in the save.
+        if (manager := self._manager) and manager.checkpoints and self._has_unsaved_loop:
+            manager.checkpoints.saver.announce_end()  # A rank that has failed waits for this, then joins the save.
         self._world.finish(self.step)
         self._world.emit(_SAVING)
-        if keeper and keeper.checkpoints:
-            # The store may have failed for a moment, or have been emptied meanwhile, so it gets a second try.
+        if manager and manager.checkpoints:
+            # The store may have failed briefly, or have been emptied meanwhile, so the save is tried twice.
             if problem := self._save_result() and self._save_result():
                 raise ResliceError(f"training has finished, but its result is not saved: {problem}")
-        elif keeper:
+        elif manager:
             self._save_result()
         self._world.agree("finish", None, len)
 
     @property
     def _has_unsaved_loop(self) -> bool:
-        return self._loop_end is not None and self._loops > 1
+        return self._loop_end is not None and self._loops_ended > 1
 
     def _save_result(self) -> str | None:
-        keeper = self.restored()
+        """Returns why the checkpoint failed, if it did."""
+        manager = self.require_restored()
         try:
             self._save(checkpoint=True)
         except RuntimeError as error:
             if "deleted" not in str(error):
                 raise
-            if keeper.checkpoints:
+            if manager.checkpoints:
                 raise ResliceError(
                     f"the state of step {self.step} cannot be saved: it was donated to a step that was never"
                     " committed. Call run.commit before you leave the loop, or leave it before the step"
                 ) from None
-        return keeper.settle()
+        return manager.wait()
 
-    def abandon(self, error: BaseException) -> None:
-        """Decides the fate of the checkpoint in flight. After the loss of a member, waiting for it could hang."""
-        if self._state_manager is None or self._state_manager.checkpoints is None:
+    def abort(self, error: BaseException) -> None:
+        """Completes or drops the pending save after `main` raised. If a member has failed, waiting could hang."""
+        if self._manager is None or self._manager.checkpoints is None:
             return
-        saver = self._state_manager.checkpoints.saver
+        saver = self._manager.checkpoints.saver
         if isinstance(error, NonFiniteLoss):
-            saver.abandon()
-            saver.wait()  # If it was vouched for, the rollback may need it.
+            saver.drop_unvalidated()
+            saver.wait()  # If the save was validated, the rollback may need it.
             return
-        if isinstance(error, Exception) and not self.paused and not self._world.is_peer_failure(error):
-            if self._has_unsaved_loop and not self._finishing:
+        if isinstance(error, Exception) and not self.is_paused and not self._world.is_peer_failure(error):
+            if self._has_unsaved_loop and not isinstance(self._lifecycle, lifecycle.Finishing):
                 with suppress(Exception):  # The script's own error is the one to report.
                     saver.announce_end().result(saver.SALVAGE_SECONDS)
                     self._world.finish(self.step)
                     self._save_result()
             saver.salvage()
-        saver.abandon()
+        saver.drop_unvalidated()
 
 
 def _highest_of_each(rows: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The workload's end of the channel. It never blocks training, and outlasts any absence of the operator."""
+"""The workload's end of the channel. It never blocks training, and keeps retrying while the operator is down."""
 
 import http.client
 import os
@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import tenacity
 from pydantic import ValidationError
 
 from reslice._control.progress import Progress
@@ -22,19 +23,19 @@ from reslice.protocol import FINISHED_NOTE, SYNC_PATH, Answer, Deadlines, Direct
 
 CONNECT_SECONDS = 2.0
 OPERATOR_PATIENCE = 2.0
-"""After SIGTERM or a loss, how long the operator gets to answer before the pod acts by itself."""
+"""How long a pod waits for the operator after SIGTERM or a slice failure, before it acts by itself."""
 TERMINATED = 128 + signal.SIGTERM
 """The exit code of a pod that leaves because it was told to, which the operator does not count as a crash."""
 
-_LONGEST_PAUSE = 1.0
-_COMPLAIN_AFTER = 30.0
+_BACKOFF = tenacity.wait_exponential(multiplier=0.01, max=1)
+_WARN_EVERY = 30.0
 
 
 class _Refused(Exception):
     pass
 
 
-def _leave_finished_note() -> None:
+def _write_termination_message() -> None:
     """The kubelet makes this file, and copies it into the pod's status when the container ends."""
     path = Path(os.environ.get("RESLICE_TERMINATION_LOG", "/dev/termination-log"))
     with suppress(OSError), path.open("r+") as file:
@@ -43,14 +44,14 @@ def _leave_finished_note() -> None:
 
 
 class Channel:
-    """One connection waits for the next directive. A second carries news that cannot wait for it."""
+    """One connection waits for the next directive. A second one sends urgent reports meanwhile."""
 
     def __init__(self, settings: Settings, changed: Callable[[], None]) -> None:
         self.directive: Directive | None = None
         self.dismissed = False
         """The job is gone, or has dropped this pod for good."""
-        self._news = threading.Event()
-        self.progress = Progress(settings.job_uid, self._on_news)
+        self._urgent = threading.Event()
+        self.progress = Progress(settings.job_uid, self._send_now)
         self._settings, self._changed = settings, changed
         self._tls = ssl.create_default_context(cadata=settings.operator_ca)
         self._delivered = self._polls = 0
@@ -60,10 +61,10 @@ class Channel:
     def deadlines(self) -> Deadlines:
         return self.directive.deadlines if self.directive else Deadlines()
 
-    def _on_news(self) -> None:
+    def _send_now(self) -> None:
         if self.progress.current.finished:
-            _leave_finished_note()
-        self._news.set()
+            _write_termination_message()
+        self._urgent.set()
 
     def start(self) -> None:
         for target in (self._poll, self._push):
@@ -72,7 +73,7 @@ class Channel:
     def flush(self, timeout: float) -> None:
         """Waits until the operator has the report as it is now."""
         sequence = self.progress.current.sequence
-        self._news.set()
+        self._urgent.set()
         with self._delivery:
             self._delivery.wait_for(lambda: self._delivered > sequence or self.dismissed, timeout)
 
@@ -85,49 +86,51 @@ class Channel:
                 self._changed()
 
     def _push(self) -> None:
-        """A new operator that has had news expects heartbeats, while the poll may still hang on the old one."""
+        """Sends urgent reports, and heartbeats for as long as the poll gets no answer.
+
+        After a failover the poll may hang on the old operator, while the new one already expects heartbeats.
+        """
         connection = self._connection()
         while not self.dismissed:
             polls = self._polls
-            if not self._news.wait(self.deadlines.beat) and self._polls > polls:
+            if not self._urgent.wait(self.deadlines.beat) and self._polls > polls:
                 connection.close()  # Each open connection costs the operator 50 KB.
-                self._news.wait()
-            self._news.clear()
+                self._urgent.wait()
+            self._urgent.clear()
             self._exchange(connection, None)
 
     def _connection(self) -> http.client.HTTPSConnection:
         return http.client.HTTPSConnection(urlsplit(self._settings.operator_url).netloc, context=self._tls)
 
-    def _dial(self, host: str, port: int) -> ssl.SSLSocket:
-        """Quick to give up on a dead address. Giving up on a busy operator would waste its work on the handshake."""
+    def _connect(self, host: str, port: int) -> ssl.SSLSocket:
+        """Gives up quickly on a dead address, but waits for a busy operator, whose handshake would be wasted."""
         with socket.create_connection((host, port), CONNECT_SECONDS) as plain:
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             plain.settimeout(self.deadlines.answer)
             return self._tls.wrap_socket(plain, server_hostname=host)
 
     def _exchange(self, connection: http.client.HTTPSConnection, seen: str | None) -> Answer | None:
-        """Tries until there is an answer, or this pod is dismissed."""
-        pause, complained_at = 0.01, time.monotonic()
-        while not self.dismissed:
-            try:
-                return self._request(connection, seen)
-            except (OSError, http.client.HTTPException, ValidationError, _Refused) as error:
-                connection.close()
-                if time.monotonic() - complained_at > _COMPLAIN_AFTER:
-                    complained_at = time.monotonic()
-                    log.warning(
-                        "cannot reach the operator at %s, still trying: %s",
-                        self._settings.operator_url,
-                        error,
-                    )
-            time.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_PAUSE, self.deadlines.beat)
-        return None
+        """Retries until the operator answers. Returns None if this pod is dismissed."""
+        warned_at = time.monotonic()
+
+        def on_failure(state: tenacity.RetryCallState) -> None:
+            nonlocal warned_at
+            connection.close()
+            if state.outcome and time.monotonic() - warned_at > _WARN_EVERY:
+                warned_at, url = time.monotonic(), self._settings.operator_url
+                log.warning("cannot reach the operator at %s, still trying: %s", url, state.outcome.exception())
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type((OSError, http.client.HTTPException, ValidationError, _Refused)),
+            wait=lambda state: min(_BACKOFF(state), self.deadlines.beat) * random.uniform(0.5, 1),
+            after=on_failure,
+        )
+        return retrying(lambda: None if self.dismissed else self._request(connection, seen))
 
     def _request(self, connection: http.client.HTTPSConnection, seen: str | None) -> Answer | None:
         report = self.progress.report()
         if connection.sock is None:
-            connection.sock = self._dial(connection.host, connection.port)
+            connection.sock = self._connect(connection.host, connection.port)
         connection.sock.settimeout(self.deadlines.answer)
         token = self._settings.token_path.read_text().strip()  # The kubelet rotates it.
         body = Poll(report=report, seen=seen).model_dump_json(exclude_none=True).encode()

@@ -1,11 +1,15 @@
-"""Watches a training loop from outside: its report, where its time goes, and whether it has hung."""
+"""Turns a training loop's events into its `Report`: how far it is, where its time goes, and whether it has hung.
+
+There is no I/O here, and time comes only from the given clock, so a simulation can drive this code.
+"""
 
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, Unpack
 
 from reslice._control import events
+from reslice._control.updates import ReportChanges, update_report, update_resumed
 from reslice.protocol import Activity, Deadlines, Fault, Phase, Report, Resumed
 
 _EPOCHS_KEPT = 8
@@ -19,72 +23,84 @@ _ACTIVITIES: dict[Phase, Activity] = {
 }
 
 
+class _Commit(NamedTuple):
+    step: int
+    time: float
+
+
 class Progress:
-    def __init__(self, job: str, news: Callable[[], None], clock: Callable[[], float] = time.monotonic) -> None:
-        """`news` is called when the operator should hear at once."""
-        self._news, self._clock = news, clock
+    def __init__(self, job: str, send_now: Callable[[], None], clock: Callable[[], float] = time.monotonic) -> None:
+        """`send_now` is called after a change that should not wait for the next heartbeat."""
+        self._send_now, self._clock = send_now, clock
         self._lock = threading.RLock()
         self.current = Report(job=job, confirms_finish=True)
         self._entered = events.Entered(phase="idle")
-        self._entered_at = self._booked_to = self._in_main_at = self._snapshot_at = clock()
-        self._unbooked_step = 0.0
+        self._entered_at = self._accounted_until = self._main_entered_at = self._snapshot_at = clock()
+        self._open_step_seconds = 0.0
+        """Time in a step that is not committed yet. It may turn out to be productive, replayed or lost."""
         self._spent: dict[int, dict[Activity, float]] = {}
         self._restored: events.Restored | None = None
-        self._last_commit: tuple[int, float] | None = None
+        """The restore that the next commit will report as `Report.resumed`."""
+        self._last_commit: _Commit | None = None
         self._rewind: tuple[int, int] | None = None
-        self._detect: float | None = None
-        self._first_start = self._idle_until_joined = False
+        self._detect_seconds: float | None = None
+        self._first_start = False
+        self._idle_until_joined = False
+        """An idle host that joins in a planned resize waits while the others train, so that wait is not downtime."""
 
     @property
     def last_step(self) -> int:
         """The last step that this host committed, in any epoch."""
-        return self._last_commit[0] if self._last_commit else 0
+        return self._last_commit.step if self._last_commit else 0
 
     def report(self) -> Report:
+        """The next report to send. Each has a higher sequence number than the one before."""
         with self._lock:
             spent = {epoch: {a: round(s, 3) for a, s in parts.items()} for epoch, parts in self._spent.items()}
-            changes = {"sequence": self.current.sequence + 1}
-            self.current = self.current.model_copy(update=changes)
-            age = self._clock() - self._snapshot_at
-            stalled = self._clock() - (self._last_commit[1] if self._last_commit else self._in_main_at)
-            return self.current.model_copy(update={"spent": spent, "snapshot_age": age, "stalled": stalled})
+            self._set(sequence=self.current.sequence + 1)
+            now = self._clock()
+            stalled = now - (self._last_commit.time if self._last_commit else self._main_entered_at)
+            return update_report(self.current, spent=spent, snapshot_age=now - self._snapshot_at, stalled=stalled)
 
-    def announce(self, **changes: Any) -> None:
+    def announce(self, **changes: Unpack[ReportChanges]) -> None:
+        """Changes the report and has it sent at once, unless it already has these values."""
         with self._lock:
-            if any(getattr(self.current, name) != value for name, value in changes.items()):
-                self._set(**changes)
-                self._news()
+            changed = update_report(self.current, **changes)
+            if changed != self.current:
+                self.current = changed
+                self._send_now()
 
-    def _set(self, **changes: Any) -> None:
-        self.current = self.current.model_copy(update=changes)
+    def _set(self, **changes: Unpack[ReportChanges]) -> None:
+        self.current = update_report(self.current, **changes)
 
     def leave(self, epoch: int, *, abrupt: bool) -> None:
-        """The loop has stopped, if there was one, and the job is at `epoch`."""
+        """Records that the loop has stopped, if there was one, and that the job has moved on to `epoch`."""
         with self._lock:
             self._idle_until_joined = self.current.phase == "idle" and not abrupt
             self._enter(events.Entered(phase="idle"))
-            self._book("detecting" if abrupt else "productive", self._unbooked_step)
-            self._unbooked_step = 0.0
-            if self._detect is None and self._last_commit:
-                self._detect = self._clock() - self._last_commit[1] if abrupt else 0.0
+            self._account("detecting" if abrupt else "productive", self._open_step_seconds)
+            self._open_step_seconds = 0.0
+            if self._detect_seconds is None and self._last_commit:
+                self._detect_seconds = self._clock() - self._last_commit.time if abrupt else 0.0
             self._set(broke_off=self.current.fault is not None, ahead=False, mesh_broken=False)
             self.announce(epoch=epoch, step=None, resumed=None, fault=None, save_error=None, losses=(), snapshot=None)
 
     def begin(self, *, first_start: bool) -> None:
-        """This host is a member of the current epoch."""
+        """Records that this host is a member of the current epoch."""
         with self._lock:
             self._first_start = first_start
             self._enter(events.Entered(phase="join"))
 
     def adopt(self, epoch: int, *, resized: bool, resizing_since: int | None = None) -> None:
-        """The loop is running on the right slices already. `resized` if it got there ahead of the operator.
+        """Moves to `epoch` without stopping, because the loop already runs on the right slices.
 
-        If the resize that brought it there is still open, the operator has yet to hear what that cost.
+        `resized` means that the loop resized by itself, before the operator knew of the failure. If the operator
+        still waits for the end of an earlier resize, `resumed` is kept so that it learns what that resize cost.
         """
         with self._lock:
             resumed = self.current.resumed
             if resumed and resized:
-                resumed = resumed.model_copy(update={"ahead": True})
+                resumed = update_resumed(resumed, ahead=True)
             elif resumed and not (resizing_since and resizing_since <= self.current.epoch):
                 resumed = Resumed(step=self.current.step or 0, source=None, downtime=0)
             self.announce(epoch=epoch, resumed=resumed, ahead=False)
@@ -97,7 +113,8 @@ class Progress:
                 case events.Entered():
                     self._enter(event)
                 case events.Restored():
-                    # A second epoch before any step restores the first one's copy, but the rewind stands.
+                    # If another resize comes before the first step, it restores a snapshot of the checkpoint that
+                    # was just loaded. The job has still rewound to a checkpoint, so that source is kept.
                     if self._restored != events.Restored(step=event.step, source="checkpoint"):
                         self._restored = event
                     if event.source == "checkpoint":
@@ -122,7 +139,7 @@ class Progress:
                     self.announce(fault=event.fault)
 
     def check_deadline(self, deadlines: Deadlines, *, handover: bool) -> None:
-        """Reports a hang if the phase has run over. Joining takes as long as the old epoch's `handover`."""
+        """Reports a hang if the phase is overdue. With `handover`, joining waits for the old epoch without limit."""
         with self._lock:
             phase, now = self._entered.phase, self._clock()
             if handover and phase == "join":
@@ -142,21 +159,21 @@ class Progress:
                 self.apply(events.Faulted(fault=Fault(kind="hang", message=message)))
 
     def _enter(self, entered: events.Entered) -> None:
-        now, phase = self._clock(), self._entered.phase
-        elapsed = now - self._booked_to
-        if phase == "step":
-            self._unbooked_step += elapsed  # Whether it was worth anything shows at the commit.
-        elif phase != "idle" and not (phase == "join" and self._idle_until_joined):
-            self._book(_ACTIVITIES.get(phase, "starting" if self._first_start else "restoring"), elapsed)
+        now, previous = self._clock(), self._entered.phase
+        elapsed = now - self._accounted_until
+        if previous == "step":
+            self._open_step_seconds += elapsed
+        elif previous != "idle" and not (previous == "join" and self._idle_until_joined):
+            self._account(_ACTIVITIES.get(previous, "starting" if self._first_start else "restoring"), elapsed)
         if entered.phase == "start":
-            self._in_main_at = now
-        self._entered, self._entered_at, self._booked_to = entered, now, now
-        if entered.phase in ("paused", "returned") or phase == "returned":
+            self._main_entered_at = now
+        self._entered, self._entered_at, self._accounted_until = entered, now, now
+        if entered.phase in ("paused", "returned") or previous == "returned":
             self.announce(phase=entered.phase)
-        elif entered.phase != phase:
+        elif entered.phase != previous:
             self._set(phase=entered.phase)
 
-    def _book(self, activity: Activity, seconds: float) -> None:
+    def _account(self, activity: Activity, seconds: float) -> None:
         if seconds > 0:
             parts = self._spent.setdefault(self.current.epoch, {})
             parts[activity] = parts.get(activity, 0) + seconds
@@ -166,18 +183,18 @@ class Progress:
     def _commit(self, event: events.Committed) -> None:
         # A commit inside `run.phase` leaves the loop in that phase.
         self._enter(self._entered if self._entered.phase in ("user", "step") else events.Entered(phase="step"))
-        self._book("replayed" if event.replayed else "productive", self._unbooked_step)
-        self._unbooked_step, now = 0.0, self._entered_at
+        self._account("replayed" if event.replayed else "productive", self._open_step_seconds)
+        self._open_step_seconds, now = 0.0, self._entered_at
         self._set(step=event.step, loss=event.loss)
         if self.current.resumed is None and self._restored:
             resumed = Resumed(
                 step=self._restored.step,
                 source=self._restored.source,
                 reached=self.last_step,
-                downtime=now - self._last_commit[1] if self._last_commit else None,
-                detect=self._detect or 0,
-                resume=now - self._in_main_at,
+                downtime=now - self._last_commit.time if self._last_commit else None,
+                detect=self._detect_seconds or 0,
+                resume=now - self._main_entered_at,
                 rewind=self._rewind,
             )
             self.announce(resumed=resumed)
-        self._last_commit, self._detect, self._restored = (event.step, now), None, None
+        self._last_commit, self._detect_seconds, self._restored = _Commit(event.step, now), None, None

@@ -1,4 +1,4 @@
-"""Says so when a run goes on with another seed, batch or dataset than the one that its state was trained with."""
+"""Warns when a run resumes with a different seed, batch size or dataset than its state was trained with."""
 
 from typing import Any
 
@@ -12,28 +12,29 @@ class ExperimentWatch:
         self._world = world
         self.current = Experiment(seed=str(seed))
         self._saved: Experiment | None = None
-        """What was restored, until the script has shown its training data."""
+        """The restored settings. They are compared once, when the script first passes its training data."""
         self._step, self._same_job = 0, False
 
     def resume(self, step: int, saved: Experiment, *, same_job: bool) -> None:
         if saved.seed not in (None, self.current.seed):
             self._warn(step, f"the seed was {saved.seed} and is now {self.current.seed}, so run.key() gives other keys")
-        self.current = saved.model_copy(update={"seed": self.current.seed})
+        self.current = saved.updated(seed=self.current.seed)
         self._saved, self._step, self._same_job = saved, step, same_job
 
-    def see_loop(self, step: int, rows: Rows, global_batch: int, steps: int) -> None:
-        """For all ranks to call together, at each `run.batches`."""
+    def on_loop(self, step: int, rows: Rows, global_batch: int, steps: int) -> None:
+        """All ranks must call this together, at each `run.batches`."""
         if steps < step:
             return  # A loop that had ended before the restored step.
         saved, self._saved = self._saved, None
         if saved and self._same_job and saved.loop_end == step < steps:
             saved = None  # This is the script's next loop, which may well have other data.
-        # After a resize, an agreement would delay the first step, and reading rows from storage would too.
+        # After a resize, a barrier would delay the first step, and reading rows from storage would too.
         if saved and self._same_job and saved.loop_end == steps:
             sample = rows.sample() if rows.in_memory else saved.sample
         else:
             sample = self._agree_on_sample(rows)
-        self._see(saved, {"global_batch": global_batch, "rows": len(rows), "sample": sample, "loop_end": steps})
+        self.current = self.current.updated(global_batch=global_batch, rows=len(rows), sample=sample, loop_end=steps)
+        self._warn_of_changes(saved)
 
     def _agree_on_sample(self, rows: Rows) -> str | None:
         own = [len(rows), rows.sample() if rows.in_memory or self._world.is_leader else None]
@@ -46,16 +47,17 @@ class ExperimentWatch:
             self._world.warn("DatasetDiffers", "the dataset differs from host to host; seed whatever shuffles it")
         return None if differs or sample is None else str(sample)
 
-    def see_stream(self, global_batch: int) -> None:
-        """The script reads its own batches, and has sharded its first."""
+    def on_stream(self, global_batch: int) -> None:
+        """Called when a script that reads its own batches passes the first one to `run.shard`."""
         saved, self._saved = self._saved, None
         if self.current.loop_end is None:
-            self._see(saved, {"global_batch": global_batch})
-        else:  # It is an evaluation's, ahead of run.batches.
+            self.current = self.current.updated(global_batch=global_batch)
+            self._warn_of_changes(saved)
+        else:  # The script uses run.batches, so this batch is for an evaluation that comes first.
             self._saved = saved
 
-    def _see(self, saved: Experiment | None, found: dict[str, Any]) -> None:
-        new = self.current = self.current.model_copy(update=found)
+    def _warn_of_changes(self, saved: Experiment | None) -> None:
+        new = self.current
         if saved is None:
             return
         if saved.global_batch not in (None, new.global_batch):

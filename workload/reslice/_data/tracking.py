@@ -93,7 +93,7 @@ class Tracker:
         """What was restored for a name that is not tracked yet is kept, since it may be tracked later."""
         return self._saved | {name: tracked.get() for name, tracked in self._objects.items()}
 
-    def see_commit(self) -> None:
+    def on_commit(self) -> None:
         for tracked in self._objects.values():
             tracked.follow()
         for name in list(self._trials):
@@ -114,7 +114,7 @@ class Tracker:
                 " the loop itself reads, and prefetch inside it, as Grain's do",
             )
 
-    def compare(self) -> None:
+    def compare_hosts(self) -> None:
         """For all ranks to call together. Any of them may be the next leader, and it restores its own copy."""
         if not self._objects:
             return

@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 import jax
 
 from reslice._control.events import Event
+from reslice._entry import enter
 from reslice._errors import ResliceError
 from reslice._mesh import group_by_slice
-from reslice._run import enter
 from reslice._runtimes.base import World
 from reslice._script import Script
 from reslice.protocol import Directive

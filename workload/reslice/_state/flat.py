@@ -6,14 +6,16 @@ the classes that the state is made of. `StateMetadata` is part of the checkpoint
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import jax
 from pydantic import BaseModel, ConfigDict
 
+from reslice._models import copy_with
+
 NonFinite = Literal["infinity", "NaN"]
 PROBATION_STEPS = 100
-"""A leaf that stays non-finite for this long without spoiling the loss is taken for a harmless metric."""
+"""A leaf that stays non-finite for this long while the loss stays finite is assumed to be a harmless metric."""
 
 
 class Stored(BaseModel):
@@ -24,19 +26,29 @@ class Health(Stored):
     """Which leaves are not finite."""
 
     from_init: dict[str, NonFinite] = {}
-    """These are no fault: a mask may hold infinity, and a table of results NaN."""
+    """The leaves that `init` made non-finite on purpose: a mask may hold infinity, and a table of results NaN."""
     since: dict[str, int] = {}
-    """The others, each with the step at which it was first seen to be so."""
+    """The other non-finite leaves, each with the step at which that was first seen."""
     reported: list[str] = []
+    """The leaves that the user has been warned about."""
 
-    def after(self, step: int, found: Mapping[str, NonFinite]) -> Self:
+    def after(self, step: int, found: Mapping[str, NonFinite]) -> "Health":
         turned = [path for path, kind in found.items() if self.from_init.get(path) not in (kind, "NaN")]
         since = {path: self.since.get(path, step) for path in turned}
-        return self.model_copy(update={"since": since, "reported": sorted({*self.reported, *turned})})
+        return Health(from_init=self.from_init, since=since, reported=sorted({*self.reported, *turned}))
+
+
+class ExperimentChanges(TypedDict, total=False):
+    seed: str | None
+    global_batch: int | None
+    rows: int | None
+    sample: str | None
+    loop_end: int | None
+    streams: dict[str, str]
 
 
 class Experiment(Stored):
-    """What decides the samples and keys of a step. None is unknown."""
+    """The settings that decide the samples and keys of a step. None means unknown."""
 
     seed: str | None = None
     global_batch: int | None = None
@@ -48,9 +60,21 @@ class Experiment(Stored):
     streams: dict[str, str] = {}
     """A digest of the first item of each tracked iterator."""
 
+    def updated(self, **changes: Unpack[ExperimentChanges]) -> Self:
+        return copy_with(self, changes)
+
+
+class MetadataChanges(TypedDict, total=False):
+    weak: list[int]
+    tracked: dict[str, Any]
+    losses: list[tuple[int, float]]
+    health: Health
+    experiment: Experiment
+    lineage: list[str]
+
 
 class StateMetadata(Stored):
-    """All that belongs to a step but its arrays. Format 1 has only the first four fields."""
+    """Everything that is saved with a step, except its arrays. Format 1 has only the first four fields."""
 
     values: dict[str, Any] = {}
     """The leaves that are not arrays."""
@@ -60,7 +84,7 @@ class StateMetadata(Stored):
     losses: list[tuple[int, float]] = []
 
     ties: dict[str, str] = {}
-    """Each node that is the very same object as an earlier one, with that one."""
+    """Maps the path of each shared object, such as a tied weight, to the path where it first appears."""
     on_device: list[str] = []
     """The values that were committed as JAX arrays, as a counter is once it has been through jit."""
     as_numpy: dict[str, str] = {}
@@ -71,6 +95,9 @@ class StateMetadata(Stored):
     experiment: Experiment = Experiment()
     lineage: list[str] = []
     """The jobs that trained this state, oldest first."""
+
+    def updated(self, **changes: Unpack[MetadataChanges]) -> Self:
+        return copy_with(self, changes)
 
 
 @dataclass(frozen=True)
@@ -85,5 +112,5 @@ class FlatState:
 
 
 def is_suspect(step: int, metadata: StateMetadata) -> bool:
-    """Whether a leaf has lately turned non-finite, and may yet spoil the loss. A rollback avoids such a copy."""
+    """Whether a leaf recently became non-finite, so that the loss may follow. A rollback avoids such a state."""
     return metadata.health is not None and any(step - s < PROBATION_STEPS for s in metadata.health.since.values())

@@ -91,7 +91,7 @@ class Layout:
         return ArrayLeaf(position, path, shaped.shape, shaped.dtype, raw)
 
     @property
-    def spanning(self) -> str | None:
+    def cross_slice_leaf(self) -> str | None:
         """A leaf that is sharded across slices, and so has no copy that survives the loss of one."""
         return next(
             (leaf.path for leaf in self.arrays if SLICE_AXIS in jax.tree.leaves(tuple(leaf.raw.sharding.spec))),

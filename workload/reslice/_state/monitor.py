@@ -67,7 +67,7 @@ class StateMonitor:
                 found[self._layout.paths[position]] = "NaN" if np.isnan(value).any() else "infinity"
         return found
 
-    def see_first_commit(self, leaves: Leaves) -> None:
+    def on_first_commit(self, leaves: Leaves) -> None:
         self._static = self._static_part(leaves)
         if untied := [path for path in self._layout.ties if path not in leaves.ties]:
             self._warn(
@@ -76,7 +76,7 @@ class StateMonitor:
                 " there, which train apart. jax.jit and run.jit untie them; use nnx.jit, or keep nnx.split's state",
             )
 
-    def watch_static_data(self, leaves: Leaves) -> None:
+    def check_static_data(self, leaves: Leaves) -> None:
         if self._static is not None and self._static_part(leaves) != self._static:
             self._static = None
             self._warn(

@@ -47,7 +47,7 @@ class Checkpoints:
     def _take_over(self) -> None:
         """A job that will be refused must not shut out the one whose directory this is."""
         for entry in [entry for entry in self._store.entries() if entry.is_committed][:1]:
-            if manifest := self._store.whole_manifest(entry):
+            if manifest := self._store.read_manifest(entry):
                 manifest.require_model(self._store.path(entry.step), self._layout)
         self._store.claim()
         self._claimed = True
@@ -82,14 +82,14 @@ class Checkpoints:
         """A new job makes the history that it resumes its own, and may replace what it has found damaged."""
         self._claim()
         for entry in self._store.entries():
-            writer = manifest.extras.lineage[-1:] if (manifest := self._store.whole_manifest(entry)) else []
+            writer = manifest.metadata.lineage[-1:] if (manifest := self._store.read_manifest(entry)) else []
             if writer and (writer[0] in flat.metadata.lineage or entry.step in self._loader.damaged):
                 self._store.adopt(entry.step)
 
     def resume_from(self, flat: FlatState) -> None:
         job = self._store.term.job
         self.lineage = [other for other in flat.metadata.lineage if other != job] + [job]
-        self.saver.whole_step = None if flat.step in self._loader.damaged else flat.step
+        self.saver.saved_step = None if flat.step in self._loader.damaged else flat.step
         self.saver.known_to_differ.update(self._loader.differing)
         if self._world.directive.ceiling is not None:
             what = f"set aside the checkpoints after step {flat.step} in {self.root}"
@@ -98,7 +98,7 @@ class Checkpoints:
     def _abandon_after(self, step: int) -> None:
         self._claim()
         for entry in self._store.entries():
-            manifest = self._store.whole_manifest(entry) if entry.step > step else None
+            manifest = self._store.read_manifest(entry) if entry.step > step else None
             if manifest and self._store.is_own(entry, manifest):
                 self._store.abandon(entry.step)
 

@@ -1,14 +1,14 @@
-"""Finds the checkpoint to go on from, so that every rank reaches the same verdict on each.
+"""Finds and loads the checkpoint to resume from. All ranks agree on whether each one is usable.
 
-Only proven damage makes a run rewind. A store that is away, or that denies a read, may hold a whole checkpoint.
+Only proven damage makes a run rewind. A store that is unreachable, or denies a read, may hold a good checkpoint.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
+import tenacity
 
 from reslice._errors import ResliceError
 from reslice._recovery.checkpoints import arrays
@@ -21,7 +21,7 @@ from reslice._state.flat import FlatState, is_suspect
 from reslice._state.layout import Layout
 
 T = TypeVar("T")
-_PAUSES = (0, 1, 4, 15, 40, 60)
+_RETRY_DELAYS = (1, 4, 15, 40, 60)
 _GARBLED = f"its {MANIFEST} is garbled"
 _NONE_READABLE = (
     "No checkpoint can be read. Move them away to start afresh. If Reslice did not write them, give the job a new"
@@ -30,7 +30,7 @@ _NONE_READABLE = (
 
 
 class _Unavailable(Exception):
-    pass
+    """The store did not answer, which says nothing about the checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Loader:
         """The leaves whose replicas differed when the loaded checkpoint was written."""
 
     def load(self, allowed: RestoreFilter, *, newer_than: int | None, own_only: bool) -> FlatState | None:
-        """Raises if there is nothing else to go on from, and the checkpoints that there are cannot be used."""
+        """Raises if there are checkpoints but none is usable, and there is no snapshot to resume from instead."""
         candidates = self.on_leader(f"list the checkpoints in {self._store.root}", self._list)
         problems = []
         for entry in (Entry(step, frozenset(files)) for step, files in candidates):
@@ -56,17 +56,17 @@ class Loader:
             if entry.is_abandoned:
                 problems.append(f"checkpoint {path} is of a history that a rollback abandoned")
                 continue
-            found: Manifest | FlatState | _Damaged = self._confirmed(path, self._read_manifest, entry)
+            found: Manifest | FlatState | _Damaged = self._read_twice_if_damaged(path, self._read_manifest, entry)
             if isinstance(found, Manifest):
                 if own_only and not self._store.is_own(entry, found):
-                    problems.append(f"checkpoint {path} is another job's ({found.extras.lineage[-1]})")
+                    problems.append(f"checkpoint {path} is another job's ({found.metadata.lineage[-1]})")
                     self._world.warn("CheckpointForeign", f"{problems[-1]}, so this job does not resume from it")
                     continue
                 found.require_model(path, self._layout)
-                if not allowed.allows(step, is_suspect(step, found.extras)):
+                if not allowed.allows(step, is_suspect(step, found.metadata)):
                     continue
                 self.differing = found.differing
-                found = self._confirmed(path, self._read_arrays, step, found)
+                found = self._read_twice_if_damaged(path, self._read_arrays, step, found)
             if isinstance(found, FlatState):
                 return found
             self.damaged.add(step)
@@ -80,7 +80,7 @@ class Loader:
         return [[entry.step, sorted(entry.files)] for entry in self._store.entries() if not entry.is_half_written]
 
     def on_leader(self, what: str, work: Callable[[], T]) -> T:
-        """For all ranks to call together. The leader does the work, with retries, and its result must be JSON."""
+        """All ranks must call this together. The leader does the work, with retries, and its result must be JSON."""
 
         def attempt() -> T:
             try:
@@ -90,23 +90,31 @@ class Loader:
             except Exception as error:
                 raise _Unavailable(describe(error)) from None
 
-        return self._world.agree("checkpoints", None, lambda _: self._patiently(what, attempt))
+        return self._world.agree("checkpoints", None, lambda _: self._with_retries(what, attempt))
 
-    def _patiently(self, what: str, attempt: Callable[[], T]) -> T:
-        problem = ""
-        for pause in _PAUSES:
-            time.sleep(pause)
-            try:
-                return attempt()
-            except _Unavailable as error:
-                problem = str(error)
-                self._world.warn("CheckpointUnavailable", f"cannot {what} just now: {problem}")
-        raise ResliceError(f"cannot {what}, and nothing shows it to be damaged, so the job does not rewind: {problem}")
+    def _with_retries(self, what: str, attempt: Callable[[], T]) -> T:
+        def warn(state: tenacity.RetryCallState) -> None:
+            assert state.outcome
+            self._world.warn("CheckpointUnavailable", f"cannot {what} just now: {state.outcome.exception()}")
 
-    def _confirmed(self, path: Any, read: Callable[..., T | _Damaged], *arguments: Any) -> T | _Damaged:
-        """Damage that a second reading does not find was done on the way here."""
-        result = self._patiently(f"read {path}", lambda: read(*arguments))
-        return self._patiently(f"read {path}", lambda: read(*arguments)) if isinstance(result, _Damaged) else result
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Unavailable),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _RETRY_DELAYS)),
+            stop=tenacity.stop_after_attempt(len(_RETRY_DELAYS) + 1),
+            after=warn,
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except _Unavailable as error:
+            raise ResliceError(
+                f"cannot {what}, and nothing shows it to be damaged, so the job does not rewind: {error}"
+            ) from None
+
+    def _read_twice_if_damaged(self, path: Any, read: Callable[..., T | _Damaged], *arguments: Any) -> T | _Damaged:
+        """Data can be corrupted in transit, so damage only counts if a second read finds it too."""
+        result = self._with_retries(f"read {path}", lambda: read(*arguments))
+        return self._with_retries(f"read {path}", lambda: read(*arguments)) if isinstance(result, _Damaged) else result
 
     def _read_manifest(self, entry: Entry) -> Manifest | _Damaged:
         if not entry.is_committed:
@@ -114,7 +122,7 @@ class Loader:
         self._store.refresh()
         manifest = None
         try:
-            manifest = self._store.whole_manifest(entry)
+            manifest = self._store.read_manifest(entry)
             own = None if manifest else _GARBLED
         except ResliceError:
             raise
@@ -128,8 +136,8 @@ class Loader:
     def _read_arrays(self, step: int, manifest: Manifest) -> FlatState | _Damaged:
         layout, path, loaded = self._layout, self._store.path(step), list[jax.Array]()
         self._store.refresh()
-        own = problem_of(lambda: loaded.extend(arrays.read(path, layout, manifest.extras)))
-        problem, proven = self._world.agree("read", own, lambda problems: self._judge(path, first(problems)))
+        own = problem_of(lambda: loaded.extend(arrays.read(path, layout, manifest.metadata)))
+        problem, proven = self._world.agree("read", own, lambda problems: self._classify(path, first(problems)))
         if problem and proven:
             return _Damaged(problem)
         if problem:
@@ -141,11 +149,14 @@ class Loader:
         for index, expected in zip(indexes, manifest.checksums, strict=False):
             if unified.checksums[index] != expected:
                 return _Damaged(f"the checksum of {layout.arrays[index].path} is wrong")
-        weak = [indexes[stored] for stored in manifest.extras.weak]
-        return FlatState(step, unified.arrays, manifest.extras.model_copy(update={"weak": weak}))
+        weak = [indexes[stored] for stored in manifest.metadata.weak]
+        return FlatState(step, unified.arrays, manifest.metadata.updated(weak=weak))
 
-    def _judge(self, path: Any, problem: str | None) -> tuple[str | None, bool]:
-        """Orbax says that a file is missing when it may not look, so only a listing proves that."""
+    def _classify(self, path: Any, problem: str | None) -> tuple[str | None, bool]:
+        """Returns the problem, and whether it proves damage.
+
+        Orbax reports a file as missing when access is denied, so only a directory listing proves that it is.
+        """
         if problem is None or shows_damage(problem):
             return problem, True
         names: set[str] = set()

@@ -1,7 +1,9 @@
-"""`reslice.json`: what a checkpoint holds, and how far it can be trusted."""
+"""`reslice.json`: what a checkpoint holds, and what may be wrong with it."""
 
 import json
 from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
 
 from reslice._errors import ResliceError
 from reslice._state.flat import StateMetadata, Stored
@@ -11,19 +13,21 @@ FORMAT = 2
 
 
 class Manifest(Stored):
+    model_config = ConfigDict(serialize_by_alias=True)
+
     format: Literal[1, 2] = 2
     step: int
     leaves: dict[str, str]
     checksums: list[int]
-    """Of the arrays, in the order of `leaves`."""
-    extras: StateMetadata
+    """One for each array, in the order of `leaves`."""
+    metadata: StateMetadata = Field(alias="extras")
     differing: list[str] = []
     """The leaves whose replicas did not agree. The checkpoint holds one replica of each."""
 
     @property
-    def doubts(self) -> set[tuple[str, str]]:
-        """What may be wrong with it. Format 1 does not say, and so is given up only for a checkpoint with no doubt."""
-        non_finite = self.extras.health.since if self.extras.health else ()
+    def defects(self) -> set[tuple[str, str]]:
+        """What may be wrong with it. Format 1 records none, so only a checkpoint without defects replaces it."""
+        non_finite = self.metadata.health.since if self.metadata.health else ()
         return {("not finite", path) for path in non_finite} | {("differs", path) for path in self.differing}
 
     def require_model(self, path: Any, layout: Layout) -> None:
@@ -37,7 +41,7 @@ class Manifest(Stored):
 
 
 def parse(path: Any, data: bytes) -> Manifest:
-    """Raises ValueError if it is garbled."""
+    """Raises ValueError if the data is corrupt."""
     found = json.loads(data)
     if isinstance(found, dict) and isinstance(found.get("format"), int) and found["format"] > FORMAT:
         raise ResliceError(f"{path} has format {found['format']}, from a newer Reslice; upgrade to read it")

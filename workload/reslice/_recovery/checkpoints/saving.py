@@ -1,13 +1,14 @@
-"""Saves checkpoints in the background, so that every rank reaches the same verdict on each.
+"""Saves checkpoints in the background, so that all ranks agree on the outcome of each.
 
-A save is staged, written, vouched for by a finite loss, committed and read back. Only then are older ones pruned.
+A save is staged, written, validated by a finite loss, committed and read back. Only then are older ones pruned.
 """
 
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from etils import epath
@@ -15,8 +16,9 @@ from etils import epath
 from reslice._control import events
 from reslice._errors import ResliceError, clipped
 from reslice._log import log
-from reslice._recovery.checkpoints import arrays
+from reslice._recovery.checkpoints import arrays, pending
 from reslice._recovery.checkpoints.manifest import Manifest
+from reslice._recovery.checkpoints.pending import PendingSave
 from reslice._recovery.checkpoints.problems import first, in_background, problem_of, shows_damage
 from reslice._recovery.checkpoints.read_back import read_back
 from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver
@@ -30,17 +32,14 @@ from reslice.protocol import Transfer
 
 
 @dataclass
-class _Save:
-    step: int
-    suspect: bool
-    result: Future[str | None] = field(default_factory=Future)
-    """Why it failed, if it did."""
-    vouched: Future[bool] = field(default_factory=Future)
-    """Whether it is to be committed. The first answer stands."""
+class _Staging:
+    """The leader's answer at the start of a save: where to write, or why there is no such place."""
 
-    def decide(self, *, commit: bool) -> None:
-        if not self.vouched.done():
-            self.vouched.set_result(commit)
+    path: str | None = None
+    problem: str | None = None
+    taken_over: str | None = None
+    differing: list[str] = field(default_factory=list)
+    """The Python values in the state that differ from host to host."""
 
 
 class Saver:
@@ -50,70 +49,72 @@ class Saver:
     def __init__(self, world: World, store: Store, layout: Layout, keep: int, claim: Callable[[], None]) -> None:
         """The leader calls `claim` before each save."""
         self._world, self._store, self._layout, self._keep, self._claim = world, store, layout, keep, claim
-        self._save: _Save | None = None
-        self.whole_step: int | None = None
-        """A step that need not be saved again, as long as its checkpoint is there."""
+        self._pending: PendingSave | None = None
+        self.saved_step: int | None = None
+        """A step that need not be saved again, as long as its checkpoint is still in the store."""
         self.known_to_differ: set[str] = set()
 
     def is_saved(self, step: int) -> bool:
-        """For all ranks to call together. Waits for the save in flight, if it is of this step."""
-        if self._save and self._save.step == step:
+        """All ranks must call this together. It waits for the pending save if that is of the same step."""
+        if self._pending and self._pending.step == step:
             self.wait()
-        return step == self.whole_step and self._world.agree("saved", None, lambda _: self._is_stored(step))
+        return step == self.saved_step and self._world.agree("saved", None, lambda _: self._is_stored(step))
 
     def _is_stored(self, step: int) -> bool:
-        with suppress(Exception):  # Then saving it again will say what is wrong.
+        with suppress(Exception):  # The step is then saved again, which reports what is wrong.
             entry = self._store.entry(step)
-            manifest = None if entry.is_abandoned else self._store.whole_manifest(entry)
+            manifest = None if entry.is_abandoned else self._store.read_manifest(entry)
             return manifest is not None and self._store.is_own(entry, manifest)
         return False
 
     def save(self, flat: FlatState) -> None:
-        """Returns, on all ranks together, when the arrays have left the devices."""
+        """All ranks must call this together. It returns when the arrays have been copied off the devices."""
         self.wait()
         step, started = flat.step, time.perf_counter()
-        values = {path: digest_of_json(value) for path, value in flat.metadata.values.items()}
-        verdict = self._world.agree("stage", values, lambda all_: self._stage(step, all_))
-        if "taken_over" in verdict:
-            raise TakenOver(verdict["taken_over"])
-        save = _Save(step, flat.is_suspect)
-        if "path" not in verdict:
-            save.result.set_result(self._report(step, verdict["problem"]))
-            self._save = save
+        digests = {path: digest_of_json(value) for path, value in flat.metadata.values.items()}
+        staged = _Staging(**self._world.agree("stage", digests, lambda all_: asdict(self._stage(step, all_))))
+        if staged.taken_over is not None:
+            raise TakenOver(staged.taken_over)
+        save = PendingSave(step, suspect=flat.is_suspect)
+        if staged.path is None:
+            save.apply(pending.WriterEnded(self._report_failure(step, str(staged.problem))))
+            self._pending = save
             return
-        staging, writes = epath.Path(verdict["path"]), list[Any]()
+        staging, writes = epath.Path(staged.path), list[Any]()
         unified = inspection.unify(self._layout.arrays, flat.arrays)
         manifest = Manifest(
             step=step,
             leaves=self._layout.describe(),
             checksums=unified.checksums,
             extras=flat.metadata,
-            differing=unified.differing + verdict["differing"],
+            differing=unified.differing + staged.differing,
         )
         self._warn_of_differences(manifest.differing)
-        whole = replace(flat, arrays=unified.arrays)
-        problem = problem_of(lambda: writes.extend(arrays.start_writing(staging, self._layout, whole)))
+        to_write = replace(flat, arrays=unified.arrays)
+        problem = problem_of(lambda: writes.extend(arrays.start_writing(staging, self._layout, to_write)))
         self._world.agree("copied", None, len)
-        save.result = in_background(lambda: self._finish(save, staging, manifest, problem, writes, started))
-        self._save = save
+        writer = in_background(lambda: self._finish(save, staging, manifest, problem, writes, started))
+        # The callback runs after the writer has released the arrays, so Python may exit as soon as it has run.
+        writer.add_done_callback(partial(_record_outcome, save))
+        self._pending = save
 
-    def _stage(self, step: int, values: list[dict[str, str]]) -> dict[str, Any]:
-        """Where to write, or why not, and which Python values differ from host to host."""
-        verdict: dict[str, Any] = {"differing": _differing(values)}
+    def _stage(self, step: int, digests: list[dict[str, str]]) -> _Staging:
+        staged = _Staging(differing=_differing(digests))
 
         def stage() -> None:
             try:
                 self._claim()
             except TakenOver as error:
-                verdict["taken_over"] = str(error)
+                staged.taken_over = str(error)
                 return
             entry = self._store.entry(step)
-            manifest = None if entry.is_abandoned else self._store.whole_manifest(entry)
+            manifest = None if entry.is_abandoned else self._store.read_manifest(entry)
             if manifest and not self._store.is_own(entry, manifest):
                 raise ResliceError(f"{self._store.path(step)} is another job's, and is not overwritten")
-            verdict["path"] = str(self._store.stage(step))
+            staged.path = str(self._store.stage(step))
 
-        return {"problem": problem_of(stage)} | verdict
+        staged.problem = problem_of(stage)
+        return staged
 
     def _warn_of_differences(self, differing: list[str]) -> None:
         if new := [path for path in differing if path not in self.known_to_differ]:
@@ -126,36 +127,45 @@ class Saver:
             )
 
     def _finish(
-        self, save: _Save, staging: Any, manifest: Manifest, problem: str | None, writes: Sequence[Any], started: float
-    ) -> str | None:
+        self,
+        save: PendingSave,
+        staging: Any,
+        manifest: Manifest,
+        problem: str | None,
+        writes: Sequence[Any],
+        started: float,
+    ) -> pending.Outcome:
+        """Runs in the writer thread of every rank."""
         seconds = 0.0
 
         def commit(problems: list[str | None]) -> tuple[bool, str | None]:
             nonlocal seconds
             problem = first(problems) or problem_of(lambda: self._finish_writing(staging))
             seconds = time.perf_counter() - started
-            wanted = not problem and save.vouched.result()
-            problem = problem_of(lambda: self._store.commit(staging, manifest)) if wanted else problem
-            if problem or not wanted:
+            approved = not problem and save.wait_for_approval()
+            problem = problem_of(lambda: self._store.commit(staging, manifest)) if approved else problem
+            if problem or not approved:
                 problem_of(lambda: self._store.delete(staging))
-            return wanted and not problem, problem
+            return approved and not problem, problem
 
-        own = first([problem, *(problem_of(write.result) for write in writes)])
-        committed, problem = self._world.agree("written", own, commit)
+        own_problem = first([problem, *(problem_of(write.result) for write in writes)])
+        committed, problem = self._world.agree("written", own_problem, commit)
         if committed:
-            problem = self._confirm(manifest)
+            problem = self._verify_and_prune(manifest)
         if committed and not problem:
-            self.whole_step, gigabytes = save.step, self._layout.nbytes / 1e9
+            gigabytes = self._layout.nbytes / 1e9
             self._world.report_transfer(Transfer(kind="save", step=save.step, gigabytes=gigabytes, seconds=seconds))
-        dropped = save.vouched.done() and not save.vouched.result()
-        return None if dropped else self._report(save.step, problem)
+            return pending.Committed()
+        if problem is None or isinstance(save.state, pending.Dropped):
+            return pending.Discarded()
+        return self._report_failure(save.step, problem)
 
     def _finish_writing(self, staging: Any) -> None:
         self._store.require_term()  # On an object store, a newer epoch may be writing this step to the same place.
         arrays.finish_writing(staging, self._layout)
 
-    def _confirm(self, manifest: Manifest) -> str | None:
-        """Withdraws a checkpoint that reads back wrong. One that cannot be read just now stands, and replaces none."""
+    def _verify_and_prune(self, manifest: Manifest) -> str | None:
+        """Deletes a checkpoint that reads back wrong. If it cannot be read at all, it stays, and so do older ones."""
         path = self._store.path(manifest.step)
         problem = read_back(self._world, path, self._layout, manifest.checksums)
         if problem and shows_damage(problem):
@@ -164,59 +174,68 @@ class Saver:
             return f"it does not read back as it was written ({problem})"
 
         def prune() -> None:
-            with suppress(Superseded):  # That is the next epoch's work now.
+            with suppress(Superseded):  # The newer epoch will prune.
                 self._store.prune(manifest, self._keep)
 
         if self._world.is_leader and (problem := problem or problem_of(prune)):
             self._world.warn("PruningFailed", f"the old checkpoints in {self._store.root} stay for now: {problem}")
         return None
 
-    def _report(self, step: int, problem: str | None) -> str | None:
-        if problem is None:
-            return None
+    def _report_failure(self, step: int, problem: str) -> pending.Failed:
         message = clipped(f"cannot save step {step} to {self._store.root}: {problem}")
-        if self._world.is_leader and self._has_successor():
+        if self._world.is_leader and self._is_superseded():
             log.info("epoch %d did not save step %d, since a newer one has begun", self._store.term.epoch, step)
         elif self._world.is_leader:
             log.error("%s", message)
             self._world.emit(events.SaveFailed(message=message))
-        return message
+        return pending.Failed(message)
 
-    def _has_successor(self) -> bool:
-        """A Pathways head's save may outlive its epoch, and then fails for no fault of the store's."""
+    def _is_superseded(self) -> bool:
+        """A Pathways head's save may outlive its epoch. It then fails, although nothing is wrong with the store."""
         try:
             self._store.holds_term()
         except Exception as error:
             return type(error) is Superseded
         return False
 
-    def vouch_for(self, step: int) -> None:
-        """A finite loss has been computed from this step's state. Until then its checkpoint is not committed."""
-        if self._save and self._save.step <= step:
-            self._save.decide(commit=True)
+    def validate_up_to(self, step: int) -> None:
+        """A finite loss has been computed from this step's state, so a save of it or an earlier one may commit."""
+        if self._pending:
+            self._pending.apply(pending.Validated(step))
 
     def wait(self) -> str | None:
-        """Lets the save in flight commit. Returns why it failed, if it did."""
-        if self._save is None:
+        """Approves the pending save, unless it was dropped, and waits for it. Returns why it failed, if it did."""
+        if self._pending is None:
             return None
-        self._save.decide(commit=True)
-        return self._save.result.result()
+        self._pending.apply(pending.Awaited())
+        match self._pending.wait_for_outcome():
+            case pending.Committed():
+                self.saved_step = self._pending.step
+            case pending.Failed(message=message):
+                return message
+            case pending.Crashed(error=error):
+                raise error
+        return None
 
     def announce_end(self) -> Future[int]:
-        """Done once `main` has ended on every rank, well or not. Only then can they all take part in another save."""
+        """Completes once `main` has returned or raised on every rank. Only then can all take part in another save."""
         return in_background(lambda: self._world.agree("ended", None, len))
 
     def salvage(self) -> None:
-        """The script has failed, perhaps in an evaluation. The save in flight still counts, unless it is suspect."""
-        if self._save and not self._save.suspect:
-            self._save.decide(commit=True)
-            with suppress(Exception):  # The script's own error is the one to report.
-                self._save.result.result(self.SALVAGE_SECONDS)
+        """Gives the pending save some time to commit after the script has failed, unless its state is suspect."""
+        if self._pending:
+            self._pending.apply(pending.ScriptFailed())
+            if not self._pending.suspect:
+                self._pending.wait_for_outcome(self.SALVAGE_SECONDS)
 
-    def abandon(self) -> None:
-        """The loop has ended. A checkpoint that nothing has vouched for is dropped."""
-        if self._save:
-            self._save.decide(commit=False)
+    def drop_unvalidated(self) -> None:
+        if self._pending:
+            self._pending.apply(pending.Aborted())
+
+
+def _record_outcome(save: PendingSave, writer: Future[pending.Outcome]) -> None:
+    error = writer.exception()
+    save.apply(pending.WriterEnded(writer.result() if error is None else pending.Crashed(error)))
 
 
 def _differing(digests: list[dict[str, str]]) -> list[str]:

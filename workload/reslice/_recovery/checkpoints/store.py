@@ -146,7 +146,7 @@ class Store:
         steps = sorted((int(name) for name in self.names(self.root) if name.isdecimal()), reverse=True)
         return [self.entry(step) for step in steps]
 
-    def whole_manifest(self, entry: Entry) -> Manifest | None:
+    def read_manifest(self, entry: Entry) -> Manifest | None:
         """None if it is missing or garbled."""
         if not entry.is_committed:
             return None
@@ -158,7 +158,7 @@ class Store:
 
     def is_own(self, entry: Entry, manifest: Manifest) -> bool:
         """Whether it is of this job's history. Format 1 does not say whose it is, and is accepted."""
-        return manifest.extras.lineage[-1:] in ([], [self.term.job]) or _ADOPTED + self.term.job in entry.files
+        return manifest.metadata.lineage[-1:] in ([], [self.term.job]) or _ADOPTED + self.term.job in entry.files
 
     def adopt(self, step: int) -> None:
         self._mark(step, _ADOPTED + self.term.job)
@@ -206,8 +206,8 @@ class Store:
         earlier = [entry for entry in self.entries() if entry.step <= newest.step]
         leftovers = [entry for entry in earlier if entry.is_half_written or entry.is_abandoned]
         for entry in [entry for entry in earlier if entry.is_committed and not entry.is_abandoned][keep:]:
-            old = self.whole_manifest(entry)
-            if old is None or (self.is_own(entry, old) and newest.doubts <= old.doubts):
+            old = self.read_manifest(entry)
+            if old is None or (self.is_own(entry, old) and newest.defects <= old.defects):
                 self.delete(self.path(entry.step))
         for entry in leftovers:
             self.delete(self.path(entry.step))

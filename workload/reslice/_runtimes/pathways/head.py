@@ -12,6 +12,7 @@ import jax
 
 from reslice._control import events
 from reslice._control.channel import OPERATOR_PATIENCE, TERMINATED, Channel
+from reslice._control.updates import update_directive
 from reslice._log import log
 from reslice._runtimes.pathways.ending import Ending
 from reslice._runtimes.pathways.probe import Prober
@@ -167,7 +168,7 @@ class Head:
                 overdue = bool(directive.slices) and time.monotonic() - paused_since > _DRAIN_PATIENCE
                 if directive.draining and not directive.save and not overdue:
                     if mesh := self._prepare_for_drain(directive, ranked):
-                        return self._enter(directive.model_copy(update={"save": True}), mesh)
+                        return self._enter(update_directive(directive, save=True), mesh)
                 elif mesh := select(directive, ranked):
                     if directive.epoch == self._epoch:
                         self.progress.announce(ahead=True)
@@ -192,4 +193,4 @@ class Head:
         reached = max(directive.reached, self.progress.last_step)
         self.progress.announce(expendable=0)
         self.progress.begin(first_start=not reached)
-        return directive.model_copy(update={"reached": reached})
+        return update_directive(directive, reached=reached)

@@ -14,9 +14,9 @@ import pathwaysutils
 from pathwaysutils.elastic import elastic, manager
 
 from reslice._control import events
+from reslice._entry import enter
 from reslice._errors import IndivisibleBatch, NonFiniteLoss, fault_of
 from reslice._log import log
-from reslice._run import enter
 from reslice._runtimes.base import World
 from reslice._runtimes.pathways.head import Head
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots

@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from reslice._control import events
+from reslice._entry import enter
 from reslice._errors import IndivisibleBatch, NonFiniteLoss, ResliceError, clipped, fault_of
 from reslice._log import log
-from reslice._run import enter
 from reslice._runtimes.multicontroller.assignment import DESCRIPTORS
 from reslice._runtimes.multicontroller.failures import (
     ExecutableFailure,

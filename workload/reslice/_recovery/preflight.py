@@ -18,7 +18,7 @@ RoundTrip = Callable[[Layout, Sequence[jax.Array]], Sequence[jax.Array] | str]
 """Returns the arrays as they came back, or the problem."""
 
 
-def rehearse(world: World, layout: Layout, through: str, round_trip: RoundTrip, remedy: str) -> None:
+def check_round_trip(world: World, layout: Layout, through: str, round_trip: RoundTrip, remedy: str) -> None:
     """For all ranks to call together. `remedy` is for a failure that no leaf in particular causes."""
 
     def problem_with(indexes: Collection[int]) -> str | None:
@@ -50,7 +50,7 @@ def _problem(world: World, layout: Layout, indexes: set[int], round_trip: RoundT
         for leaf, value, array in zip(layout.arrays, values, returned, strict=True)
         if value.size and not _is_same(leaf, value, array)
     )
-    return world.agree("rehearsal", next(changed, None), lambda problems: next(filter(None, problems), None))
+    return world.agree("round trip", next(changed, None), lambda problems: next(filter(None, problems), None))
 
 
 def _sample(seed: int, leaf: ArrayLeaf, *, empty: bool) -> np.ndarray:

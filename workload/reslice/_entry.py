@@ -1,0 +1,32 @@
+"""Calls the user's `main` for one membership epoch. Every runtime enters the script through here."""
+
+from typing import Any
+
+import jax
+
+from reslice._control import events
+from reslice._run import Run
+from reslice._runtimes.base import World
+from reslice._script import Script
+from reslice._session import Session
+
+
+def enter(script: Script, world: World) -> Any:
+    """Returns what `main` returned, once the final checkpoint is committed."""
+    world.emit(events.Entered(phase="start"))
+    session = Session(script, world)
+    run = Run(script, world, session)
+    with jax.set_mesh(session.mesh):
+        try:
+            try:
+                result = script.main(run)
+            except SystemExit as stop:
+                if stop.code or session.is_paused:
+                    raise
+                result = None  # sys.exit(0) counts as a return, so it needs the final checkpoint too.
+            session.finish()
+        except BaseException as error:
+            session.abort(error)
+            raise
+    world.emit(events.Entered(phase="returned"))
+    return result
