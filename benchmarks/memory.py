@@ -51,13 +51,13 @@ class Host:
 
     def snapshot(self) -> None:
         self._step += 1
-        flat = self.layout.freeze(self._step, self.layout.flatten(self.state))
+        flat = self.layout.to_flat(self._step, self.layout.flatten(self.state))
         inspection.non_finite(self.layout.arrays, flat.arrays)
         self._snapshots.take(self.layout, flat, lambda: None)
 
     def restore(self) -> object:
         found = self._snapshots.load(self.layout, self._snapshots.newest(self.layout, RestoreFilter()) or 0)
-        return found and jax.block_until_ready(self.layout.thaw(found[0]))
+        return found and jax.block_until_ready(self.layout.from_flat(found[0]))
 
     def close(self) -> None:
         self._server.close()

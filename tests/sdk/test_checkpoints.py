@@ -98,7 +98,7 @@ def test_a_damaged_checkpoint_falls_back_loudly_and_is_replaced_when_its_step_is
     DAMAGE[damage](directory / "20")
     epoch = Epoch(3, epoch=2)
     assert train(directory, 20, epoch=epoch) == (10, 10)
-    assert "20 is damaged" in epoch.told("noticed")[0].notice.message
+    assert "20 is damaged" in epoch.emitted("noticed")[0].notice.message
     assert train(directory, 20, epoch=Epoch(1, epoch=3)) == (20, 20)
 
 
@@ -178,7 +178,7 @@ def test_a_full_disk_is_reported_spares_earlier_checkpoints_and_saving_resumes(t
     monkeypatch.setattr(arrays, "start_writing", full_at_20)
     epoch = Epoch(2)
     train(tmp_path, 30, epoch=epoch)
-    assert "cannot save step 20" in epoch.told("save-failed")[0].message
+    assert "cannot save step 20" in epoch.emitted("save-failed")[0].message
     assert saved(tmp_path) == [30, 10]
     assert not list(tmp_path.rglob("half"))
 
@@ -215,7 +215,7 @@ def test_each_copy_is_reported_once_with_its_logical_size(tmp_path, caplog):
         train(tmp_path, 20, epoch=epoch)
     logger.removeHandler(caplog.handler)
     size = (16 + NOISE.nbytes + 8) / 1e9
-    copies = [(e.transfer.kind, e.transfer.step, e.transfer.gigabytes) for e in epoch.told("transferred")]
+    copies = [(e.transfer.kind, e.transfer.step, e.transfer.gigabytes) for e in epoch.emitted("transferred")]
     assert copies == [("load", 10, size), ("save", 20, size)]
     assert f"saved step 20: {size:.4g} GB at" in caplog.text
 
@@ -260,5 +260,5 @@ def test_a_stop_whose_snapshot_fails_warns_and_takes_a_checkpoint(tmp_path, monk
     monkeypatch.setattr(second, "save", lambda step, arrays, save=second.save: save(-1, {}))
     epoch = Epoch(2, snapshots=snapshots, stop_at=7)
     train(tmp_path, 30, epoch=epoch)
-    assert [event.notice.reason for event in epoch.told("noticed")] == ["SnapshotFailed"]
+    assert [event.notice.reason for event in epoch.emitted("noticed")] == ["SnapshotFailed"]
     assert train(tmp_path, 8, epoch=Epoch(3, snapshots=snapshots, epoch=2, checkpoint_step=7)) == (7, 7)

@@ -34,14 +34,14 @@ def test_requests_that_fail_for_a_moment_cost_nothing(emulator, directory):
     faults = [emulator.fail(pattern, 503, times=1) for pattern in patterns]
     train(directory, 20, epoch=(epoch := Epoch(2)))
     assert train(directory, 20, epoch=Epoch(2, epoch=2)) == (20, 20)
-    assert (saved(directory), epoch.told("save-failed")) == ([20, 10], [])
+    assert (saved(directory), epoch.emitted("save-failed")) == ([20, 10], [])
     assert all(fault.hits for fault in faults)
 
 
 def test_a_denied_write_is_reported_spares_the_checkpoint_before_and_saving_resumes(emulator, directory):
     emulator.fail("POST .*run/20/state", 403)
     train(directory, 30, epoch=(epoch := Epoch(2)))
-    assert "cannot save step 20" in epoch.told("save-failed")[0].message
+    assert "cannot save step 20" in epoch.emitted("save-failed")[0].message
     assert saved(directory) == [30, 10]
 
 
@@ -50,4 +50,4 @@ def test_missing_rights_are_found_before_step_0(emulator, directory, denied):
     emulator.fail(denied, 403)
     with pytest.raises(reslice.ResliceError, match=r"Forbidden|PERMISSION_DENIED"):
         train(directory, 10, epoch=(epoch := Epoch(2)))
-    assert not epoch.told("committed")
+    assert not epoch.emitted("committed")

@@ -13,7 +13,7 @@ import reslice
 from reslice._errors import NonFiniteLoss
 from reslice._recovery.checkpoints import arrays, loading, saving
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
-from reslice._state.flat import PROBATION_STEPS
+from reslice._state.flat import SUSPECT_STEPS
 from tests.support import counting
 from tests.support.worlds import Epoch, Paused, saved
 
@@ -84,11 +84,11 @@ def test_a_rollback_goes_to_the_newest_clean_copy(tmp_path, every, source, clean
         train(first, tmp_path, 30, {20: spoil("momentum")}, nan_loss_at=24, snapshot_every_steps=every)
     rollback = Epoch(2, snapshots=snapshots, epoch=2, reached=23, ceiling=22, checkpoint_step=20)
     assert train(rollback, tmp_path, clean) == clean
-    assert rollback.told("restored")[0].source == source
+    assert rollback.emitted("restored")[0].source == source
 
 
 def test_a_metric_that_has_long_been_nan_does_not_drag_a_rollback_back_to_before_it():
-    snapshots, end = PinnedSnapshots(2), PROBATION_STEPS + 44
+    snapshots, end = PinnedSnapshots(2), SUSPECT_STEPS + 44
     with pytest.raises(NonFiniteLoss):
         train(
             Epoch(1, snapshots=snapshots), None, end, {3: spoil("metric"), end - 4: spoil("momentum")}, nan_loss_at=end

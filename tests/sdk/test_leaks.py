@@ -41,7 +41,7 @@ def assert_levels_off(snapshots_for):
             reached=20 * (number - 1),
         )
         epoch.run(main, snapshot_every_steps=1)
-        assert sum(event.transfer.kind == "snapshot" for event in epoch.told("transferred")) >= 20
+        assert sum(event.transfer.kind == "snapshot" for event in epoch.emitted("transferred")) >= 20
         if number == 10:
             warm = usage()
     # One leaked snapshot for each of the last 50 resizes would be 50 copies of the state, or more.

@@ -83,7 +83,7 @@ def test_the_loss_may_be_part_of_a_state_that_is_donated():
             run.commit(state := step(state), loss=state["loss"])
 
     (epoch := Epoch(2)).run(main)
-    assert epoch.told("committed")[-1].loss == 8
+    assert epoch.emitted("committed")[-1].loss == 8
 
 
 def test_a_key_that_would_be_compiled_in_is_refused_except_in_init():
@@ -108,7 +108,7 @@ def test_an_evaluation_batch_of_any_length_does_not_limit_the_jobs_sizes():
 
     odd, even = (epoch := Epoch(2)).run(main)
     assert (odd.is_fully_replicated, even.is_fully_replicated, odd.tolist()) == (True, False, DATA[:7].tolist())
-    assert [event.must_divide for event in epoch.told("size-constraint")] == [2]
+    assert [event.must_divide for event in epoch.emitted("size-constraint")] == [2]
 
 
 def test_a_pair_of_inputs_and_targets_is_two_columns():
@@ -130,7 +130,7 @@ def test_a_dataset_that_each_host_shuffles_in_its_own_way_gets_a_warning():
 
     def warnings(data):
         (epoch := TwoHosts(2)).run(lambda run: (run.restore(lambda: 0), run.batches(data, global_batch=4, steps=1)))
-        return [event.notice.reason for event in epoch.told("noticed")]
+        return [event.notice.reason for event in epoch.emitted("noticed")]
 
     assert [warnings(data) for data in (DATA, DATA.copy(), DATA[::-1])] == [[], [], ["DatasetDiffers"]]
 
@@ -144,7 +144,7 @@ def test_a_plain_attribute_that_changes_gets_a_warning():
                 run.commit(model)
 
         (epoch := Epoch(2, snapshots=PinnedSnapshots(2))).run(main, snapshot_every_steps=1)
-        return [event.notice.reason for event in epoch.told("noticed")]
+        return [event.notice.reason for event in epoch.emitted("noticed")]
 
     assert (warnings(1), warnings(0.5)) == ([], ["StaticDataChanged"])
 
@@ -250,7 +250,7 @@ def test_a_tracked_object_that_only_the_leader_updates_is_warned_of(others_count
             run.commit(state)
 
         (epoch := Host(2, stop_at=1)).run(main)
-        return [event.notice.reason for event in epoch.told("noticed")]
+        return [event.notice.reason for event in epoch.emitted("noticed")]
 
     on_host(others_count)
     assert on_host(True) == reasons

@@ -26,10 +26,10 @@ def order(epoch, size, **more):
 RESIZES = """
 import jax, numpy, reslice
 from absl import app
-from reslice._runtimes.pathways import unwinding
+from reslice._runtimes.pathways import cleanup
 
 jax.Device.slice_index = property(lambda device: device.id // 4)
-unwinding.AFTER_PAUSE = unwinding.AFTER_LOSS = 0.5
+cleanup.SECONDS_AFTER_PAUSE = cleanup.SECONDS_AFTER_FAILURE = 0.5
 atexit.register(print, "atexit")
 
 def lose_a_slice():
@@ -61,10 +61,10 @@ app.run(lambda _: main())
 
 RETURNED = """
 from reslice._settings import Settings
-from reslice._runtimes.pathways.ending import Ending
+from reslice._runtimes.pathways.exit_report import ExitReporter
 
 channel = _channel.Channel(Settings(), lambda: None)
-Ending(channel)
+ExitReporter(channel)
 channel.progress.apply(_events.Entered(phase="returned"))
 """
 
@@ -89,10 +89,10 @@ queued_seconds = 0
 elastic.get_active_slice_indices = lambda slices, checker: time.sleep(queued_seconds) or set(slices)
 head = Head(Settings())
 head.attach({0: []})
-head.admit(lost=False)
+head.wait_for_epoch(lost=False)
 queued_seconds = 0.5
 order(2, 1, deadlines=Deadlines(heartbeat=0.05))
-print(head.wants_stop(), head.is_mesh_whole(), head.progress.current.unresponsive)
+print(head.wants_stop(), head.is_mesh_healthy(), head.progress.current.unresponsive)
 """
 
 
@@ -129,7 +129,7 @@ def test_a_new_epoch_during_steps_far_longer_than_the_heartbeat_timeout_finds_th
         ("sys.exit(0)", "", FINISHED_NOTE),
         ("sys.excepthook = lambda *_: None; raise KeyError", "error\n", ""),
         ("os.kill(os.getpid(), signal.SIGKILL)", "", ""),
-        ("Ending(_channel.Channel(Settings(), lambda: None)); sys.exit(143)", "", ""),
+        ("ExitReporter(_channel.Channel(Settings(), lambda: None)); sys.exit(143)", "", ""),
     ],
 )
 def test_the_script_has_finished_only_if_what_follows_main_ends_well_too(tmp_path, after_main, reported, note):

@@ -154,7 +154,7 @@ def test_a_rollback_takes_a_clean_snapshot_and_a_donor_that_missed_it_cannot_bri
         )
 
     def take(slots, step, since):
-        flat = layout.freeze(step, layout.flatten(np.full(2, step, "f")))
+        flat = layout.to_flat(step, layout.flatten(np.full(2, step, "f")))
         flat = dataclasses.replace(flat, metadata=StateMetadata(health=Health(since=since)))
         snapshots(slots, epoch=1).take(layout, flat, lambda: None)
 

@@ -112,13 +112,13 @@ def test_any_pytree_comes_back_exactly_from_a_snapshot_from_a_slot_and_from_a_ch
         Epoch(2, snapshots=snapshots).run(main, checkpoint_directory=directory)
         assert Epoch([1], snapshots=snapshots, reached=1).run(main) == committed[0]
         assert Epoch(3, reached=1).run(main, checkpoint_directory=directory) == committed[0]
-    snapshots.forget()
+    snapshots.clear()
 
     with jax.set_mesh(mesh := build_mesh(Epoch(2).slices, {"fsdp": -1})):
         layout = Layout(init, None, mesh)
-        flat, shards = layout.freeze(1, layout.flatten(build(recipes, trained=True))), Shards(layout)
+        flat, shards = layout.to_flat(1, layout.flatten(build(recipes, trained=True))), Shards(layout)
         shards.store(flat.arrays, slot := memoryview(bytearray(shards.size)))
-        assert contents(layout.thaw(type(flat)(1, shards.load(slot), flat.metadata))) == committed[0]
+        assert contents(layout.from_flat(type(flat)(1, shards.load(slot), flat.metadata))) == committed[0]
 
 
 @pytest.mark.parametrize("committed", [np.array([0.1, 1e-60]), np.array([1, 2]), 0.1, jnp.array(7), jnp.int8(7)])
@@ -197,10 +197,10 @@ class Key:
     [
         (lambda: jnp.ones(2, jnp.float8_e4m3), "does not survive a checkpoint"),
         (lambda: np.array([2**40]), "do not fit int32"),
-        (lambda: np.array(["text"]), "no plain array of numbers"),
-        (lambda: np.ma.masked_array([1.0], [True]), "no plain array of numbers"),
+        (lambda: np.array(["text"]), "not a plain array of numbers"),
+        (lambda: np.ma.masked_array([1.0], [True]), "not a plain array of numbers"),
         (lambda: collections.Counter(a=1), "a Counter would come back as a dict"),
-        (lambda: {Key(): 1}, "will read differently in another process"),
+        (lambda: {Key(): 1}, "will print differently in another process"),
         (lambda: jax.new_ref(jnp.ones(1)), "cannot be saved"),
     ],
 )
@@ -232,11 +232,11 @@ def test_looking_at_ten_times_the_leaves_compiles_nothing_more():
     def programs(count):
         with jax.set_mesh(mesh := build_mesh(Epoch(1).slices, {"fsdp": -1})):
             layout = Layout(lambda: [np.zeros(5, "f")] * count, None, mesh)
-            flat = layout.freeze(
+            flat = layout.to_flat(
                 0, layout.flatten([np.float32([1, 2, 3, 4, 3e38])] * (count - 1) + [np.full(5, np.nan)])
             )
             assert inspection.non_finite(layout.arrays, flat.arrays) == {f"[{count - 1}]": "NaN"}
-            assert inspection.unify(layout.arrays, flat.arrays).differing == []
+            assert inspection.unify_replicas(layout.arrays, flat.arrays).differing == []
         return inspection._on_each_device._cache_size()
 
     assert programs(64) == programs(640)

@@ -106,14 +106,14 @@ def test_state_comes_back_whole_at_another_size(name, source, tmp_path):
     Epoch(3, snapshots=snapshots, stop_at=1, save=True).run(main, **settings)
     second = Epoch([1, 3], snapshots=snapshots, epoch=2, reached=1)
     assert second.run(main, **settings) == seen[0]
-    assert second.told("restored")[0].source == source
+    assert second.emitted("restored")[0].source == source
 
 
 @pytest.mark.parametrize("name", STATES)
 def test_state_comes_back_whole_from_a_peer(name):
     layout = Layout(*STATES[name], build_mesh(Epoch(2).slices, {"fsdp": -1}))
     state, shards, donor, joiner = changed(layout.initial()), Shards(layout), SnapshotSlot(), SnapshotSlot()
-    flat = layout.freeze(1, layout.flatten(state))
+    flat = layout.to_flat(1, layout.flatten(state))
     shards.store(flat.arrays, donor.data(shards.size))
     metadata = flat.metadata.model_dump_json().encode()
     donor.seal(SnapshotHeader(step=1, layout=shards.digest, size=shards.size, metadata_size=len(metadata)), metadata)
@@ -121,7 +121,7 @@ def test_state_comes_back_whole_from_a_peer(name):
     assert transfer.pull(joiner, donor.header, [server.address], "secret", 10)
     server.close()
     metadata = StateMetadata.model_validate_json(joiner.metadata(joiner.header))
-    restored = layout.thaw(FlatState(1, shards.load(joiner.data(shards.size)), metadata))
+    restored = layout.from_flat(FlatState(1, shards.load(joiner.data(shards.size)), metadata))
     joiner.data(shards.size)[:] = bytes(shards.size)  # The restored arrays must not alias the slot.
     assert contents(restored) == contents(state)
 
@@ -156,7 +156,7 @@ def test_a_snapshot_survives_donation_and_no_more_than_its_copies_are_kept(copie
     assert starts == [(0, 0), (10, 10)]
     pinned = [x for x in jax.live_arrays() if x.shape == (12345,) and x.sharding.memory_kind == "pinned_host"]
     assert len(pinned) == copies
-    snapshots.forget()
+    snapshots.clear()
 
 
 def test_init_runs_for_real_only_on_a_first_start():

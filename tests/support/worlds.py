@@ -34,7 +34,7 @@ class Epoch(LocalWorld):
     def pause(self):
         raise Paused
 
-    def told(self, kind):
+    def emitted(self, kind):
         return [event for event in self.events if event.type == kind]
 
     def run(self, main, mesh=None, **settings):
@@ -46,7 +46,7 @@ class Epoch(LocalWorld):
 
     def warnings(self, reason=None):
         """The reasons, or the messages that have this reason."""
-        notices = [event.notice for event in self.told("noticed")]
+        notices = [event.notice for event in self.emitted("noticed")]
         return [n.message for n in notices if n.reason == reason] if reason else [n.reason for n in notices]
 
 

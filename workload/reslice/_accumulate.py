@@ -13,7 +13,7 @@ from reslice._errors import ResliceError
 from reslice._mesh import SLICE_AXIS
 
 Sums = tuple[jax.Array, jax.Array, Any]
-"""Of weighted losses, of weights, and of gradients."""
+"""The sums of the weighted losses, the weights and the gradients."""
 
 
 def accumulate(
@@ -43,8 +43,8 @@ def accumulate(
             return _weigh(result, row_weights)
 
         names = batch_axes(jax.sharding.get_abstract_mesh(), None if exact else axes)
-        work = _deal(batch, weights, microbatch, names, in_order=exact)
-        loss, weight, grads = (_sum_in_order if exact else _sum_freely)(weighted, params, work, names)
+        work = _to_microbatches(batch, weights, microbatch, names, in_order=exact)
+        loss, weight, grads = (_sum_in_order if exact else _sum_in_any_order)(weighted, params, work, names)
         weight = jnp.where(weight > 0, weight, 1)
         return loss / weight, jax.tree.map(lambda grad, like: (grad / weight).astype(like.dtype), grads, params)
 
@@ -73,7 +73,9 @@ def _devices(names: tuple[str, ...]) -> int:
     return math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in names)
 
 
-def _deal(batch: Any, weights: jax.Array | None, size: int, names: tuple[str, ...], *, in_order: bool) -> Any:
+def _to_microbatches(
+    batch: Any, weights: jax.Array | None, size: int, names: tuple[str, ...], *, in_order: bool
+) -> Any:
     """Rows, weights and microbatch numbers, each shaped [turn, device, ...]."""
     devices, count = _devices(names), len(jax.tree.leaves(batch)[0])
     turns = -(-count // (size * devices))
@@ -83,17 +85,17 @@ def _deal(batch: Any, weights: jax.Array | None, size: int, names: tuple[str, ..
         padded = jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1), mode) if extra else array
         return padded.reshape(turns * devices, size, *array.shape[1:])
 
-    def deal(array: jax.Array) -> jax.Array:
+    def assign(array: jax.Array) -> jax.Array:
         # In order, one turn holds consecutive microbatches. Otherwise each device keeps the rows that it has.
         rest = array.shape[1:]
-        dealt = (
+        assigned = (
             array.reshape(turns, devices, *rest) if in_order else array.reshape(devices, turns, *rest).swapaxes(0, 1)
         )
-        return jax.lax.with_sharding_constraint(dealt, P(None, names)) if names else dealt
+        return jax.lax.with_sharding_constraint(assigned, P(None, names)) if names else assigned
 
     weights = jnp.ones(count) if weights is None else weights
     rows = jax.tree.map(lambda array: split(array, "edge"), batch)
-    return jax.tree.map(deal, (rows, split(weights, "constant"), jnp.arange(turns * devices)))
+    return jax.tree.map(assign, (rows, split(weights, "constant"), jnp.arange(turns * devices)))
 
 
 def _sums(weighted: Callable[..., Any], params: Any, work: Any) -> Sums:
@@ -108,7 +110,7 @@ def _scan_sum(add_turn: Callable[[Any, Any], Any], turn: Callable[[Any], Any], w
     return jax.lax.scan(lambda total, part: (jax.tree.map(add_turn, total, turn(part)), None), zeros, work)[0]
 
 
-def _sum_freely(weighted: Callable[..., Any], params: Any, work: Any, names: tuple[str, ...]) -> Sums:
+def _sum_in_any_order(weighted: Callable[..., Any], params: Any, work: Any, names: tuple[str, ...]) -> Sums:
     """Each slice sums its own turns, so gradients cross the slow links between slices only once."""
     slices = _devices(names[:1]) if SLICE_AXIS in names else 1
 

@@ -12,7 +12,7 @@ _SUMMARY_LENGTH = 300
 
 
 class ResliceError(Exception):
-    """The script, its state or its storage is not fit to go on. The message says what to do."""
+    """Training cannot continue because of the script, its state or its storage. The message says what to do."""
 
 
 class NonFiniteLoss(ResliceError):
@@ -34,7 +34,7 @@ def fault_of(error: BaseException) -> Fault:
 
 
 def describe(error: BaseException) -> str:
-    """The traceback, after a line with the type and the place, which survives however much is cut from the middle."""
+    """A summary line, then the traceback. The summary comes first because long messages are cut in the middle."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     place = "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in (own or frames)[-1:])
@@ -43,5 +43,5 @@ def describe(error: BaseException) -> str:
 
 
 def clipped(text: str) -> str:
-    """Text that fits a report."""
+    """Makes the text valid UTF-8 and short enough for a report."""
     return shorten(text.encode(errors="backslashreplace").decode())

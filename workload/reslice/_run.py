@@ -67,7 +67,7 @@ class Run:
         return state
 
     def jit(self, function: Callable[..., T], **options: Any) -> Callable[..., T]:
-        """`jax.jit`. On MultiController it also keeps executables across resizes, and compiles ahead for one."""
+        """`jax.jit`. On MultiController it also keeps executables across resizes, and compiles the next size early."""
         return self._world.jit(function, options, JitContext(self._mesh, self._shapes.known, self._session.compiling))
 
     def batches(

@@ -1,4 +1,4 @@
-"""The user's `main`, with what was said about it."""
+"""The user's `main`, with the decorator's arguments and the settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,4 +14,4 @@ class Script:
     seed: int
     settings: Settings
     first_states: dict[str, Any] = field(default_factory=dict)
-    """Of tracked objects, which may outlive `main` in a process that enters it again."""
+    """The initial state of each tracked object. On Pathways, such an object may outlive one call of `main`."""

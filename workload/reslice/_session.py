@@ -15,12 +15,12 @@ from reslice._data.loops import LoopEnd
 from reslice._data.tracking import Tracker
 from reslice._errors import NonFiniteLoss, ResliceError
 from reslice._mesh import build_mesh
-from reslice._recovery.losses import Losses
+from reslice._recovery.losses import LossTracker
 from reslice._recovery.state_manager import Captured, StateManager
 from reslice._runtimes.base import World
 from reslice._script import Script
 from reslice._state.layout import Layout
-from reslice._state.monitor import listed
+from reslice._state.monitor import format_paths
 from reslice.protocol import Phase
 
 _SAVING = events.Entered(phase="save")
@@ -42,7 +42,7 @@ class Session:
         self._loop_end: LoopEnd | None = None
         """Replaces `_state` from the end of a `run.batches` loop until the next commit."""
         self._loops_ended = 0
-        self._losses, self._loss_is_in_state = Losses(), False
+        self._losses, self._loss_is_in_state = LossTracker(), False
 
     def _advance(self, event: lifecycle.Event) -> None:
         result = lifecycle.transition(self._lifecycle, event)
@@ -86,11 +86,14 @@ class Session:
         with self.in_phase(events.Entered(phase="restore")):
             layout = Layout(init, specs, self.mesh)
             manager = self._manager = StateManager(world, self._script.settings, layout)
-            orders = world.directive.reached, world.directive.checkpoint_step, world.directive.save
-            self.reached, checkpoint_step, save_only = world.agree("orders", orders, _highest_of_each)
+            from_operator = world.directive.reached, world.directive.checkpoint_step, world.directive.save
+            self.reached, checkpoint_step, save_only = world.agree("directive", from_operator, _highest_of_each)
             flat, source = manager.restore(self.reached, checkpoint_step) or (None, None)
             metadata = flat.metadata if flat else layout.initial_metadata
-            self._state, self._losses = layout.thaw(flat) if flat else layout.initial(), Losses(metadata.losses)
+            self._state, self._losses = (
+                layout.from_flat(flat) if flat else layout.initial(),
+                LossTracker(metadata.losses),
+            )
             self.step = self._first_step = flat.step if flat else 0
             if self.step:
                 self.experiment.resume(self.step, metadata.experiment, same_job=self.reached > 0)
@@ -154,8 +157,9 @@ class Session:
         if changes := last.changes(self.require_restored().layout.paths, self.tracker.states()):
             self._world.warn(
                 "ChangedBetweenLoops",
-                f"the script changes {listed(changes)} between two run.batches loops. A resume enters main again, and"
-                " so skips or repeats that. Change it inside the loop, before the step: if run.step == ...",
+                f"the script changes {format_paths(changes)} between two run.batches loops. A resume enters main"
+                " again, and so skips or repeats that. Change it inside the loop, before the step:"
+                " if run.step == ...",
             )
 
     def _end_loop(self, steps: int, *, trained: bool) -> None:

@@ -1,4 +1,4 @@
-"""What a workload and the operator say to each other.
+"""The messages between a workload and the operator.
 
 Each pod long-polls one endpoint. It sends its whole `Report` and gets the whole current `Directive`, so a
 lost message or a restarted operator needs no repair. Unknown fields are ignored, which lets a job outlive an
@@ -48,17 +48,17 @@ class Deadlines(Message):
 
     @property
     def beat(self) -> float:
-        """Seconds between heartbeats: two may go missing before a host counts as silent."""
+        """Seconds between heartbeats: two may be lost before a host counts as silent."""
         return min(5.0, self.heartbeat / 4)
 
     @property
     def answer(self) -> float:
-        """How long a pod waits for the operator, which holds its answer back for a beat, or longer when busy."""
+        """How long a pod waits for the operator, which delays its answer by one heartbeat interval or more."""
         return 2 * self.beat + 1
 
 
 class Fault(Message):
-    """Why a trainer stopped. The operator, who knows whether a member was lost, judges it."""
+    """Why a trainer stopped. The operator decides what follows, because only it knows whether a member was lost."""
 
     kind: Literal["error", "crash", "link", "hang", "nonfinite", "indivisible"]
     message: Text
@@ -77,7 +77,7 @@ class Resumed(Message):
     detect: Seconds = 0
     resume: Seconds = 0
     ahead: bool = False
-    """A Pathways head recovered before the operator knew of the loss, and has trained on since."""
+    """A Pathways head recovered before the operator knew of the failure, and has kept training since."""
     rewind: tuple[Count, Count] | None = None
     """The epoch and step of this host's last restore from a checkpoint. The operator may have missed that epoch."""
 
@@ -90,7 +90,7 @@ class Transfer(Message):
     gigabytes: float = Field(ge=0)
     seconds: Seconds
     epoch: Count | None = None
-    """The epoch that made it. Older SDKs do not say."""
+    """The epoch that made it. None from an older SDK."""
 
     @property
     def rate(self) -> float:
@@ -98,7 +98,7 @@ class Transfer(Message):
 
 
 class Notice(Message):
-    """Something that the user should hear of, though training goes on."""
+    """A warning for the user. Training continues."""
 
     reason: str = Field(pattern=r"^[A-Za-z]{1,40}$")
     message: Text
@@ -116,7 +116,7 @@ class Report(Message):
     unresponsive: tuple[Count, ...] = ()
     """Pathways: the slices that do not answer the head's probe."""
     ahead: bool = False
-    """Pathways: the head chose its slices by itself after a loss, and needs a new epoch to take up others."""
+    """Pathways: the head chose its slices by itself after a failure, and needs a new epoch to add others."""
     mesh_broken: bool = False
     """Pathways: a slice that this epoch runs on does not answer, whichever Job that is."""
     expendable: Count | None = None
@@ -127,13 +127,13 @@ class Report(Message):
     step: Count | None = None
     loss: float | None = None
     stalled: Seconds = 0
-    """Since this host's last commit."""
+    """Seconds since this host's last commit."""
     resumed: Resumed | None = None
     fault: Fault | None = None
     broke_off: bool = False
-    """This host left the epoch before with a fault, so the others would wait in vain for it to drain."""
+    """This host left the previous epoch with a fault, so the others must not wait for it to drain."""
     finished: bool = False
-    """The leader's script has ended well, with the final checkpoint committed."""
+    """The leader's script has succeeded, with the final checkpoint committed."""
     confirms_finish: bool = False
     """This SDK always sets `finished` and leaves `FINISHED_NOTE`, so an exit code of 0 without them is a crash."""
     divides: Count | None = None
@@ -174,15 +174,15 @@ class Directive(Message):
     """This pod's snapshots may still be needed."""
 
     graceful: bool = False
-    """The previous epoch is whole: let it stop at a step boundary before this one starts."""
+    """No member of the previous epoch has failed: let it stop at a step boundary before this one starts."""
     save: bool = False
     """Stop this epoch at the next step boundary, and checkpoint."""
     draining: int = 0
     """Pathways: this many slices are about to go. Stay paused until it is 0 again."""
     resizing_since: int | None = None
-    """Pathways: the first epoch of the resize whose end the operator has yet to hear of."""
+    """Pathways: the first epoch of the resize that, as far as the operator knows, is still under way."""
     reached: int = 0
-    """The highest step known to have been committed. Above zero, starting afresh is an error."""
+    """The highest step known to have been committed. Above zero, starting from scratch is an error."""
     checkpoint_step: int = 0
     ceiling: int | None = None
     """After a non-finite loss: restore nothing newer than this step."""
@@ -193,7 +193,7 @@ class Directive(Message):
 class Poll(Message):
     report: Report
     seen: str | None = Field(default=None, max_length=64)
-    """The revision that the pod holds. The answer is held back for one beat unless there is a newer one."""
+    """The revision that the pod holds. Unless there is a newer one, the answer waits one heartbeat interval."""
 
 
 class Answer(Message):

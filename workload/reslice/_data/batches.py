@@ -18,7 +18,7 @@ from reslice._mesh import SLICE_AXIS, place
 from reslice._state.encoding import digest
 
 _PREFETCH = 2
-_SAMPLED = 8
+_SAMPLED_ROWS = 8
 
 
 def batch_axes(mesh: Mesh | AbstractMesh, axes: Sequence[str] | str | None) -> tuple[str, ...]:
@@ -33,7 +33,7 @@ def batch_axes(mesh: Mesh | AbstractMesh, axes: Sequence[str] | str | None) -> t
 class BatchShape:
     global_batch: int
     axes: tuple[str, ...]
-    ways: int
+    parts_per_slice: int
     """How many parts a slice's rows are split into."""
     pad: bool
 
@@ -50,10 +50,10 @@ class BatchShape:
         return cls(int(global_batch), names, ways, pad)
 
     def fits(self, slices: int) -> bool:
-        return self.pad or self.global_batch % (slices * self.ways) == 0
+        return self.pad or self.global_batch % (slices * self.parts_per_slice) == 0
 
     def rows(self, slices: int) -> int:
-        parts = slices * self.ways
+        parts = slices * self.parts_per_slice
         return -(-self.global_batch // parts) * parts
 
     def sharding(self, mesh: Mesh) -> NamedSharding:
@@ -80,7 +80,7 @@ class Rows:
         else:
             raise ResliceError(
                 f"run.batches needs random access, and a {type(dataset).__name__} has none. Pass a list, an array"
-                " or a Grain MapDataset, or iterate by yourself with run.track and run.shard"
+                " or a Grain MapDataset, or write your own loop with run.track and run.shard"
             )
         if len(lengths) != 1 or 0 in lengths:
             raise ResliceError(f"run.batches: the dataset is empty, or its columns differ in length: {sorted(lengths)}")
@@ -91,12 +91,14 @@ class Rows:
 
     @property
     def in_memory(self) -> bool:
-        """Then any row is cheap to read. Otherwise a row is read only by its own host."""
+        """If so, any row is cheap to read. Otherwise a row is read only by its own host."""
         return self._columns or type(self._dataset) is list
 
     def sample(self) -> str | None:
-        """A digest of a few rows, which tells another dataset or shuffle. None if rows are augmented at random."""
-        spread = np.linspace(0, self._length - 1, _SAMPLED, dtype=int) if self.in_memory else np.arange(_SAMPLED)
+        """A digest of a few rows, to detect a changed dataset or shuffle. None if rows are augmented at random."""
+        spread = (
+            np.linspace(0, self._length - 1, _SAMPLED_ROWS, dtype=int) if self.in_memory else np.arange(_SAMPLED_ROWS)
+        )
         digests = {digest([self.read(position) for position in spread[:, None]]) for _ in range(2 - self.in_memory)}
         return digests.pop() if len(digests) == 1 else None
 
@@ -111,7 +113,7 @@ class Rows:
         try:
             return fields.from_rows(rows)
         except (ValueError, ResliceError) as error:
-            how = "differ in structure or shape" if isinstance(error, ValueError) else "are no batch"
+            how = "differ in structure or shape" if isinstance(error, ValueError) else "cannot form a batch"
             raise ResliceError(f"rows {indexes[0]} to {indexes[-1]} {how}: {error}") from None
 
 
@@ -146,5 +148,5 @@ def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[
         while pending:
             yield pending.popleft().result()
     finally:
-        # No read may still use this mesh when the next is built. The collector may call this from any thread.
+        # No read may still use this mesh when the next is built. The garbage collector may call this from any thread.
         reader.shutdown(wait=threading.current_thread() is owner, cancel_futures=True)

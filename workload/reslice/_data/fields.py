@@ -1,4 +1,4 @@
-"""Turns the fields of a batch into arrays, alike for `run.batches` and `run.shard`: each whole, or refused by name."""
+"""Turns the fields of a batch into arrays. A field that would lose data is an error that names the field."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from reslice._errors import ResliceError
 
 
 def from_columns(columns: Any) -> Any:
-    """Of a dataset in which every list is a column."""
+    """Converts a dataset in which every list is a column."""
     return _map(as_array, columns, is_leaf=lambda node: isinstance(node, list))
 
 
@@ -22,7 +22,7 @@ def from_rows(rows: Sequence[Any]) -> Any:
 
 
 def from_batch(batch: Any) -> Any:
-    """Of a batch that a script has read. A list of arrays is several fields, as PyTorch's loaders yield it."""
+    """Converts a batch that a script has read. A list of arrays is several fields, as PyTorch's loaders yield it."""
     if isinstance(batch, list) and batch and all(isinstance(row, Mapping) and _is_plain(row) for row in batch):
         try:
             return from_rows(batch)
@@ -32,7 +32,7 @@ def from_batch(batch: Any) -> Any:
 
 
 def plain(tree: Any) -> Any:
-    """With dicts for the mappings that JAX does not know, such as an .npz file or a tokenizer's output."""
+    """Makes dicts of the mappings that JAX does not know, such as an .npz file or a tokenizer's output."""
 
     def convert(leaf: Any) -> Any:
         return plain(dict(leaf)) if isinstance(leaf, Mapping) else leaf
@@ -45,7 +45,7 @@ def as_array(path: KeyPath[Any], value: Any) -> np.ndarray:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:
         problem = "its rows differ in structure or shape; pad them" if isinstance(error, ValueError) else error
-        raise ResliceError(f"{_name(path)} cannot be made one array: {problem}") from None
+        raise ResliceError(f"{_name(path)} cannot be stacked into one array: {problem}") from None
     if array.dtype.kind == "f" and isinstance(value, list | tuple) and _has_only_integers(value):
         raise ResliceError(f"{_name(path)} has integers that no one type can hold")  # NumPy has rounded them.
     return array

@@ -1,4 +1,4 @@
-"""Names the two mistakes of a script that calls `run.batches` once for each pass over its data."""
+"""Detects two mistakes between `run.batches` loops: a `steps` that does not grow, and a change to the state."""
 
 import sys
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from reslice._state.layout import Leaves
 
 @dataclass(frozen=True)
 class LoopEnd:
-    """The committed step at which a `run.batches` loop ran out."""
+    """The committed step at which a `run.batches` loop ended."""
 
     steps: int
     """That loop's argument."""
@@ -40,7 +40,7 @@ def _released(leaves: Leaves) -> frozenset[int]:
     """The leaves to which nothing else refers.
 
     The script's new state is not seen before the next step has changed it. But to replace a leaf, in place or by
-    making a new state, the script must let go of the old one.
+    making a new state, the script must drop its reference to the old one.
     """
     *counts, alone = _reference_counts(leaves.values) + _reference_counts([object()])
     return frozenset(position for position, count in enumerate(counts) if count == alone)

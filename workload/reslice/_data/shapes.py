@@ -15,7 +15,7 @@ from reslice._errors import IndivisibleBatch
 from reslice._mesh import place
 from reslice._runtimes.base import World
 
-_FOR_SHARD = "run.shard takes its first batch for the training batch, so shard one for an evaluation in run.phase"
+_SHARD_REMEDY = "run.shard takes its first batch for the training batch, so shard one for an evaluation in run.phase"
 
 
 class TrainingShapes:
@@ -27,7 +27,7 @@ class TrainingShapes:
         slices = len(self._world.slices)
         if shape not in self.known:
             self.known.append(shape)
-            if unpadded := [s.global_batch // s.ways for s in self.known if not s.pad]:
+            if unpadded := [s.global_batch // s.parts_per_slice for s in self.known if not s.pad]:
                 self._world.emit(events.SizeConstraint(must_divide=math.gcd(*unpadded)))
         if not shape.fits(slices):
             raise IndivisibleBatch(f"a batch of {shape.global_batch} does not divide over {slices} slices; {remedy}")
@@ -40,7 +40,7 @@ class TrainingShapes:
             leaf = fields.for_device(path, field)
             if leaf.ndim:
                 if may_be_training and not self.known:
-                    self.add(BatchShape.on(self._mesh, len(leaf), axes, pad=False, remedy=_FOR_SHARD), _FOR_SHARD)
+                    self.add(BatchShape.on(self._mesh, len(leaf), axes, pad=False, remedy=_SHARD_REMEDY), _SHARD_REMEDY)
                 shape = BatchShape.on(self._mesh, len(leaf), axes, pad=True)
                 if shape.rows(len(self._world.slices)) == len(leaf):
                     return place(leaf, shape.sharding(self._mesh))

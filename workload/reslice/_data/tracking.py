@@ -22,14 +22,14 @@ class _Tracked:
     def is_stream(self) -> bool:
         return isinstance(self._obj, Iterator)
 
-    def refusal(self, why: str) -> ResliceError:
+    def error(self, why: str) -> ResliceError:
         return ResliceError(f"run.track: {self.name!r} cannot survive a resize: {why}")
 
     def _reported(self) -> Any:
         try:
             return encode(self._obj.get_state())
         except TypeError as error:
-            raise self.refusal(f"in its state, {error}") from None
+            raise self.error(f"in its state, {error}") from None
 
     def get(self) -> Any:
         reported = self._reported()
@@ -44,8 +44,8 @@ class _Tracked:
         if self.is_stream and (reported := self._reported()) != state:
             self._pending = state, reported
 
-    def follow(self) -> None:
-        """At every step, or an iterator that has moved on could come round to the stale state unnoticed."""
+    def expire_pending(self) -> None:
+        """Call it at every step. Otherwise an iterator could wrap around to the stale state unnoticed."""
         if self._pending:
             self.get()
 
@@ -75,19 +75,19 @@ class Tracker:
 
     def add(self, name: str, obj: Any) -> None:
         if name in self._objects:
-            raise ResliceError(f"run.track: {name!r} is tracked already")
+            raise ResliceError(f"run.track: {name!r} is already tracked")
         tracked = _Tracked(name, obj)
         if not (hasattr(obj, "get_state") and hasattr(obj, "set_state")):
-            raise tracked.refusal(f"a {type(obj).__name__} has no get_state and set_state")
+            raise tracked.error(f"a {type(obj).__name__} has no get_state and set_state")
         self._objects[name] = tracked
         if self._step is not None:
-            self._bring_up(tracked)
+            self._initialize(tracked)
 
     def restore(self, step: int, saved: dict[str, Any], first_items: dict[str, str], *, recheck: bool) -> None:
         """With `recheck`, each iterator must show that it is the stream whose position was saved."""
         self._step, self._saved, self.first_items, self._recheck = step, saved, dict(first_items), recheck
         for tracked in self._objects.values():
-            self._bring_up(tracked)
+            self._initialize(tracked)
 
     def states(self) -> dict[str, Any]:
         """What was restored for a name that is not tracked yet is kept, since it may be tracked later."""
@@ -95,7 +95,7 @@ class Tracker:
 
     def on_commit(self) -> None:
         for tracked in self._objects.values():
-            tracked.follow()
+            tracked.expire_pending()
         for name in list(self._trials):
             self._check_read_ahead(name)
 
@@ -115,7 +115,7 @@ class Tracker:
             )
 
     def compare_hosts(self) -> None:
-        """For all ranks to call together. Any of them may be the next leader, and it restores its own copy."""
+        """All ranks must call this together. Any of them may be the next leader, and it restores its own copy."""
         if not self._objects:
             return
         mine = {name: digest_of_json(tracked.get()) for name, tracked in self._objects.items()}
@@ -126,13 +126,13 @@ class Tracker:
                 " Update it on every host, not only on the leader",
             )
 
-    def _bring_up(self, tracked: _Tracked) -> None:
+    def _initialize(self, tracked: _Tracked) -> None:
         name = tracked.name
-        # An object that outlives `main` may have run on since it was first tracked.
+        # An object that outlives `main` may have advanced since it was first tracked.
         first = self._first_states.setdefault(name, tracked.get())
         if name not in self._saved:
             if self._step:
-                self._world.warn("TrackedAfresh", f"step {self._step} holds no state for {name!r}, which starts afresh")
+                self._world.warn("TrackedAfresh", f"step {self._step} holds no state for {name!r}, so it starts anew")
             tracked.set(first)
             self._check_replayable(tracked, first)
             return
@@ -143,23 +143,23 @@ class Tracker:
                 self._world.warn(
                     "ExperimentChanged",
                     f"the tracked {name!r} begins with another item than it did before step {self._step}, so its saved"
-                    " position is one in another stream. Its dataset has changed, or is shuffled without a seed",
+                    " position belongs to another stream. Its dataset has changed, or is shuffled without a seed",
                 )
         tracked.set(self._saved[name])
 
     def _check_replayable(self, tracked: _Tracked, first: Any) -> None:
-        """A joiner takes its state from another host, so all hosts must be at the same place in the same stream."""
+        """A new host restores another host's state, so all hosts must be at the same place in the same stream."""
         upcoming = [tracked.peek(first) for _ in range(2 if tracked.is_stream else 0)]
         if len(set(upcoming)) > 1:
-            raise tracked.refusal("it yields something else after set_state(get_state())")
+            raise tracked.error("it yields something else after set_state(get_state())")
         if not self._world.agree("track", digest_of_json([first, upcoming]), lambda all_: len(set(all_)) == 1):
-            raise tracked.refusal("it differs from host to host. Read the global batch on each host, then run.shard it")
+            raise tracked.error("it differs from host to host. Read the global batch on each host, then run.shard it")
         if upcoming:
             self.first_items[tracked.name] = upcoming[0]
             self._check_resumable(tracked, first)
 
     def _check_resumable(self, tracked: _Tracked, first: Any) -> None:
-        """At its start, an iterator replays even if it has a buffer that its state leaves out. Later it does not."""
+        """A buffer that `get_state` leaves out is empty at the start, so only a resume in mid-stream reveals it."""
         states, items = [first], []
         for _ in range(_TRIAL_ITEMS):
             items.append(tracked.next())
@@ -168,7 +168,7 @@ class Tracker:
         resumes = all(tracked.next() == item for item in items[_TRIAL_RESUMES_AT:])
         tracked.set(first)
         if tracked.peek(first) != items[0]:
-            raise tracked.refusal("it yields something else after set_state(get_state())")
+            raise tracked.error("it yields something else after set_state(get_state())")
         self._trials[tracked.name] = states, []
         if not resumes:
             self._world.warn(

@@ -1,4 +1,4 @@
-"""Checks each loss for being finite, one step late so that the devices never wait, and keeps a thin curve."""
+"""Checks that each loss is finite, one step late so that the devices never wait, and keeps a downsampled curve."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,10 +11,10 @@ from reslice._errors import NonFiniteLoss, ResliceError
 from reslice.protocol import MAX_LOSS_POINTS
 
 
-class Losses:
+class LossTracker:
     def __init__(self, points: Sequence[tuple[int, float]] = ()) -> None:
         self.points = list(points)
-        """Part of the snapshot, so a replayed step is never on it twice."""
+        """The curve is saved with each snapshot, so a replayed step never appears on it twice."""
         self.latest: float | None = None
         self._unchecked: tuple[int, Any] | None = None
 
@@ -34,7 +34,7 @@ class Losses:
         step, loss = self._unchecked
         value = float(np.asarray(jax.block_until_ready(loss)))  # JAX's own float() takes three times as long.
         if not math.isfinite(value):
-            raise NonFiniteLoss(step, value)  # And again at each check, should the script catch it.
+            raise NonFiniteLoss(step, value)  # If the script catches it, the next check raises it again.
         self.latest, self._unchecked = value, None
         stride = 1 << ((step - 1) // MAX_LOSS_POINTS).bit_length()
         if step % stride == 0:

@@ -1,6 +1,6 @@
-"""Proves, before step 0, that the state can make the round trip through a snapshot or a checkpoint.
+"""Checks, before step 0, that the state can make the round trip through a snapshot or a checkpoint.
 
-The proof uses a miniature: the state's own structure, names, types and shardings, with at most two elements along
+The check uses a miniature: the state's own structure, names, types and shardings, with at most two elements along
 each side of a shard. So it costs the same for a megabyte as for a terabyte.
 """
 
@@ -19,7 +19,7 @@ RoundTrip = Callable[[Layout, Sequence[jax.Array]], Sequence[jax.Array] | str]
 
 
 def check_round_trip(world: World, layout: Layout, through: str, round_trip: RoundTrip, remedy: str) -> None:
-    """For all ranks to call together. `remedy` is for a failure that no leaf in particular causes."""
+    """All ranks must call this together. `remedy` is for a failure that no leaf in particular causes."""
 
     def problem_with(indexes: Collection[int]) -> str | None:
         return _problem(world, layout, set(indexes), round_trip)
@@ -38,7 +38,7 @@ def check_round_trip(world: World, layout: Layout, through: str, round_trip: Rou
 
 
 def _problem(world: World, layout: Layout, indexes: set[int], round_trip: RoundTrip) -> str | None:
-    """The arrays that are not among `indexes` are made empty, and so are not stored."""
+    """The arrays that are not in `indexes` are made empty, and so are not stored."""
     values = [_sample(index, leaf, empty=index not in indexes) for index, leaf in enumerate(layout.arrays)]
     miniature = layout.with_shapes([value.shape for value in values])
     sent = [place(value, leaf.raw.sharding) for value, leaf in zip(values, layout.arrays, strict=True)]

@@ -14,7 +14,7 @@ from reslice._runtimes.base import RestoreFilter, Snapshots, World
 from reslice._settings import Settings
 from reslice._state.flat import Experiment, FlatState
 from reslice._state.layout import Layout, Leaves
-from reslice._state.monitor import StateMonitor, listed
+from reslice._state.monitor import StateMonitor, format_paths
 from reslice.protocol import Source, Transfer
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class StateManager:
             checkpoints = self.checkpoints if checkpoint_may_be_newer else None
             if checkpoints and (flat := checkpoints.load(allowed, newer_than=step, has_trained=reached > 0)):
                 if snapshots:
-                    snapshots.forget()
+                    snapshots.clear()
                 return flat, "checkpoint"
             if snapshots is None or step is None:
                 return None
@@ -91,7 +91,7 @@ class StateManager:
             size = len(self._world.slices)
             log.info("resuming at step %d from a %s, on %d slice%s", flat.step, source, size, "s" * (size > 1))
             if health.since:
-                log.info("in that state, %s is not finite", listed(health.since))
+                log.info("in that state, %s is not finite", format_paths(health.since))
         checkpoint_every, snapshot_every = self._settings.checkpoint_every_steps, self._settings.snapshot_every_steps
         if source != "checkpoint":
             self._snapshot_step = flat.step
@@ -122,7 +122,7 @@ class StateManager:
             return f"the loss of step {bad_step} is not finite, no earlier snapshot is left, and {stored} before it"
         return (
             f"training had reached step {reached}, but no snapshot survives and {stored}."
-            " Refusing to start afresh in silence: apply the job again to do that"
+            " To train from scratch, apply the job again"
         )
 
     def _check_snapshots_possible(self) -> None:
@@ -135,7 +135,7 @@ class StateManager:
             if needed > settings.memory_limit:
                 raise ResliceError(
                     f"snapshots and checkpoints need {needed / 1e9:.3g} GB in this container, but its limit is"
-                    f" {settings.memory_limit / 1e9:.3g} GB. Raise the limit, or {self._snapshots.way_to_save_memory}"
+                    f" {settings.memory_limit / 1e9:.3g} GB. Raise the limit, or {self._snapshots.memory_advice}"
                 )
 
     def is_save_due(self, step: int) -> bool:
@@ -156,7 +156,7 @@ class StateManager:
             return
         captured = capture()
         self.monitor.check_static_data(captured.leaves)
-        flat = self.layout.freeze(step, captured.leaves)
+        flat = self.layout.to_flat(step, captured.leaves)
         jax.block_until_ready(flat.arrays)
         metadata = flat.metadata.updated(
             tracked=captured.tracked,

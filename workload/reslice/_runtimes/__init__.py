@@ -1,1 +1,1 @@
-"""The runtimes. `base` says what each must provide; everything else in the SDK is shared between them."""
+"""The runtimes. `base` defines what each must provide; everything else in the SDK is shared between them."""

@@ -55,7 +55,7 @@ def slot_to_overwrite(slots: Sequence[SnapshotInfo | None], *, suspect: bool) ->
 class Snapshots(ABC):
     """Copies of the state in host memory, which survive a resize."""
 
-    way_to_save_memory: ClassVar[str]
+    memory_advice: ClassVar[str]
     """Advice for the error that says that the container's memory limit is too low."""
 
     @abstractmethod
@@ -79,7 +79,7 @@ class Snapshots(ABC):
         """Loads the step that `newest` found, and drops newer ones. None on every rank if it has been lost since."""
 
     @abstractmethod
-    def forget(self) -> None:
+    def clear(self) -> None:
         """Drops every snapshot."""
 
     @abstractmethod

@@ -20,7 +20,7 @@ class LocalWorld(World):
         self.is_leader = jax.process_index() == 0
 
     def emit(self, event: Event) -> None:
-        """Nobody is watching."""
+        """There is no operator to report to."""
 
     def should_stop(self, step: int) -> bool:
         return False

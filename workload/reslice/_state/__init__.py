@@ -1,1 +1,1 @@
-"""The user's state: how it is taken apart and put together again, and what can be wrong with it."""
+"""Converts the user's state to plain arrays and back, and checks it for NaNs and for replicas that differ."""

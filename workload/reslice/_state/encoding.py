@@ -15,7 +15,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def encode(value: Any) -> Any:
-    """Raises TypeError for what it cannot bring back. A JAX array comes back as NumPy's."""
+    """Raises TypeError for a value that `decode` could not restore. A JAX array is decoded as a NumPy array."""
     if isinstance(value, jax.Array) and (value.is_fully_replicated or value.is_fully_addressable):
         value = np.asarray(value)
     if isinstance(value, np.ndarray | np.generic) and not (value.dtype.hasobject or value.dtype.names):
@@ -69,7 +69,7 @@ def decode(data: Any) -> Any:
 
 
 def digest(tree: Any) -> str:
-    """Of the values in a pytree, for hosts to compare."""
+    """A digest of the values in a pytree, for hosts to compare."""
     hashed = hashlib.sha256()
     for leaf in map(np.asarray, jax.tree.leaves(tree)):
         hashed.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())

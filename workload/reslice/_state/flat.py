@@ -14,15 +14,15 @@ from pydantic import BaseModel, ConfigDict
 from reslice._models import copy_with
 
 NonFinite = Literal["infinity", "NaN"]
-PROBATION_STEPS = 100
+SUSPECT_STEPS = 100
 """A leaf that stays non-finite for this long while the loss stays finite is assumed to be a harmless metric."""
 
 
-class Stored(BaseModel):
+class StoredModel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Health(Stored):
+class Health(StoredModel):
     """Which leaves are not finite."""
 
     from_init: dict[str, NonFinite] = {}
@@ -47,7 +47,7 @@ class ExperimentChanges(TypedDict, total=False):
     streams: dict[str, str]
 
 
-class Experiment(Stored):
+class Experiment(StoredModel):
     """The settings that decide the samples and keys of a step. None means unknown."""
 
     seed: str | None = None
@@ -73,7 +73,7 @@ class MetadataChanges(TypedDict, total=False):
     lineage: list[str]
 
 
-class StateMetadata(Stored):
+class StateMetadata(StoredModel):
     """Everything that is saved with a step, except its arrays. Format 1 has only the first four fields."""
 
     values: dict[str, Any] = {}
@@ -88,9 +88,9 @@ class StateMetadata(Stored):
     on_device: list[str] = []
     """The values that were committed as JAX arrays, as a counter is once it has been through jit."""
     as_numpy: dict[str, str] = {}
-    """The arrays that were committed as NumPy's, with their dtypes."""
+    """The arrays that were committed as NumPy arrays, with their dtypes."""
     memory_kinds: dict[str, str] = {}
-    """The arrays that were committed in another memory than `init` put them in."""
+    """The arrays that were committed in a different memory kind from the one that `init` gave them."""
     health: Health | None = None
     experiment: Experiment = Experiment()
     lineage: list[str] = []
@@ -113,4 +113,4 @@ class FlatState:
 
 def is_suspect(step: int, metadata: StateMetadata) -> bool:
     """Whether a leaf recently became non-finite, so that the loss may follow. A rollback avoids such a state."""
-    return metadata.health is not None and any(step - s < PROBATION_STEPS for s in metadata.health.since.values())
+    return metadata.health is not None and any(step - s < SUSPECT_STEPS for s in metadata.health.since.values())

@@ -1,4 +1,4 @@
-"""Looks at the state where it is, on the devices: which arrays are not finite, and whether their replicas agree.
+"""Checks the state on the devices: which arrays are not finite, and whether their replicas agree.
 
 Every device reads its own copy, so all hosts must call these together, and all get the same answer.
 """
@@ -17,13 +17,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from reslice._state.flat import NonFinite
 from reslice._state.layout import ArrayLeaf
 
-_GROUP = 64
-"""Arrays in one program. Compiling one program for thousands takes time that grows faster than their number."""
+_ARRAYS_PER_PROGRAM = 64
+"""The most arrays in one program. Compile time grows faster than linearly with their number."""
 _KINDS: dict[int, NonFinite] = {1: "infinity", 2: "NaN"}
 
 
 def non_finite(leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array]) -> dict[str, NonFinite]:
-    """NaN, if an array has both."""
+    """Maps the path of each non-finite array to its kind. An array with both kinds counts as NaN."""
     inexact = [index for index, leaf in enumerate(leaves) if jnp.issubdtype(leaf.raw.dtype, jnp.inexact)]
     levels = _measure(_worst_values, leaves, arrays, inexact)
     return {leaves[index].path: _KINDS[int(level)] for index, level in sorted(levels.items()) if level}
@@ -37,8 +37,8 @@ class Unified:
     """The leaves whose replicas did not agree."""
 
 
-def unify(leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array]) -> Unified:
-    """Where replicas differ, takes the most common. Every host writes a part of a checkpoint from its own replica."""
+def unify_replicas(leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array]) -> Unified:
+    """Where replicas differ, takes the most common one. Otherwise a checkpoint would mix parts of several."""
     arrays, sums = list(arrays), _checksums_by_replica(leaves, arrays, range(len(leaves)))
     differing = [index for index, replicas in sorted(sums.items()) if (replicas != replicas[0]).any()]
     for index in differing:
@@ -52,7 +52,7 @@ def unify(leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array]) -> Unified:
 
 
 def host_checksum(array: np.ndarray) -> int:
-    """What `unify` computes on the devices. The checksums of an array's parts add up to its own, modulo 2**32."""
+    """The same as `_checksum`, on the host. The checksums of an array's parts add up to its own, modulo 2**32."""
     array = np.ascontiguousarray(array).reshape(-1)
     if jnp.issubdtype(array.dtype, jnp.inexact) or array.dtype.itemsize >= 4:
         return int(array.view(f"u{min(4, array.dtype.itemsize)}").sum(dtype=np.uint32))
@@ -72,11 +72,11 @@ def _measure(
 
 
 def _groups(leaves: Sequence[ArrayLeaf], indexes: list[int]) -> Iterator[list[int]]:
-    """Like arrays go together, so that groups share programs. An offloaded one is brought to the device alone."""
+    """Groups arrays by shape, so that groups share programs. An offloaded array goes alone, to save memory."""
     offloaded = {index for index in indexes if leaves[index].raw.sharding.memory_kind == "pinned_host"}
     yield from ([index] for index in sorted(offloaded))
     others = sorted((index for index in indexes if index not in offloaded), key=lambda index: leaves[index].shape)
-    yield from (others[start : start + _GROUP] for start in range(0, len(others), _GROUP))
+    yield from (others[start : start + _ARRAYS_PER_PROGRAM] for start in range(0, len(others), _ARRAYS_PER_PROGRAM))
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -104,7 +104,7 @@ def _worst_values(axes: tuple[str, ...], *arrays: jax.Array) -> jax.Array:
 
 @jax.jit
 def _scaled_sum(array: jax.Array) -> jax.Array:
-    """NaN or infinite just if an element is. On CPU, `isfinite(array).all()` is several times slower."""
+    """NaN or infinite exactly when an element is. On CPU, `isfinite(array).all()` is several times slower."""
     if jnp.iscomplexobj(array):
         return jnp.add(_scaled_sum(array.real), _scaled_sum(array.imag))
     wide = array if array.dtype.itemsize > 4 else array.astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""Takes the user's state apart into a `FlatState`, and puts it together again exactly as it was."""
+"""Converts the user's state to a `FlatState`, and back to exactly what it was."""
 
 import copy
 import math
@@ -19,7 +19,7 @@ from reslice._mesh import SLICE_AXIS, place
 from reslice._state import sharing
 from reslice._state.encoding import decode, encode_exactly
 from reslice._state.flat import FlatState, StateMetadata
-from reslice._state.specs import LeafSpec, spread
+from reslice._state.specs import LeafSpec, specs_per_leaf
 
 
 @dataclass(frozen=True)
@@ -71,16 +71,16 @@ class Layout:
         self.initial_values: dict[int, Any]
         """The leaves that are not arrays, by position."""
         self.treedef, self.ties, self.paths, self.initial_values, offloaded = traced
-        _require_lasting_names(self.paths)
+        _require_stable_paths(self.paths)
         shapes = [self.initial_values[i] if i in self.initial_values else next(arrays) for i in range(len(self.paths))]
         self.arrays = [
             self._array_leaf(position, shapes[position], spec, position in offloaded)
-            for position, spec in enumerate(spread(specs, self.treedef.unflatten(shapes)))
+            for position, spec in enumerate(specs_per_leaf(specs, self.treedef.unflatten(shapes)))
             if position not in self.initial_values
         ]
         self.initial_metadata = StateMetadata(values=self._encode(self.initial_values))
         self.nbytes = sum(math.prod(leaf.raw.shape) * leaf.raw.dtype.itemsize for leaf in self.arrays)
-        """By logical shapes, so the same on every runtime and at every size."""
+        """Counted from the logical shapes, so it is the same on every runtime and at every size."""
 
     def _array_leaf(self, position: int, shaped: Any, spec: LeafSpec, offloaded: bool) -> ArrayLeaf:
         path, is_key = self.paths[position], jnp.issubdtype(shaped.dtype, jax.dtypes.prng_key)
@@ -103,7 +103,7 @@ class Layout:
         return described | {leaf.path: leaf.description for leaf in self.arrays}
 
     def with_shapes(self, shapes: Sequence[tuple[int, ...]]) -> Self:
-        """The layout of a state that differs only in the sizes of its arrays. It can be stored, but not thawed."""
+        """The layout of a state that differs only in the sizes of its arrays. `from_flat` does not work on it."""
         other = copy.copy(self)
         other.arrays = [
             replace(leaf, raw=leaf.raw.update(shape=shape)) for leaf, shape in zip(self.arrays, shapes, strict=True)
@@ -143,7 +143,7 @@ class Layout:
                 raise ResliceError(f"run.commit: {leaf.path} is {found}, but init made it {leaf.description}")
         return Leaves(values, treedef, ties)
 
-    def freeze(self, step: int, leaves: Leaves) -> FlatState:
+    def to_flat(self, step: int, leaves: Leaves) -> FlatState:
         values = {position: leaves.values[position] for position in self.initial_values}
         on_device = [self.paths[position] for position, value in values.items() if isinstance(value, jax.Array)]
         arrays, weak, as_numpy, memory_kinds = [], [], {}, {}
@@ -180,7 +180,7 @@ class Layout:
             try:
                 if isinstance(value, jax.Array):
                     value = value.item() if value.weak_type and not value.ndim else np.asarray(value)[()]
-                if not callable(value):  # A function is part of the model's definition: init brings it.
+                if not callable(value):  # A function is part of the model's definition, so init makes it.
                     encoded[self.paths[position]] = encode_exactly(value)
             except TypeError as error:
                 remedy = "use arrays and plain values, or run.track"
@@ -192,7 +192,7 @@ class Layout:
         saved = metadata.values
         return self.initial_values | {i: decode(saved[path]) for i, path in enumerate(self.paths) if path in saved}
 
-    def thaw(self, flat: FlatState) -> Any:
+    def from_flat(self, flat: FlatState) -> Any:
         metadata, weak, arrays = flat.metadata, set(flat.metadata.weak), list[Any]()
         for index, (leaf, array) in enumerate(zip(self.arrays, flat.arrays, strict=True)):
             sharding = leaf.raw.sharding
@@ -209,7 +209,7 @@ class Layout:
             if self.paths[position] in on_device:
                 array = place(np.asarray(value, jax.typeof(value).dtype), self._replicated)
                 values[position] = _weakly_typed(array) if jax.typeof(value).weak_type else array
-        # Format 1 knows of no ties, and its tied weights have been trained apart.
+        # Format 1 records no ties. Its tied weights were trained separately, so they stay separate.
         return self._assemble(arrays, values, metadata.ties)
 
     @property
@@ -230,17 +230,17 @@ def _is_offloaded(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
 
 
-def _require_lasting_names(paths: list[str]) -> None:
-    """A leaf is found again by its path, in another process."""
+def _require_stable_paths(paths: list[str]) -> None:
+    """Another process finds each leaf by its path, so paths must be unique and must not contain an address."""
     for path, count in Counter(paths).items():
         if count > 1 or " at 0x" in path:
-            why = "names several leaves" if count > 1 else "has a key that will read differently in another process"
+            why = "names several leaves" if count > 1 else "has a key that will print differently in another process"
             raise ResliceError(f"{path} in the state {why}; use strings or numbers as keys")
 
 
 def _narrowed(path: str, value: np.ndarray) -> np.ndarray:
     if type(value) is np.ma.MaskedArray or (not jnp.issubdtype(value.dtype, jnp.number) and value.dtype != bool):
-        raise ResliceError(f"{path} in the state is no plain array of numbers; keep it with run.track")
+        raise ResliceError(f"{path} in the state is not a plain array of numbers; keep it with run.track")
     narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
     if narrow is not value and jnp.issubdtype(value.dtype, jnp.integer) and not np.array_equal(narrow, value):
         raise ResliceError(f"{path} in the state has values that do not fit {narrow.dtype}; keep it with run.track")

@@ -1,4 +1,4 @@
-"""Watches the states that a loop commits, and warns once of each thing in them that a resume cannot put right."""
+"""Warns, once for each case, of non-finite leaves, untied weights and static data that a resume would reset."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,13 +10,13 @@ from reslice._state import inspection
 from reslice._state.flat import FlatState, Health, NonFinite, StateMetadata
 from reslice._state.layout import Layout, Leaves
 
-_MOST_NAMED = 3
+_MAX_PATHS_SHOWN = 3
 
 
-def listed(paths: Iterable[str]) -> str:
+def format_paths(paths: Iterable[str]) -> str:
     names = list(paths)
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+    more = len(names) - _MAX_PATHS_SHOWN
+    return ", ".join(names[:_MAX_PATHS_SHOWN]) + f" and {more} more" * (more > 0)
 
 
 class StateMonitor:
@@ -34,7 +34,7 @@ class StateMonitor:
         return self._health
 
     def _health_of_format_1(self, flat: FlatState) -> Health:
-        """It does not say what `init` put there, so `init` is asked for the arrays that are in question."""
+        """Format 1 does not record which leaves `init` made non-finite, so `init` is run for those in question."""
         layout, found = self._layout, self._non_finite(flat)
         indexes = [index for index, leaf in enumerate(layout.arrays) if leaf.path in found]
         arrays = layout.initial_arrays(indexes) if indexes else []
@@ -42,7 +42,7 @@ class StateMonitor:
         return Health(from_init=from_init | self._non_finite_values(layout.initial_metadata))
 
     def examine(self, flat: FlatState) -> Health:
-        """For all hosts to call together. Unless the run has resumed, the first state must be `init`'s."""
+        """All hosts must call this together. Unless the run has resumed, the first state must be `init`'s."""
         found = self._non_finite(flat)
         before = self._health or Health(from_init=found)
         self._health = before.after(flat.step, found)
@@ -51,8 +51,8 @@ class StateMonitor:
             kinds = " or ".join(sorted({found[path] for path in new}))
             self._warn(
                 "NonFiniteState",
-                f"by step {flat.step}, {listed(new)} in the state had turned to {kinds}. Training goes on, and the last"
-                " checkpoint from before that is never pruned",
+                f"by step {flat.step}, {format_paths(new)} in the state had turned to {kinds}. Training continues,"
+                " and the last checkpoint from before that is never pruned",
             )
         return self._health
 
@@ -73,7 +73,8 @@ class StateMonitor:
             self._warn(
                 "WeightsUntied",
                 f"init ties {untied[0]} to {self._layout.ties[untied[0]]}, but the committed state has two objects"
-                " there, which train apart. jax.jit and run.jit untie them; use nnx.jit, or keep nnx.split's state",
+                " there, which train separately. jax.jit and run.jit untie them; use nnx.jit, or keep"
+                " nnx.split's state",
             )
 
     def check_static_data(self, leaves: Leaves) -> None:
@@ -81,8 +82,8 @@ class StateMonitor:
             self._static = None
             self._warn(
                 "StaticDataChanged",
-                "a function or a static field of the state, such as a plain attribute of an NNX module, changes as"
-                " training goes on. It is not saved, so a resize resets it; make it a leaf, such as an nnx.Variable",
+                "a function or a static field of the state, such as a plain attribute of an NNX module, changes during"
+                " training. It is not saved, so a resize resets it; make it a leaf, such as an nnx.Variable",
             )
 
     def _static_part(self, leaves: Leaves) -> Any:

@@ -1,6 +1,6 @@
 """Keeps an object that appears twice in the state, such as a tied `nnx.Param`, as one object.
 
-JAX flattens it twice and unflattens two objects, which would then be trained apart.
+JAX flattens it twice and unflattens two objects, which would then be trained separately.
 """
 
 from collections.abc import Mapping

@@ -9,21 +9,21 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reslice._errors import ResliceError
 
-_SMALL = 1 << 20
+_MAX_REPLICATED_ELEMENTS = 1 << 20
 """A leaf of up to this many elements costs little to replicate."""
 
 
 @dataclass(frozen=True)
 class LeafSpec:
     spec: PartitionSpec
-    is_own: bool
+    for_one_leaf: bool
     """False if it covers a subtree of several leaves, such as a whole optimizer state."""
 
     def sharding(self, path: str, shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
         """The spec is cut to the leaf's rank. Optimizers also hold small vectors, which a shared spec need not fit."""
         try:
             sharding = NamedSharding(mesh, PartitionSpec(*tuple(self.spec)[: len(shape)]))
-            if not self.is_own and math.prod(shape) <= _SMALL:
+            if not self.for_one_leaf and math.prod(shape) <= _MAX_REPLICATED_ELEMENTS:
                 fitting = (
                     None if size % math.prod(mesh.shape[name] for name in jax.tree.leaves(axes)) else axes
                     for size, axes in zip(shape, sharding.spec, strict=False)
@@ -38,18 +38,18 @@ class LeafSpec:
         return sharding
 
 
-def spread(specs: Any, shapes: Any) -> list[LeafSpec]:
-    """One for each leaf of `shapes`."""
+def specs_per_leaf(specs: Any, shapes: Any) -> list[LeafSpec]:
+    """Returns one spec for each leaf of `shapes`."""
     found: list[LeafSpec] = []
 
     def cover(spec: Any, subtree: Any) -> None:
         if not _is_spec(spec):
             raise ResliceError(f"run.restore: specs must hold PartitionSpecs, not {type(spec).__name__}")
         count = len(jax.tree.leaves(subtree))
-        found.extend([LeafSpec(spec or PartitionSpec(), is_own=count == 1)] * count)
+        found.extend([LeafSpec(spec or PartitionSpec(), for_one_leaf=count == 1)] * count)
 
     try:
-        jax.tree.map(cover, specs(shapes) if _is_rule(specs) else specs, shapes, is_leaf=_is_spec)
+        jax.tree.map(cover, specs(shapes) if _is_spec_function(specs) else specs, shapes, is_leaf=_is_spec)
     except ValueError as error:
         raise ResliceError(f"run.restore: specs is not a prefix of the state: {error}") from None
     return found
@@ -59,6 +59,6 @@ def _is_spec(node: Any) -> bool:
     return node is None or isinstance(node, PartitionSpec)
 
 
-def _is_rule(specs: Any) -> bool:
+def _is_spec_function(specs: Any) -> bool:
     """A function from the state's shapes to specs. A model made of specs is callable too, but is a pytree."""
     return callable(specs) and jax.tree_util.all_leaves([specs])

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from reslice._recovery.checkpoints.outline import outline
+from reslice._recovery.checkpoints.orbax_tree import position_tree
 from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.layout import Layout
 
@@ -22,7 +22,7 @@ METADATA = "_METADATA"
 
 
 def workers_write() -> bool:
-    """Whether Pathways' workers write the arrays. They know neither OCDBT nor Zarr 3."""
+    """Whether Pathways' workers write the arrays. They support neither OCDBT nor Zarr 3."""
     return os.environ.get("ENABLE_PATHWAYS_PERSISTENCE") == "1"
 
 
@@ -38,7 +38,7 @@ def _handler() -> Any:
 
 
 def _tree(layout: Layout, arrays: Sequence[Any], metadata: StateMetadata) -> Any:
-    """What Orbax cannot hold is left out. The manifest has it."""
+    """Leaves out the values that Orbax cannot store. The manifest holds them."""
 
     def storable(value: Any) -> bool:
         if isinstance(value, str):
@@ -49,7 +49,7 @@ def _tree(layout: Layout, arrays: Sequence[Any], metadata: StateMetadata) -> Any
 
     leaves = {position: value for position, value in layout.values(metadata).items() if storable(value)}
     leaves |= {leaf.position: array for leaf, array in zip(layout.arrays, arrays, strict=True) if array.size}
-    return jax.tree.map(leaves.get, outline(layout))
+    return jax.tree.map(leaves.get, position_tree(layout))
 
 
 def is_empty(layout: Layout) -> bool:
@@ -67,10 +67,10 @@ def start_writing(directory: Any, layout: Layout, flat: FlatState) -> Sequence[A
 
 
 def finish_writing(directory: Any, layout: Layout) -> None:
-    """For one rank to call when all have written."""
+    """One rank calls this when all have written."""
     if not is_empty(layout):
         _handler().finalize(directory / "state")
-        (directory / "state" / "commit_success.txt").write_text("")  # On GCS, plain Orbax wants to see it.
+        (directory / "state" / "commit_success.txt").write_text("")  # On GCS, plain Orbax requires this file.
 
 
 def read(directory: Any, layout: Layout, metadata: StateMetadata) -> list[jax.Array]:
@@ -80,9 +80,9 @@ def read(directory: Any, layout: Layout, metadata: StateMetadata) -> list[jax.Ar
         # Orbax writes a NumPy scalar, but refuses one as a target.
         target = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.number) else leaf, target)
         args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
-        jax.tree.map(found.__setitem__, outline(layout), _handler().restore(directory / "state", args=args))
-    return [found[leaf.position] if leaf.raw.size else _nothing(leaf.raw) for leaf in layout.arrays]
+        jax.tree.map(found.__setitem__, position_tree(layout), _handler().restore(directory / "state", args=args))
+    return [found[leaf.position] if leaf.raw.size else _empty_array(leaf.raw) for leaf in layout.arrays]
 
 
-def _nothing(raw: jax.ShapeDtypeStruct) -> jax.Array:
+def _empty_array(raw: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.make_array_from_callback(raw.shape, raw.sharding, lambda index: np.zeros(raw.shape, raw.dtype)[index])

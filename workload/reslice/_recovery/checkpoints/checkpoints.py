@@ -1,4 +1,4 @@
-"""One epoch's hold on the checkpoint directory: it claims it, resumes from it and saves to it."""
+"""Claims the checkpoint directory for one epoch, resumes from it and saves to it."""
 
 import os
 import time
@@ -12,7 +12,7 @@ from etils import epath
 from reslice._errors import ResliceError
 from reslice._recovery.checkpoints import arrays
 from reslice._recovery.checkpoints.loading import Loader
-from reslice._recovery.checkpoints.problems import first, in_background, problem_of
+from reslice._recovery.checkpoints.problems import first_problem, in_background, problem_of
 from reslice._recovery.checkpoints.read_back import read_back
 from reslice._recovery.checkpoints.saving import Saver
 from reslice._recovery.checkpoints.store import Store, TakenOver, Term
@@ -45,7 +45,7 @@ class Checkpoints:
         return self._store.root
 
     def _take_over(self) -> None:
-        """A job that will be refused must not shut out the one whose directory this is."""
+        """Checks the model first, so that a job with the wrong directory does not lock out the directory's owner."""
         for entry in [entry for entry in self._store.entries() if entry.is_committed][:1]:
             if manifest := self._store.read_manifest(entry):
                 manifest.require_model(self._store.path(entry.step), self._layout)
@@ -53,15 +53,17 @@ class Checkpoints:
         self._claimed = True
 
     def _claim(self) -> None:
-        """Makes sure of the term. The store may have been away when the epoch began, or have been emptied since."""
+        """Claims the directory again if the store was unreachable when the epoch began, or has been emptied since."""
         self._first_claim.result()
         if not self._store.holds_term() or not self._claimed:
             if self._claimed:
-                self._world.warn("CheckpointUnavailable", f"{self.root} has been emptied; saving begins anew")
+                self._world.warn(
+                    "CheckpointUnavailable", f"{self.root} has been emptied; new checkpoints are saved there"
+                )
             self._take_over()
 
     def _require_ownership(self) -> None:
-        """For the leader. Other trouble with the store is left to whatever uses it next."""
+        """Raises on the leader if another job has taken over. Other errors are reported at the next use."""
         self._first_claim.result()
         try:
             self._store.holds_term()
@@ -79,7 +81,7 @@ class Checkpoints:
         return flat
 
     def _adopt(self, flat: FlatState) -> None:
-        """A new job makes the history that it resumes its own, and may replace what it has found damaged."""
+        """Marks the checkpoints that a new job resumes from, and damaged ones, as its own to prune or replace."""
         self._claim()
         for entry in self._store.entries():
             writer = manifest.metadata.lineage[-1:] if (manifest := self._store.read_manifest(entry)) else []
@@ -108,7 +110,7 @@ class Checkpoints:
             raise ResliceError(f"cannot write checkpoints to {self.root}: {problem}")
 
     def round_trip(self, layout: Layout, sample: Sequence[jax.Array]) -> Sequence[jax.Array] | str:
-        """For all ranks to call together. Writes the arrays as a save would, and returns them, or the problem."""
+        """All ranks must call this together. Writes the arrays as a save would, and returns them, or the problem."""
         agree, paths, loaded = self._world.agree, list[str](), list[jax.Array]()
 
         def stage(_: object) -> list[Any]:
@@ -117,10 +119,10 @@ class Checkpoints:
         def write() -> str | None:
             flat, writes = FlatState(0, sample, layout.initial_metadata), list[Any]()
             started = problem_of(lambda: writes.extend(arrays.start_writing(path, layout, flat)))
-            return first([started, *(problem_of(write.result) for write in writes)])
+            return first_problem([started, *(problem_of(write.result) for write in writes)])
 
         def finish(problems: list[str | None]) -> str | None:
-            return first(problems) or problem_of(lambda: arrays.finish_writing(path, layout))
+            return first_problem(problems) or problem_of(lambda: arrays.finish_writing(path, layout))
 
         def read() -> None:
             self._store.refresh()
@@ -129,9 +131,9 @@ class Checkpoints:
         problem: str | None
         problem, *staged = agree("scratch", None, stage)
         if staged:
-            path, checksums = epath.Path(staged[0]), inspection.unify(layout.arrays, sample).checksums
+            path, checksums = epath.Path(staged[0]), inspection.unify_replicas(layout.arrays, sample).checksums
             problem = agree("scratch written", write(), finish)
-            problem = problem or agree("scratch read", problem_of(read), first)
+            problem = problem or agree("scratch read", problem_of(read), first_problem)
             problem = problem or read_back(self._world, path, layout, checksums)
             if self._world.is_leader:
                 with suppress(Exception):  # The next epoch's claim deletes it too.

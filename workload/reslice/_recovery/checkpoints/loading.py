@@ -13,7 +13,7 @@ import tenacity
 from reslice._errors import ResliceError
 from reslice._recovery.checkpoints import arrays
 from reslice._recovery.checkpoints.manifest import Manifest
-from reslice._recovery.checkpoints.problems import describe, first, problem_of, shows_damage
+from reslice._recovery.checkpoints.problems import describe, first_problem, problem_of, shows_damage
 from reslice._recovery.checkpoints.store import MANIFEST, Entry, Store
 from reslice._runtimes.base import RestoreFilter, World
 from reslice._state import inspection
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _RETRY_DELAYS = (1, 4, 15, 40, 60)
 _GARBLED = f"its {MANIFEST} is garbled"
 _NONE_READABLE = (
-    "No checkpoint can be read. Move them away to start afresh. If Reslice did not write them, give the job a new"
+    "No checkpoint can be read. Move them to start from scratch. If Reslice did not write them, give the job a new"
     " directory, and load their weights after run.restore, if run.step == 0."
 )
 
@@ -54,7 +54,7 @@ class Loader:
             if (newer_than is not None and step <= newer_than) or not allowed.allows(step, suspect=False):
                 continue
             if entry.is_abandoned:
-                problems.append(f"checkpoint {path} is of a history that a rollback abandoned")
+                problems.append(f"checkpoint {path} was abandoned by a rollback")
                 continue
             found: Manifest | FlatState | _Damaged = self._read_twice_if_damaged(path, self._read_manifest, entry)
             if isinstance(found, Manifest):
@@ -95,7 +95,7 @@ class Loader:
     def _with_retries(self, what: str, attempt: Callable[[], T]) -> T:
         def warn(state: tenacity.RetryCallState) -> None:
             assert state.outcome
-            self._world.warn("CheckpointUnavailable", f"cannot {what} just now: {state.outcome.exception()}")
+            self._world.warn("CheckpointUnavailable", f"cannot {what} at the moment: {state.outcome.exception()}")
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_Unavailable),
@@ -128,7 +128,7 @@ class Loader:
             raise
         except Exception as error:
             own = describe(error)
-        problem = self._world.agree("manifest", own, first)
+        problem = self._world.agree("manifest", own, first_problem)
         if problem and problem != _GARBLED:
             raise _Unavailable(problem)
         return manifest if manifest and not problem else _Damaged(_GARBLED)
@@ -137,7 +137,7 @@ class Loader:
         layout, path, loaded = self._layout, self._store.path(step), list[jax.Array]()
         self._store.refresh()
         own = problem_of(lambda: loaded.extend(arrays.read(path, layout, manifest.metadata)))
-        problem, proven = self._world.agree("read", own, lambda problems: self._classify(path, first(problems)))
+        problem, proven = self._world.agree("read", own, lambda problems: self._classify(path, first_problem(problems)))
         if problem and proven:
             return _Damaged(problem)
         if problem:
@@ -145,7 +145,7 @@ class Loader:
         # The manifest lists arrays in the order that they had, and the script's classes may have been edited since.
         ours = {leaf.path: index for index, leaf in enumerate(layout.arrays)}
         indexes = [ours[name] for name in manifest.leaves if name in ours]
-        unified = inspection.unify(layout.arrays, loaded)
+        unified = inspection.unify_replicas(layout.arrays, loaded)
         for index, expected in zip(indexes, manifest.checksums, strict=False):
             if unified.checksums[index] != expected:
                 return _Damaged(f"the checksum of {layout.arrays[index].path} is wrong")

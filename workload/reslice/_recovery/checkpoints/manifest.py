@@ -6,13 +6,13 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from reslice._errors import ResliceError
-from reslice._state.flat import StateMetadata, Stored
+from reslice._state.flat import StateMetadata, StoredModel
 from reslice._state.layout import Layout
 
 FORMAT = 2
 
 
-class Manifest(Stored):
+class Manifest(StoredModel):
     model_config = ConfigDict(serialize_by_alias=True)
 
     format: Literal[1, 2] = 2
@@ -21,6 +21,7 @@ class Manifest(Stored):
     checksums: list[int]
     """One for each array, in the order of `leaves`."""
     metadata: StateMetadata = Field(alias="extras")
+    """The alias is the name in the stored format."""
     differing: list[str] = []
     """The leaves whose replicas did not agree. The checkpoint holds one replica of each."""
 
@@ -35,7 +36,7 @@ class Manifest(Stored):
         for leaf in ours | theirs:
             if ours.get(leaf) != theirs.get(leaf):
                 raise ResliceError(
-                    f"{path} is of a different model: {leaf} is {theirs.get(leaf, 'missing')} there, and"
+                    f"{path} holds a different model: {leaf} is {theirs.get(leaf, 'missing')} there, and"
                     f" {ours.get(leaf, 'missing')} here. Give this job a checkpoint directory of its own"
                 )
 

@@ -1,4 +1,4 @@
-"""What can go wrong with a store, in a form that ranks can agree on."""
+"""Turns storage errors into strings ("problems"), so that ranks can exchange them and agree on an outcome."""
 
 import re
 import threading
@@ -11,7 +11,7 @@ import jax
 from reslice._text import shorten
 
 T = TypeVar("T")
-_LONGEST = 1000
+_MAX_PROBLEM_LENGTH = 1000
 _DAMAGE = re.compile(
     r"\b(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): "
     r"|\b(FAILED_PRECONDITION|INVALID_ARGUMENT): .*(decod|decompress|ZSTD|Truncated)"
@@ -25,7 +25,7 @@ class WrongChecksum(Exception):
 
 
 def problem_of(work: Callable[[], object]) -> str | None:
-    """Storage fails in many types. A failure of the devices is not the store's, and is raised."""
+    """Runs `work`, and describes its error, if any. A device failure is not a storage problem, and is raised."""
     try:
         work()
     except jax.errors.JaxRuntimeError:
@@ -36,15 +36,15 @@ def problem_of(work: Callable[[], object]) -> str | None:
 
 
 def describe(error: Exception) -> str:
-    return shorten(f"{type(error).__name__}: {error}", _LONGEST)
+    return shorten(f"{type(error).__name__}: {error}", _MAX_PROBLEM_LENGTH)
 
 
 def shows_damage(problem: str) -> bool:
-    """Whether the store answered, and what it holds is wrong. Any other failure says nothing of the checkpoint."""
+    """Whether the store answered with wrong data. After any other failure, the checkpoint may still be good."""
     return bool(_DAMAGE.search(problem))
 
 
-def first(problems: Sequence[str | None]) -> str | None:
+def first_problem(problems: Sequence[str | None]) -> str | None:
     return next(filter(None, problems), None)
 
 
@@ -55,7 +55,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
     def run() -> None:
         try:
-            # The work is let go of first: a daemon thread that frees arrays while Python exits aborts the process.
+            # Release the closure first: a daemon thread that frees arrays while Python exits aborts the process.
             future.set_result(pending.pop()())
         except BaseException as error:
             future.set_exception(error)

@@ -1,6 +1,6 @@
-"""Reads a new checkpoint back before an older one is given up for it.
+"""Reads a new checkpoint back before any older one is pruned.
 
-The hosts share out its chunks and add up their checksums, so each byte is read once, and no device is needed.
+The hosts divide its chunks among them and add up their checksums, so each byte is read once, and no device is needed.
 """
 
 import itertools
@@ -13,8 +13,8 @@ import jax
 import tensorstore as ts
 
 from reslice._recovery.checkpoints import arrays
-from reslice._recovery.checkpoints.outline import names, outline
-from reslice._recovery.checkpoints.problems import WrongChecksum, first, problem_of
+from reslice._recovery.checkpoints.orbax_tree import names, position_tree
+from reslice._recovery.checkpoints.problems import WrongChecksum, first_problem, problem_of
 from reslice._runtimes.base import World
 from reslice._state.inspection import host_checksum
 from reslice._state.layout import Layout
@@ -23,7 +23,7 @@ _BYTES_IN_FLIGHT = 128 << 20
 
 
 def read_back(world: World, directory: Any, layout: Layout, checksums: Sequence[int]) -> str | None:
-    """For all ranks to call together. Returns the problem, if there is one."""
+    """All ranks must call this together. Returns the problem, if there is one."""
     sums: dict[str, int] = {}
     own = problem_of(lambda: sums.update(_own_sums(directory, layout)))
 
@@ -36,7 +36,9 @@ def read_back(world: World, directory: Any, layout: Layout, checksums: Sequence[
                 raise WrongChecksum(leaf.path)
 
     def decide(votes: list[Any]) -> str | None:
-        return first([problem for problem, _ in votes]) or problem_of(lambda: compare([part for _, part in votes]))
+        return first_problem([problem for problem, _ in votes]) or problem_of(
+            lambda: compare([part for _, part in votes])
+        )
 
     return world.agree("read back", [own, sums], decide)
 
@@ -63,13 +65,13 @@ def _own_sums(directory: Any, layout: Layout) -> dict[str, int]:
 
 
 def _chunks(directory: Any, layout: Layout) -> Iterator[tuple[int, Any]]:
-    """Each with its array's index. What Pathways' workers wrote is too much for the head, and is only opened."""
+    """Yields (array index, chunk). Arrays that Pathways' workers wrote are only opened: the head cannot hold them."""
     if arrays.is_empty(layout):
         return
     path = f"{os.fspath(directory / 'state')}/"
     base: Any = path if "://" in path else {"driver": "file", "path": path}
     store = ts.KvStore.open(base if arrays.workers_write() else {"driver": "ocdbt", "base": base}).result()
-    prefixes = {position: name and f"{name}/" for position, name in names(outline(layout)).items()}
+    prefixes = {position: name and f"{name}/" for position, name in names(position_tree(layout)).items()}
     opening = {
         index: ts.open({"driver": "zarr"}, kvstore=store + prefixes[leaf.position], read=True, open=True)
         for index, leaf in enumerate(layout.arrays)

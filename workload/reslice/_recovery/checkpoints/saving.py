@@ -19,7 +19,7 @@ from reslice._log import log
 from reslice._recovery.checkpoints import arrays, pending
 from reslice._recovery.checkpoints.manifest import Manifest
 from reslice._recovery.checkpoints.pending import PendingSave
-from reslice._recovery.checkpoints.problems import first, in_background, problem_of, shows_damage
+from reslice._recovery.checkpoints.problems import first_problem, in_background, problem_of, shows_damage
 from reslice._recovery.checkpoints.read_back import read_back
 from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver
 from reslice._runtimes.base import World
@@ -27,7 +27,7 @@ from reslice._state import inspection
 from reslice._state.encoding import digest_of_json
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout
-from reslice._state.monitor import listed
+from reslice._state.monitor import format_paths
 from reslice.protocol import Transfer
 
 
@@ -81,7 +81,7 @@ class Saver:
             self._pending = save
             return
         staging, writes = epath.Path(staged.path), list[Any]()
-        unified = inspection.unify(self._layout.arrays, flat.arrays)
+        unified = inspection.unify_replicas(self._layout.arrays, flat.arrays)
         manifest = Manifest(
             step=step,
             leaves=self._layout.describe(),
@@ -121,9 +121,9 @@ class Saver:
             self.known_to_differ.update(new)
             self._world.warn(
                 "ReplicasDiffer",
-                f"the replicas of {listed(new)} in the state differ. That is harmless for something like a timestamp,"
-                " but in a weight it means that a host computes wrongly. Checkpoints hold one replica, and the last"
-                " one whose replicas agreed is never pruned",
+                f"the replicas of {format_paths(new)} in the state differ. That is harmless for something like a"
+                " timestamp, but in a weight it means that a host computes wrongly. Checkpoints hold one replica, and"
+                " the last one whose replicas agreed is never pruned",
             )
 
     def _finish(
@@ -140,7 +140,7 @@ class Saver:
 
         def commit(problems: list[str | None]) -> tuple[bool, str | None]:
             nonlocal seconds
-            problem = first(problems) or problem_of(lambda: self._finish_writing(staging))
+            problem = first_problem(problems) or problem_of(lambda: self._finish_writing(staging))
             seconds = time.perf_counter() - started
             approved = not problem and save.wait_for_approval()
             problem = problem_of(lambda: self._store.commit(staging, manifest)) if approved else problem
@@ -148,7 +148,7 @@ class Saver:
                 problem_of(lambda: self._store.delete(staging))
             return approved and not problem, problem
 
-        own_problem = first([problem, *(problem_of(write.result) for write in writes)])
+        own_problem = first_problem([problem, *(problem_of(write.result) for write in writes)])
         committed, problem = self._world.agree("written", own_problem, commit)
         if committed:
             problem = self._verify_and_prune(manifest)
@@ -178,7 +178,7 @@ class Saver:
                 self._store.prune(manifest, self._keep)
 
         if self._world.is_leader and (problem := problem or problem_of(prune)):
-            self._world.warn("PruningFailed", f"the old checkpoints in {self._store.root} stay for now: {problem}")
+            self._world.warn("PruningFailed", f"the old checkpoints in {self._store.root} were not pruned: {problem}")
         return None
 
     def _report_failure(self, step: int, problem: str) -> pending.Failed:

@@ -4,10 +4,10 @@
     <step>/reslice.json            the manifest; a step counts only once it has one
     <step>/reslice.abandoned       a rollback went back to before this step
     <step>/reslice.adopted.<job>   that job began from this step's history
-    .reslice/<term>/               one for each writer; the highest term is the only one that may commit or delete
+    .reslice/<term>/               one for each writer; only the writer with the highest term may commit or delete
 
 On a file system, a step is written inside the writer's term and renamed into place, and deleted by renaming it
-back. A new writer takes the older terms away, so a rename by a writer that has been replaced fails, however
+back. A new writer removes the older terms, so a rename by a writer that has been replaced fails, however
 long it was frozen. An object store has no such rename: there the term is checked right before each change.
 """
 
@@ -37,7 +37,7 @@ _CANNOT_RENAME = (errno.EMFILE, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.
 
 @dataclass(frozen=True)
 class Term:
-    """A newer job has a higher term. Between two that were created in one second, the unique `job` decides."""
+    """A fencing token. A newer job or epoch has a higher term, and `job` breaks a tie within one second."""
 
     created: int
     job: str
@@ -95,7 +95,7 @@ class Store:
             self._discard(self.scratch())
         for name in self.names(self._terms):
             if name < self.term.name:
-                with suppress(OSError):  # Its writer may still be at work.
+                with suppress(OSError):  # Its writer may still be running.
                     self._discard(self._terms / name)
 
     def _put(self, path: Any, text: str = "") -> None:
@@ -103,7 +103,7 @@ class Store:
         path.write_text(text)
 
     def _make_directory(self, path: Any) -> None:
-        if not self._is_bucket:  # There it would only look for the bucket, which takes more than rights to objects.
+        if not self._is_bucket:  # On a bucket, mkdir only looks the bucket up, which needs extra permissions.
             path.mkdir(parents=True, exist_ok=True)
 
     def refresh(self) -> None:
@@ -112,7 +112,7 @@ class Store:
             backend.fsspec_backend.fs(self.root).invalidate_cache()
 
     def names(self, directory: Any) -> frozenset[str]:
-        """Not `exists`, which answers no when it is denied."""
+        """Lists a directory. Use it in place of `exists`, which returns False when access is denied."""
         self.refresh()
         try:
             return frozenset(child.name for child in directory.iterdir())
@@ -157,7 +157,7 @@ class Store:
             return None
 
     def is_own(self, entry: Entry, manifest: Manifest) -> bool:
-        """Whether it is of this job's history. Format 1 does not say whose it is, and is accepted."""
+        """Whether this job wrote or adopted it. Format 1 records no owner, and is accepted."""
         return manifest.metadata.lineage[-1:] in ([], [self.term.job]) or _ADOPTED + self.term.job in entry.files
 
     def adopt(self, step: int) -> None:
@@ -199,7 +199,7 @@ class Store:
             raise OSError(f"{self.root} cannot rename a directory of this size, so the next save will not try to")
 
     def prune(self, newest: Manifest, keep: int) -> None:
-        """`newest` has been read back. A checkpoint is given up for it only if it is in no way more doubtful.
+        """Call it once `newest` has been read back. An older checkpoint stays if `newest` has a defect that it lacks.
 
         Later steps are left alone: they are from before a rewind, and must not push out what replaces them.
         """

@@ -14,17 +14,17 @@ from reslice._control import events
 from reslice._control.channel import OPERATOR_PATIENCE, TERMINATED, Channel
 from reslice._control.updates import update_directive
 from reslice._log import log
-from reslice._runtimes.pathways.ending import Ending
+from reslice._runtimes.pathways.cleanup import CleanupWatchdog
+from reslice._runtimes.pathways.exit_report import ExitReporter
 from reslice._runtimes.pathways.probe import Prober
 from reslice._runtimes.pathways.selection import rank, select, select_for_copy
-from reslice._runtimes.pathways.unwinding import Unwinding
 from reslice._settings import Settings
 from reslice.protocol import DRAIN_SECONDS, Directive, Fault
 
-_PROBE_EVERY = 0.5
-_TICK = 0.1
+_PROBE_SECONDS = 0.5
+_TICK_SECONDS = 0.1
 _DRAIN_PATIENCE = DRAIN_SECONDS + 15
-"""The operator ends a drain sooner than this, unless it is away."""
+"""The operator ends a drain sooner than this, unless it is down."""
 _EXIT_SECONDS = 10.0
 _STUCK_IN_CLEANUP = Fault(
     kind="hang", message="a `with` or `finally` block in main() does not end, even if interrupted"
@@ -36,9 +36,9 @@ class Head:
         self._changed = threading.Event()
         self.channel = Channel(settings, self._changed.set)
         self.progress = self.channel.progress
-        self.unwinding = Unwinding()
+        self.cleanup = CleanupWatchdog()
         self.mesh: tuple[int, ...] = ()
-        self._ending = Ending(self.channel)
+        self._exit_reporter = ExitReporter(self.channel)
         self._prober = Prober({})
         self._reporting = threading.Lock()
         self._closed = threading.Event()
@@ -49,7 +49,7 @@ class Head:
         self._paused_at_step: int | None = None
         self._terminated_at: float | None = None
         if threading.current_thread() is threading.main_thread():
-            self._users_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
+            self._script_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
         self.progress.announce(expendable=0)
         self.channel.start()
         threading.Thread(target=self._watch, name="reslice-watchdog", daemon=True).start()
@@ -58,11 +58,11 @@ class Head:
         self._terminated_at = self._terminated_at or time.monotonic()
 
     def _exit(self) -> NoReturn:
-        """The script's own SIGTERM handler runs now that the state is safe, but cannot call this a success."""
+        """The script's own SIGTERM handler runs now that the state is safe, but cannot change the exit code."""
         self.channel.flush(1)
-        if self._terminated_at and callable(self._users_handler):
+        if self._terminated_at and callable(self._script_handler):
             with suppress(SystemExit):
-                self._users_handler(signal.SIGTERM, None)
+                self._script_handler(signal.SIGTERM, None)
         raise SystemExit(TERMINATED)
 
     @property
@@ -102,19 +102,19 @@ class Head:
         answering = self._probe(self._prober.slices)
         return rank(directive, answering, self._holders, self._prober.lost_at)
 
-    def is_mesh_whole(self) -> bool:
+    def is_mesh_healthy(self) -> bool:
         return self._probe(self.mesh) == set(self.mesh)
 
     def _probe_idle_slices(self) -> None:
-        while not self._closed.wait(_PROBE_EVERY):
+        while not self._closed.wait(_PROBE_SECONDS):
             self._probe(self._prober.slices.keys() - self._prober.busy)
 
     def _watch(self) -> None:
         while True:
-            time.sleep(_TICK)
+            time.sleep(_TICK_SECONDS)
             self.progress.announce(terminating=self._terminated_at is not None)
             self.progress.check_deadline(self.channel.deadlines, handover=False)
-            if self.unwinding.watch():
+            if self.cleanup.watch():
                 self.progress.apply(events.Faulted(fault=_STUCK_IN_CLEANUP))
             # A loop that hangs, has not begun or is over never comes to the boundary at which it would exit.
             report = self.progress.current
@@ -123,9 +123,9 @@ class Head:
                 self._force_exit()
 
     def _force_exit(self) -> NoReturn:
-        if not self._ending.reached:
-            self._ending.cut_short = True
-            self.unwinding.exit(TERMINATED)
+        if not self._exit_reporter.is_shutting_down:
+            self._exit_reporter.forced_exit = True
+            self.cleanup.exit(TERMINATED)
         time.sleep(_EXIT_SECONDS)
         os._exit(TERMINATED)
 
@@ -145,7 +145,7 @@ class Head:
         )
         return False
 
-    def admit(self, *, lost: bool) -> Directive:
+    def wait_for_epoch(self, *, lost: bool) -> Directive:
         """Waits until there is something to run on, sets `mesh` to it, and enters that epoch."""
         self._probe(self.mesh)  # Once they have answered, they have no steps queued.
         self._prober.busy = frozenset()
@@ -155,8 +155,8 @@ class Head:
             if self.must_exit:
                 self._exit()
             directive = self.channel.directive
-            alone = lost and time.monotonic() - since > OPERATOR_PATIENCE
-            if directive and (directive.epoch > self._epoch or alone):
+            operator_is_late = lost and time.monotonic() - since > OPERATOR_PATIENCE
+            if directive and (directive.epoch > self._epoch or operator_is_late):
                 with self._reporting:  # Or a probe could report the old mesh as broken in the new epoch.
                     self.mesh = ()
                 if directive.epoch > self.progress.current.epoch:
@@ -172,15 +172,15 @@ class Head:
                 elif mesh := select(directive, ranked):
                     if directive.epoch == self._epoch:
                         self.progress.announce(ahead=True)
-                        log.warning("no word from the operator; going on with slices %s", list(mesh))
+                        log.warning("the operator has not answered; continuing with slices %s", list(mesh))
                     self._epoch = directive.epoch
                     return self._enter(directive, mesh)
-            self._changed.wait(_TICK)
+            self._changed.wait(_TICK_SECONDS)
 
     def _prepare_for_drain(self, directive: Directive, ranked: list[int]) -> tuple[int, ...]:
         """Reports how many slices can go at no cost. If that is too few, returns a mesh to copy the state to.
 
-        Nothing says which slices the warned Jobs are until they have gone, so any slice may be one of them.
+        Which slices belong to the warned Jobs is unknown until they have gone, so any slice may be one of them.
         """
         save = self.progress.current.save
         checkpointed = self._paused_at_step in (directive.checkpoint_step, save.step if save else 0)

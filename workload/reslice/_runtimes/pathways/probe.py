@@ -38,11 +38,11 @@ class Prober:
 
     @property
     def answering(self) -> set[int]:
-        """As of each slice's last probe."""
+        """The slices that answered their last probe."""
         return {index for index, answered in self._answers.items() if answered}
 
     def probe(self, indexes: Collection[int], deadlines: Deadlines) -> set[int]:
-        """Those of `indexes` that answer in time. A probe that is stuck is not started a second time."""
+        """Returns the slices among `indexes` that answer in time. A stuck probe is not started a second time."""
         with self._changed:
             probes = {} if self._closed else {index: self._start(index) for index in indexes}
             for index, probe in probes.items():

@@ -18,14 +18,14 @@ from reslice._entry import enter
 from reslice._errors import IndivisibleBatch, NonFiniteLoss, fault_of
 from reslice._log import log
 from reslice._runtimes.base import World
+from reslice._runtimes.pathways.cleanup import is_data_loss
 from reslice._runtimes.pathways.head import Head
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
-from reslice._runtimes.pathways.unwinding import is_data_loss
 from reslice._script import Script
 from reslice.protocol import Directive
 
-_MOST_UNEXPLAINED = 3
-"""DATA_LOSS while every slice answers may be a slice that came back at once, but not again and again."""
+_MAX_UNEXPLAINED_FAILURES = 3
+"""DATA_LOSS while all slices answer may mean that one restarted quickly. This many in a row are retried."""
 
 
 class PathwaysWorld(World):
@@ -44,24 +44,24 @@ class PathwaysWorld(World):
         return ordered or (self._head.must_exit and not self._head.channel.dismissed)
 
     def is_peer_failure(self, error: BaseException) -> bool:
-        return not self._head.is_mesh_whole()
+        return not self._head.is_mesh_healthy()
 
     def pause(self) -> NoReturn:
         self.emit(events.Entered(phase="paused"))
         signal = manager.ScaleUpSignalError()
-        self._head.unwinding.begin(signal)
+        self._head.cleanup.begin(signal)
         raise signal
 
 
-class _UsersError(Exception):
-    """Carries an error past `elastic_retry`, which takes anything that says INTERNAL for a lost slice."""
+class _ScriptError(Exception):
+    """Carries an error past `elastic_retry`, which treats any error that says INTERNAL as a lost slice."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
 
 def _release_last_attempt() -> None:
-    gc.collect()  # Ends its prefetching.
+    gc.collect()  # This stops the last attempt's batch prefetching.
     jax.clear_caches()  # Executables and traces refer to the old mesh.
     gc.collect()
     # glibc keeps freed memory in each thread's arena, so the head would grow over its first dozens of resizes.
@@ -71,28 +71,28 @@ def _release_last_attempt() -> None:
 
 class _Controller:
     def __init__(self, script: Script, head: Head) -> None:
-        self._script = dataclasses.replace(script, main=functools.partial(head.unwinding.call, script.main))
+        self._script = dataclasses.replace(script, main=functools.partial(head.cleanup.call, script.main))
         self._head = head
         self._slices = elastic.get_slice_to_devices(jax.devices())
         self._snapshots = PinnedSnapshots(script.settings.snapshot_copies)
         self._lost = False
         self._unexplained = 0
         head.attach(self._slices)
-        self._directive = head.admit(lost=False)
+        self._directive = head.wait_for_epoch(lost=False)
         # The Manager's own probes have no deadline and leak an executable each, so it is given no slices to probe.
         self._manager = manager.Manager([])
 
     def train(self) -> Any:
         retry = self._manager.elastic_retry(
-            minimum_slice_count=0,  # `admit` does the waiting, because it must hear the operator meanwhile.
+            minimum_slice_count=0,  # `wait_for_epoch` waits instead, as it must follow the operator meanwhile.
             pre_callback=self._activate,
-            on_elastic_event_callback=self._admit,
+            on_elastic_event_callback=self._wait_for_epoch,
         )
         return retry(self._attempt)()
 
-    def _admit(self) -> None:
+    def _wait_for_epoch(self) -> None:
         self._manager.slice_to_devices = {}
-        self._directive = self._head.admit(lost=self._lost)
+        self._directive = self._head.wait_for_epoch(lost=self._lost)
 
     def _activate(self) -> None:
         """Called after the Manager's probe, and before it picks the default device."""
@@ -111,23 +111,23 @@ class _Controller:
             self._head.progress.apply(events.Faulted(fault=fault_of(error)))
             raise manager.ScaleUpSignalError from None
         except Exception as error:
-            self._lost = self._is_slice_loss(error)
+            self._lost = self._is_slice_failure(error)
             if self._lost:
                 raise jax.errors.JaxRuntimeError(f"DATA_LOSS: a slice was lost: {error}") from None
-            raise _UsersError(error) from None
+            raise _ScriptError(error) from None
 
-    def _is_slice_loss(self, error: Exception) -> bool:
-        """Judged by whether a member was lost, not by the error's type."""
+    def _is_slice_failure(self, error: Exception) -> bool:
+        """Probes the slices, because the error's type does not show whether one was lost."""
         if self._head.progress.current.resumed:
             self._unexplained = 0
-        if not self._head.is_mesh_whole():
+        if not self._head.is_mesh_healthy():
             return True
         self._unexplained += 1
-        return is_data_loss(error) and self._unexplained <= _MOST_UNEXPLAINED
+        return is_data_loss(error) and self._unexplained <= _MAX_UNEXPLAINED_FAILURES
 
 
 def _quiet_pathwaysutils() -> None:
-    """absl.app shows INFO, at which the Manager tells of attempts and counts of slices that are not the job's."""
+    """absl.app shows INFO, at which the Manager logs attempts and slice counts that would mislead the user."""
     logger = logging.getLogger("pathwaysutils.elastic")
     if logger.level == logging.NOTSET and not log.isEnabledFor(logging.DEBUG):
         logger.setLevel(logging.WARNING)
@@ -143,7 +143,7 @@ def train(script: Script) -> Any:
         gc.freeze()  # Each resize collects garbage, and need not walk the imported modules for that.
         try:
             return _Controller(script, head).train()
-        except _UsersError as carrier:
+        except _ScriptError as carrier:
             error = carrier.error
         raise error
     except Exception as failure:

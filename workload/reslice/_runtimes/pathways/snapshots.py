@@ -16,7 +16,7 @@ from reslice.protocol import Source
 
 
 @dataclass(frozen=True)
-class _Held:
+class _SnapshotInfo:
     step: int
     suspect: bool
     metadata: StateMetadata
@@ -24,10 +24,10 @@ class _Held:
 
 @dataclass
 class _Slot:
-    """A Snapshotter keeps its old snapshot until the new one is whole. Emptying it first bounds the memory."""
+    """A Snapshotter keeps its old snapshot until the new one is complete. Emptying it first bounds the memory."""
 
     snapshotter: Any = field(default_factory=Snapshotter)
-    held: _Held | None = None
+    held: _SnapshotInfo | None = None
 
     def empty(self) -> None:
         self.held = None
@@ -45,7 +45,7 @@ class _Slot:
 
 
 class PinnedSnapshots(Snapshots):
-    way_to_save_memory = "set ENABLE_PATHWAYS_PERSISTENCE=1, so that the workers write checkpoints"
+    memory_advice = "set ENABLE_PATHWAYS_PERSISTENCE=1, so that the workers write checkpoints"
 
     def __init__(self, copies: int) -> None:
         self._slots, self._scratch = [_Slot() for _ in range(copies)], _Slot()
@@ -60,7 +60,7 @@ class PinnedSnapshots(Snapshots):
         self.wait()  # The Snapshotter would skip the step instead.
         slot = self._slots[slot_to_overwrite([slot.held for slot in self._slots], suspect=flat.is_suspect)]
         slot.empty()
-        held = _Held(flat.step, flat.is_suspect, flat.metadata)
+        held = _SnapshotInfo(flat.step, flat.is_suspect, flat.metadata)
         slot.snapshotter.save(held.step, list(flat.arrays))
 
         def finish() -> None:
@@ -97,7 +97,7 @@ class PinnedSnapshots(Snapshots):
                 raise
             slot.empty()
             return None
-        # Copy it to the new mesh: a joiner then has a replica, and nothing refers to the old mesh.
+        # Copy it to the new mesh: a new slice then has a replica, and nothing refers to the old mesh.
         for other in self._slots:
             if other is not slot:
                 other.empty()
@@ -107,7 +107,7 @@ class PinnedSnapshots(Snapshots):
             slot.empty()
         return flat, "snapshot"
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self.wait()
         for slot in self._slots:
             slot.empty()

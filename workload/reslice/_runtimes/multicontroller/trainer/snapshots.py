@@ -34,7 +34,7 @@ def _is_same_snapshot(one: SnapshotHeader, other: SnapshotHeader) -> bool:
 
 
 class SlotSnapshots(Snapshots):
-    way_to_save_memory = "shard the state over more hosts, or set spec.snapshot.copies to 1"
+    memory_advice = "shard the state over more hosts, or set spec.snapshot.copies to 1"
 
     def __init__(
         self, slots: Sequence[SnapshotSlot], assignment: Assignment, rendezvous: RendezvousClient, on_cpu: bool
@@ -136,6 +136,6 @@ class SlotSnapshots(Snapshots):
         flat = FlatState(step, shards.load(slot.data(shards.size)), StateMetadata.model_validate_json(metadata))
         return flat, "peer" if "peer" in sources else "snapshot"
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         for slot in self._slots:
             slot.clear()

@@ -113,7 +113,7 @@ class Leaving:
 
 @dataclass(frozen=True)
 class Finished:
-    """This host is the leader, and its script has ended well. It stays until the operator has heard of that."""
+    """This host is the leader, and its script has succeeded. It stays until the operator has that report."""
 
     at: float
 

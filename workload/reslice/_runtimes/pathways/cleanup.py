@@ -15,12 +15,12 @@ import jax
 
 from reslice._log import log
 
-AFTER_PAUSE = 10.0
+SECONDS_AFTER_PAUSE = 10.0
 """A head on a spot node has 15 seconds in all."""
-AFTER_LOSS = 3.0
-GIVE_UP_AFTER = 60.0
+SECONDS_AFTER_FAILURE = 3.0
+GIVE_UP_SECONDS = 60.0
 """How long interrupts may have no effect before it counts as a hang. Native code does not see them."""
-_REPEAT_AFTER = 1.0
+_REPEAT_SECONDS = 1.0
 _INTERRUPT = signal.SIGRTMIN + 2
 
 
@@ -28,7 +28,7 @@ class _Overdue(BaseException):
     """Not an `Exception`, so that a retry loop in a cleanup does not swallow it."""
 
 
-class Unwinding:
+class CleanupWatchdog:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._can_interrupt = threading.current_thread() is threading.main_thread()
@@ -58,21 +58,21 @@ class Unwinding:
     def begin(self, pause: BaseException) -> None:
         """`main` is about to be left by this exception, with the state safe."""
         if self._in_main and not self._paused:
-            self._due_at, self._paused, self._cause = time.monotonic() + AFTER_PAUSE, True, pause
+            self._due_at, self._paused, self._cause = time.monotonic() + SECONDS_AFTER_PAUSE, True, pause
 
     def watch(self) -> bool:
-        """Called by the watchdog. Interrupts an overdue cleanup, and returns whether that has long been in vain."""
+        """Called by the watchdog. Interrupts an overdue cleanup. Returns True if interrupts keep having no effect."""
         now = time.monotonic()
         if not self._in_main:
             return False
-        if not self._paused and (loss := self._loss_being_handled()) is not self._cause and not self._paused:
-            self._due_at, self._cause = now + AFTER_LOSS, loss
+        if not self._paused and (failure := self._slice_failure()) is not self._cause and not self._paused:
+            self._due_at, self._cause = now + SECONDS_AFTER_FAILURE, failure
         if self._cause is None or now < self._due_at:
             return False
-        if now - self._interrupted_at >= _REPEAT_AFTER:
+        if now - self._interrupted_at >= _REPEAT_SECONDS:
             self._interrupted_at = now
             self._interrupt()
-        return now > self._due_at + GIVE_UP_AFTER
+        return now > self._due_at + GIVE_UP_SECONDS
 
     def exit(self, code: int) -> None:
         """Raises `SystemExit` in the script, wherever it is, so that its cleanup and its atexit handlers run."""
@@ -90,12 +90,12 @@ class Unwinding:
         if self._in_main and self._cause is not None:
             raise _Overdue
 
-    def _loss_being_handled(self) -> BaseException | None:
-        """The error is raised inside the script's own step, so only its thread's state shows that it has begun."""
+    def _slice_failure(self) -> BaseException | None:
+        """The DATA_LOSS error that the script's thread is handling. Nothing else shows that its cleanup has begun."""
         handled: Any = sys._current_exceptions().get(self._thread)
         errors = _with_contexts(handled[1] if isinstance(handled, tuple) else handled)  # A tuple before Python 3.12.
-        losses = [error for error in errors if is_data_loss(error)]
-        return losses[-1] if losses else None
+        failures = [error for error in errors if is_data_loss(error)]
+        return failures[-1] if failures else None
 
 
 def is_data_loss(error: BaseException) -> bool:

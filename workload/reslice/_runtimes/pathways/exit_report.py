@@ -12,27 +12,27 @@ from reslice._errors import fault_of
 _FLUSH_SECONDS = 5.0
 
 
-class Ending:
-    _latest: ClassVar["Ending"]
-    """If the script calls another elastic function, only that one can say that it has finished."""
+class ExitReporter:
+    _latest: ClassVar["ExitReporter"]
+    """If the script calls another elastic function, only the last one reports that it has finished."""
 
     def __init__(self, channel: Channel) -> None:
-        self.cut_short = False
+        self.forced_exit = False
         """The head has told the script to exit."""
-        self.reached = False
+        self.is_shutting_down = False
         """Python has begun to shut down."""
         self._channel, self._process = channel, os.getpid()
         self._earlier_error = _uncaught_error()
-        Ending._latest = self
+        ExitReporter._latest = self
         atexit.register(self._report)
 
     def _report(self) -> None:
         """What follows `main()` in the script is part of the job, so this waits for the end of the process."""
-        self.reached = True
+        self.is_shutting_down = True
         progress, error = self._channel.progress, _uncaught_error()
-        if os.getpid() != self._process or self is not Ending._latest:
+        if os.getpid() != self._process or self is not ExitReporter._latest:
             return
-        if progress.current.phase != "returned" or self.cut_short:
+        if progress.current.phase != "returned" or self.forced_exit:
             return
         if error is not None and error is not self._earlier_error:
             progress.apply(events.Faulted(fault=fault_of(error)))

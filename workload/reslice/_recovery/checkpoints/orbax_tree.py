@@ -10,24 +10,24 @@ from jax.tree_util import PyTreeDef, keystr
 from reslice._state.layout import Layout
 
 
-def outline(layout: Layout) -> Any:
-    """With each leaf's position for a leaf.
+def position_tree(layout: Layout) -> Any:
+    """The state's structure, with each leaf replaced by its position.
 
     Orbax would do this by itself, but fails on a node that has both attributes and indexes, as NNX has. It also joins
     keys with dots, so `{"a.b": x, "a": {"b": y}}` would lose a leaf. Only in such a state are the keys escaped.
     """
-    plain = _outline(layout.treedef, lambda key: keystr(key, simple=True))
+    plain = _build(layout.treedef, lambda key: keystr(key, simple=True))
     if len(set(names(plain).values())) == len(layout.paths):
         return plain
-    return _outline(layout.treedef, lambda key: keystr(key).replace("%", "%25").replace(".", "%2E"))
+    return _build(layout.treedef, lambda key: keystr(key).replace("%", "%25").replace(".", "%2E"))
 
 
 def names(tree: Any) -> dict[int, str]:
-    """Of the leaves of an outline, by position."""
+    """Maps each position in a `position_tree` to Orbax's name for that leaf."""
     return {position: keystr(path, simple=True, separator=".") for path, position in jax.tree.leaves_with_path(tree)}
 
 
-def _outline(treedef: PyTreeDef, name: Callable[[Any], str]) -> Any:
+def _build(treedef: PyTreeDef, name: Callable[[Any], str]) -> Any:
     positions = itertools.count()
 
     def visit(node: PyTreeDef) -> Any:
