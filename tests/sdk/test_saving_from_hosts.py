@@ -2,7 +2,9 @@
 
 import json
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from reslice_sandbox.processes import signal_group
@@ -26,7 +28,7 @@ finish_writing = arrays.finish_writing
 def held(path, layout):
     hold = pathlib.Path(sys.argv[1], f"hold-{path.name}")
     while hold.exists():
-        hold.with_name("held").touch()
+        hold.with_name(f"held-{path.name}").touch()
         time.sleep(0.02)
     finish_writing(path, layout)
 
@@ -82,9 +84,10 @@ def await_save(hosts, step):
     return leader
 
 
-def await_held(hosts):
-    hosts.until(lambda _: (hosts.directory / "held").exists())
-    (hosts.directory / "held").unlink()
+def await_held(hosts, step):
+    """Waits until the save of this step is held, and the reports, which lag behind, show that the epoch has resumed."""
+    hosts.until(lambda _: (hosts.directory / f"held-{step}").exists())
+    hosts.all_report(lambda report: report.resumed)
 
 
 def reasons(report):
@@ -96,15 +99,17 @@ def reasons(report):
 def test_neither_a_kill_during_a_save_nor_a_writer_of_an_old_epoch_spoils_a_checkpoint(start, directory):
     old = start()
     begin(old, 1, 21, hold=20)
-    await_held(old)
-    for agent in old.agents:
-        min(agent.children(), key=lambda child: (child.create_time(), child.pid)).kill()
+    await_held(old, 20)
+    trainers = [min(agent.children(), key=lambda child: (child.create_time(), child.pid)) for agent in old.agents]
+    for trainer in trainers:
+        with suppress(psutil.NoSuchProcess):  # The leader's death aborts the other trainer.
+            trainer.kill()
     old.all_report(lambda report: report.fault)
     assert saved(directory) == [10]
 
     (old.directory / "hold-20").unlink()
     begin(old, 2, 31, hold=30, reached=20)
-    await_held(old)
+    await_held(old, 30)
     assert (old.reports()[0].resumed.step, saved(directory)) == (10, [20, 10])
     for agent in old.agents:
         signal_group(agent.pid, signal.SIGSTOP)
