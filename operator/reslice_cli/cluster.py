@@ -14,10 +14,12 @@ from kubernetes.aio import config
 
 from reslice_cli import CliError
 from reslice_cli.job import TrainingJob
+from reslice_operator.api import JOB_UID_LABEL
 from reslice_operator.api.model import Json
-from reslice_operator.backends.kubernetes.client import TRAINING_JOBS, ApiError, Kube
+from reslice_operator.api.status import Slice
+from reslice_operator.backends.kubernetes.client import PODS, TRAINING_JOBS, ApiError, Kube
 
-_PATIENCE = 60.0
+_RETRY_SECONDS = 60.0
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Cluster:
 
     def request(self, method: str, path: str, body: Json | None = None, **options: Any) -> Json:
         """Once the API server has answered, a read outlasts its restart: a watch or a drill is under way."""
-        deadline = time.monotonic() + (_PATIENCE if self._has_answered and method == "GET" else 0)
+        deadline = time.monotonic() + (_RETRY_SECONDS if self._has_answered and method == "GET" else 0)
         while True:
             try:
                 answer = self._runner.run(self._kube.request(method, path, body, **options))
@@ -46,11 +48,27 @@ class Cluster:
             return "Reslice is not installed in this cluster"
         return str(error).strip() + (f" in namespace {self.namespace}" * (error.status == 404))
 
-    def job(self, name: str) -> TrainingJob:
+    def job(self, name: str | None) -> TrainingJob:
+        if not name:
+            raise CliError("name a job, or pass the --dir of a launched one")
         return TrainingJob.of(self.request("GET", TRAINING_JOBS.path(self.namespace, quote(name, safe=""))))
 
-    def jobs(self) -> list[TrainingJob]:
+    def default(self) -> list[TrainingJob]:
         return [TrainingJob.of(item) for item in self.request("GET", TRAINING_JOBS.path(self.namespace))["items"]]
+
+    def full_name(self, job: TrainingJob) -> str:
+        return f"{self.namespace}/{job.name}"
+
+    def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
+        owner = "batch.kubernetes.io/job-name" if job.spec.on_pathways else "jobset.sigs.k8s.io/jobset-name"
+        selector = f"{JOB_UID_LABEL}={job.resource['metadata']['uid']},{owner}={victim.name}"
+        pods = self.request("GET", PODS.path(self.namespace), query={"labelSelector": selector})["items"]
+        if not pods:
+            return False
+        metadata = pods[0]["metadata"]
+        options = {"preconditions": {"uid": metadata["uid"]}} | ({} if warned else {"gracePeriodSeconds": 0})
+        self.request("DELETE", PODS.path(self.namespace, metadata["name"]), options)
+        return True
 
 
 @contextmanager

@@ -4,13 +4,10 @@ import time
 from dataclasses import dataclass
 
 from reslice_cli import CliError
-from reslice_cli.cluster import Cluster
-from reslice_cli.job import TrainingJob
-from reslice_operator.api import JOB_UID_LABEL
+from reslice_cli.job import JobSource, TrainingJob
 from reslice_operator.api.resize import Resize
 from reslice_operator.api.status import Slice
 from reslice_operator.api.wording import counted
-from reslice_operator.backends.kubernetes.client import PODS
 from reslice_operator.plan.sizes import allowed_sizes
 
 _MAY_BE_IDLE = ". Pathways numbers slices in its own way, so that Job may have been an idle one; try another --slice"
@@ -24,8 +21,8 @@ class Verdict:
 
 
 def pick_victim(job: TrainingJob, index: int | None, *, below_min: bool) -> Slice:
-    if job.status.phase != "Running":
-        raise CliError(f"{job.name} is {job.status.phase}, not Running: {job.message}")
+    if job.phase != "Running":
+        raise CliError(f"{job.name} is {job.phase}, not Running: {job.message}")
     active = {record.index: record for record in job.status.slices if record.state == "Active"}
     if index is not None and index not in active:
         raise CliError(f"{job.name} has no active slice {index}; it has {', '.join(map(str, active))}")
@@ -39,28 +36,21 @@ def pick_victim(job: TrainingJob, index: int | None, *, below_min: bool) -> Slic
     return active[max(active) if index is None else index]
 
 
-def remove_slice(cluster: Cluster, job: TrainingJob, victim: Slice, *, warned: bool) -> None:
-    """With a warning, the pods get their grace period. Without, they are gone at once."""
-    owner = "batch.kubernetes.io/job-name" if job.spec.on_pathways else "jobset.sigs.k8s.io/jobset-name"
-    selector = f"{JOB_UID_LABEL}={job.resource['metadata']['uid']},{owner}={victim.name}"
-    pods = cluster.request("GET", PODS.path(cluster.namespace), query={"labelSelector": selector})["items"]
-    if not pods:
-        raise CliError(f"slice {victim.index} has no pods any more; look at `reslice status {job.name}`")
-    # One host is enough, since a slice lives and dies as one. The rest would race with the operator.
-    metadata = pods[0]["metadata"]
-    options = {"preconditions": {"uid": metadata["uid"]}} | ({} if warned else {"gracePeriodSeconds": 0})
-    cluster.request("DELETE", PODS.path(cluster.namespace, metadata["name"]), options)
+def remove_slice(source: JobSource, job: TrainingJob, victim: Slice, *, warned: bool) -> None:
+    """One host is enough, since a slice fails as a whole. Removing the others would race with the operator."""
+    if not source.remove_host(job, victim, warned=warned):
+        raise CliError(f"slice {victim.index} has no hosts any more; look at `reslice status {job.name}`")
 
 
-def await_verdict(cluster: Cluster, before: TrainingJob, *, warned: bool, timeout: float) -> Verdict:
+def await_verdict(source: JobSource, before: TrainingJob, *, warned: bool, timeout: float) -> Verdict:
     deadline = time.monotonic() + timeout
     while True:
-        job = cluster.job(before.name)
+        job = source.job(before.name)
         new = [r for r in job.status.resizes if r.epoch > before.status.epoch]
         if resize := next((r for r in new if r.cause in ("SliceLost", "SliceWarned")), None):
             return _judge(job, resize, warned)
-        if job.status.finished:
-            return Verdict(False, f"the job ended ({job.status.phase}) before it had recovered: {job.message}")
+        if job.status.finished or job.stopped:
+            return Verdict(False, f"the job ended ({job.phase}) before it had recovered: {job.message}")
         if time.monotonic() > deadline:
             reason = f"no recovery within {timeout:g} s; the job is {job.status.phase}: {job.message}"
             idle = job.spec.on_pathways and len(before.status.slices) > before.status.active_slices

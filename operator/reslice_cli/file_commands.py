@@ -15,7 +15,7 @@ from reslice_operator.api.wording import counted
 File = Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON; - for standard input.")]
 
 
-def _print_problems(file: str, jobs: list[manifest.Checked]) -> None:
+def print_problems(file: str, jobs: list[manifest.Checked]) -> None:
     for problem in sorted((problem for job in jobs for problem in job.problems), key=lambda problem: problem.line):
         place = f"{files.display_name(file)}:{problem.line}: {'warning: ' * problem.warning}{problem.field}"
         err.print(plain(f"{place}: {problem.message}"), soft_wrap=True)
@@ -28,7 +28,7 @@ def validate(context: typer.Context, file: File, namespace: Namespace = None, ou
     if wants_json(context, output):
         print_json({"valid": valid, "problems": [asdict(problem) for job in jobs for problem in job.problems]})
     else:
-        _print_problems(file, jobs)
+        print_problems(file, jobs)
         for job in jobs:
             if spec := job.spec:
                 slices, hosts = spec.slices, counted(spec.slices.total * spec.shape.hosts, "host")
@@ -40,7 +40,7 @@ def validate(context: typer.Context, file: File, namespace: Namespace = None, ou
 def render(context: typer.Context, file: File, namespace: Namespace = None, output: Output = None) -> None:
     """Print the JobSets that the operator would create."""
     jobs = manifest.check_file(file)
-    _print_problems(file, jobs)
+    print_problems(file, jobs)
     if not all(job.spec for job in jobs):
         raise typer.Exit(1)
     namespace = inherited(context, "namespace", namespace)

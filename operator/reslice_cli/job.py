@@ -1,14 +1,14 @@
 """An ElasticTrainingJob as the commands see it."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 from pydantic import ValidationError
 
 from reslice_cli import CliError
 from reslice_operator.api.model import Json, first_problem
 from reslice_operator.api.spec import Spec
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Slice, Status
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class TrainingJob:
     resource: Json
     spec: Spec
     status: Status
+    stopped: bool = False
+    """It was launched in a directory, has not finished, and none of its processes runs."""
 
     @classmethod
     def of(cls, resource: Json) -> Self:
@@ -35,6 +37,26 @@ class TrainingJob:
 
     @property
     def message(self) -> str:
-        return (
-            self.status.message or "no operator has picked this job up; check that it runs, and watches this namespace"
-        )
+        if self.stopped:
+            return "it is not running; the same `reslice launch` command continues it"
+        if not self.status.message and "namespace" in self.resource["metadata"]:
+            return "no operator has picked this job up; check that it runs, and watches this namespace"
+        return self.status.message or "starting"
+
+    @property
+    def phase(self) -> str:
+        return "Stopped" if self.stopped else self.status.phase
+
+
+class JobSource(Protocol):
+    """Where the commands find jobs: a cluster, or the directory of a launched job."""
+
+    def job(self, name: str | None) -> TrainingJob: ...
+
+    def default(self) -> TrainingJob | list[TrainingJob]:
+        """What to show when no job is named."""
+
+    def full_name(self, job: TrainingJob) -> str: ...
+
+    def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
+        """Takes one host from the slice: with a grace period if `warned`. Returns False if the slice has none."""

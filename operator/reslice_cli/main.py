@@ -6,11 +6,14 @@ from typing import Annotated
 
 import typer
 
-from reslice_cli import CliError, cluster_commands, file_commands, sandbox_commands
+from reslice_cli import CliError, file_commands, job_commands, sandbox_commands
+from reslice_cli.launching.command import launch
 from reslice_cli.options import Kubeconfig, KubeContext, Namespace, Output
 from reslice_cli.output import plain
 from reslice_cli.simulation.command import command as simulate
 from reslice_sandbox import SandboxError
+
+_EXTRAS = {"demo": "sandbox", "sandbox": "sandbox", "launch": "launch"}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 sandbox = typer.Typer(no_args_is_help=True, help="Run a local cluster.", rich_markup_mode=None)
@@ -36,9 +39,10 @@ def root(
 
 
 for command in (
-    cluster_commands.status,
-    cluster_commands.drill,
-    cluster_commands.report,
+    launch,
+    job_commands.status,
+    job_commands.drill,
+    job_commands.report,
     file_commands.validate,
     file_commands.render,
     sandbox_commands.demo,
@@ -58,5 +62,5 @@ def main() -> None:
     except OSError as error:
         sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
     except ModuleNotFoundError as error:
-        extra = "sandbox" if {"demo", "sandbox"} & set(sys.argv) else "operator"
+        extra = next((_EXTRAS[word] for word in sys.argv if word in _EXTRAS), "operator")
         sys.exit(f"error: this command needs {error.name}; install reslice with its `{extra}` extra")

@@ -12,7 +12,6 @@ import typer
 from reslice_cli import CliError
 from reslice_cli.output import err, out, print_json
 from reslice_cli.problems import suggestion
-from reslice_cli.report import page
 from reslice_cli.status import resize_table
 from reslice_operator.api.accelerators import SHAPES, shape_of
 from reslice_sandbox import tools
@@ -68,6 +67,7 @@ def demo(
     """Train on three local slices, kill one, grow back, and compare with an uninterrupted run."""
     tools.require_supported_platform()
     from reslice_cli.demo import TOLERANCE, run
+    from reslice_cli.report import page
 
     _announce_download()
     _exit_cleanly_on_signals()

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reslice_cli.job import TrainingJob
-from reslice_cli.output import duration, out, plain, print_json, table
+from reslice_cli.output import duration, err, out, plain, print_json, table
 from reslice_operator.api.resize import Resize
 
 _RECENT = 8
@@ -43,7 +43,7 @@ def detail(job: TrainingJob) -> RenderableType:
     status, goodput = job.status, job.status.goodput
     restarts = f"{status.restarts} of {job.spec.max_restarts}"
     lines = [
-        Text.assemble((job.name, "bold"), "  ", _state(status.phase), "  ", plain(job.message)),
+        Text.assemble((job.name, "bold"), "  ", _state(job.phase), "  ", plain(job.message)),
         Text(f"step {status.step}, loss {_loss(job)}, epoch {status.epoch}, restarts {restarts}"),
     ]
     if goodput.seconds:
@@ -63,7 +63,9 @@ def detail(job: TrainingJob) -> RenderableType:
     slices = table(">Slice", "Name", "State", "Why")
     for record in status.slices:
         slices.add_row(str(record.index), record.name, _state(record.state), plain(record.reason))
-    tables = [slices] * bool(status.slices) + [resize_table(status.resizes[-_RECENT:])] * bool(status.resizes)
+    tables = [slices] * bool(status.slices and not job.stopped) + [resize_table(status.resizes[-_RECENT:])] * bool(
+        status.resizes
+    )
     return Group(*lines, *(Padding(rows, (1, 0, 0, 0)) for rows in tables))
 
 
@@ -93,11 +95,13 @@ def show(fetch: Callable[[], TrainingJob | list[TrainingJob]], *, watch: bool, a
         while True:
             found = fetch()
             if found != shown and as_json:
+                if isinstance(found, TrainingJob) and found.stopped:
+                    err.print(f"{found.name}: {found.message}", soft_wrap=True)
                 print_json(found.resource if isinstance(found, TrainingJob) else _as_list(found))
             elif found != shown:
                 draw(detail(found) if isinstance(found, TrainingJob) else overview(found))
             shown = found
-            if not watch or (isinstance(found, TrainingJob) and found.status.finished):
+            if not watch or (isinstance(found, TrainingJob) and (found.status.finished or found.stopped)):
                 return
             time.sleep(1)
 

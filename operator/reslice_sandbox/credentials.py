@@ -1,53 +1,18 @@
 """Keys, certificates and kubeconfigs. A pod runs as this user, so every server requires credentials."""
 
 import base64
-import ipaddress
 import json
 import ssl
-from datetime import UTC, datetime, timedelta
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import NameOID
-
+from reslice_operator.control.certificates import create_key, create_loopback_certificate
 from reslice_sandbox.config import Config
-
-
-def _certificate(name: str, key: ec.EllipticCurvePrivateKey, ca_key: ec.EllipticCurvePrivateKey) -> bytes:
-    def subject(common_name: str) -> x509.Name:
-        return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
-
-    now, is_ca = datetime.now(UTC), key is ca_key
-    loopback = [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("localhost")]
-    usage = x509.KeyUsage(True, False, False, False, False, is_ca, False, False, False)
-    return (
-        x509.CertificateBuilder(subject("ca"), subject(name), key.public_key(), x509.random_serial_number())
-        .not_valid_before(now - timedelta(hours=1))
-        .not_valid_after(now + timedelta(days=365))
-        .add_extension(x509.BasicConstraints(ca=is_ca, path_length=None), critical=True)
-        .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectAlternativeName(loopback), critical=False)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()), critical=False)
-        .sign(ca_key, hashes.SHA256())
-        .public_bytes(serialization.Encoding.PEM)
-    )
 
 
 def create(config: Config) -> None:
     """One certificate, `tls.crt`, serves every server of the sandbox, and every client of etcd or the kubelet."""
     config.pki("").mkdir(mode=0o700)
-    keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("ca", "tls", "accounts")}
-    for name in ("ca", "tls"):
-        config.pki(f"{name}.crt").write_bytes(_certificate(name, keys[name], keys["ca"]))
-    for name in ("tls", "accounts"):
-        pem = keys[name].private_bytes(
-            serialization.Encoding.PEM,
-            serialization.PrivateFormat.TraditionalOpenSSL,
-            serialization.NoEncryption(),
-        )
-        config.pki(f"{name}.key").write_bytes(pem)
+    create_loopback_certificate(config.pki(""))
+    create_key(config.pki("accounts.key"))
     config.pki("tokens.csv").write_text(f"{config.token},admin,admin,system:masters\n")
     config.kubeconfig.touch(mode=0o600)
     config.kubeconfig.write_text(kubeconfig(config, config.token))

@@ -53,7 +53,7 @@ class TestRefusals:
         assert [caller.send(token)[0] for token in tokens] == [401] * 4
 
     def test_another_jobs_pod(self, callers):
-        assert callers[0].send(callers[1].token) == (403, "this pod is not a host of that job")
+        assert callers[0].send(callers[1].token) == (403, "this host does not belong to that job")
 
     def test_a_job_that_this_replica_has_not_seen_is_no_reason_to_dismiss_a_pod(self, callers):
         assert callers[0].send(job="unknown")[0] == 503

@@ -99,7 +99,7 @@ RULES = (
     ),
 )
 
-_EDITABLE = {"slices", "timeouts", "maxRestarts", "suspend", "ttlSecondsAfterFinished"}
+EDITABLE = {"slices", "timeouts", "maxRestarts", "suspend", "ttlSecondsAfterFinished"}
 
 EDIT_RULES = (
     *(
@@ -109,7 +109,7 @@ EDIT_RULES = (
             f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} : !has(oldSelf.{name})",
         )
         for name in (str(field.alias) for field in Spec.model_fields.values())
-        if name not in _EDITABLE
+        if name not in EDITABLE
     ),
     Rule(
         "suspend",

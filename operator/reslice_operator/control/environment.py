@@ -24,9 +24,11 @@ def runtime_variables(spec: Spec) -> dict[str, str]:
             "JAX_BACKEND_TARGET": "grpc://localhost:29000",
             "IFRT_PROXY_USE_INSECURE_GRPC_CREDENTIALS": "true",
         }
-    if spec.shape.kind == "cpu":
-        return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(spec.shape.chips_per_host), **HUGE_PAGES}
-    return {}
+    return cpu_variables(spec.shape.chips_per_host) if spec.shape.kind == "cpu" else {}
+
+
+def cpu_variables(devices: int) -> dict[str, str]:
+    return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), **HUGE_PAGES}
 
 
 def sdk_variables(spec: Spec, uid: str, created: float, endpoint: Endpoint, token_path: str) -> dict[str, str]:

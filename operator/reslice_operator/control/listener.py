@@ -26,14 +26,21 @@ async def serving(
     application: web.Application, address: str, port: int, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[int]:
     """Yields the port, which the system chooses if `port` is 0."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, port), family=family) as listener:
+        async with serving_on(application, listener, tls):
+            yield listener.getsockname()[1]
+
+
+@asynccontextmanager
+async def serving_on(
+    application: web.Application, listener: socket.socket, tls: ssl.SSLContext | None
+) -> AsyncIterator[None]:
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     try:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        with socket.create_server((address, port), family=family) as listener:
-            port = listener.getsockname()[1]
-            for _ in range(_ACCEPTS_PER_TURN):
-                await web.SockSite(runner, listener.dup(), ssl_context=tls, backlog=_BACKLOG).start()
-        yield port
+        for _ in range(_ACCEPTS_PER_TURN):
+            await web.SockSite(runner, listener.dup(), ssl_context=tls, backlog=_BACKLOG).start()
+        yield
     finally:
         await runner.cleanup()

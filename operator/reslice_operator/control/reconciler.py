@@ -52,6 +52,10 @@ class Reconciler:
                 async with asyncio.timeout(None if wake_at is None else max(0.0, wake_at - time.time())):
                     await self._woken.wait()
 
+    async def finish_acting(self) -> None:
+        """Waits for the actions and Events of the plans so far."""
+        await asyncio.gather(*self._acting)
+
     async def _attempt(self) -> float | None:
         """Returns when to run again. No error gets out, so that one job cannot stop the others."""
         job = None

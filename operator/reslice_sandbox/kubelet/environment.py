@@ -11,6 +11,7 @@ from kubernetes.utils.quantity import parse_quantity
 from reslice_operator.api import HEAD_JOB, WORKER_JOB
 from reslice_operator.api.model import Json
 from reslice_operator.backends.kubernetes.client import JOBSETS, Kube
+from reslice_operator.backends.local.command import expand
 from reslice_sandbox import credentials
 from reslice_sandbox.config import Config
 from reslice_sandbox.jobset.jobs import PREFIX
@@ -47,9 +48,9 @@ class Host:
         env: dict[str, str] = {}
         for variable in container.get("env", ()):
             source = variable.get("valueFrom")
-            value = await self._resolve(source, container) if source else _expand(variable.get("value", ""), env)
+            value = await self._resolve(source, container) if source else expand(variable.get("value", ""), env)
             env[variable["name"]] = value
-        command = [_expand(word, env) for word in (*container.get("command", ()), *container.get("args", ()))]
+        command = [expand(word, env) for word in (*container.get("command", ()), *container.get("args", ()))]
         command = [_remount(word, mounts) for word in command] if "command" in container else []
         env = self._base(mounts) | {name: _remount(value, mounts) for name, value in env.items()}
         if container["name"] == WORKER_JOB:
@@ -122,11 +123,6 @@ class Host:
 def _chips(container: Json, *also: str) -> int:
     limits = container.get("resources", {}).get("limits", {})
     return next((int(limits[name]) for name in ("google.com/tpu", "nvidia.com/gpu", *also) if name in limits), 1)
-
-
-def _expand(text: str, env: dict[str, str]) -> str:
-    """Kubernetes' own substitution: `$(NAME)` if it is known, and `$$` for `$`."""
-    return re.sub(r"\$\$|\$\(([^)]+)\)", lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
 
 
 def _remount(text: str, mounts: dict[str, Path]) -> str:

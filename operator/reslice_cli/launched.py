@@ -1,0 +1,37 @@
+"""Reads the job that `reslice launch` keeps in a directory."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from reslice_cli import CliError
+from reslice_cli.job import TrainingJob
+from reslice_operator.api.status import Slice
+from reslice_operator.backends.local.directory import JobDirectory, is_locked
+from reslice_operator.backends.local.hosts import LocalHost
+
+
+class Launched:
+    def __init__(self, root: Path) -> None:
+        self._directory = JobDirectory(root)
+
+    def job(self, name: str | None) -> TrainingJob:
+        directory = self._directory
+        if not directory.job_file.exists():
+            raise CliError(f"no job has been launched in {directory.root}")
+        running = is_locked(directory.lock_file)  # Asked first, so that the status of a job that has stopped is final.
+        try:
+            job = TrainingJob.of(directory.job() | {"status": directory.stored_status()})
+        except (ValueError, KeyError) as error:
+            raise CliError(f"the job's files in {directory.private} are damaged: {error}") from None
+        if name not in (None, job.name):
+            raise CliError(f"{directory.root} holds the job {job.name}, not {name}")
+        return replace(job, stopped=not running and not job.status.finished)
+
+    def default(self) -> TrainingJob:
+        return self.job(None)
+
+    def full_name(self, job: TrainingJob) -> str:
+        return f"{job.name} in {self._directory.root}"
+
+    def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
+        return LocalHost(self._directory, victim.name, 0).stop(at_once=not warned)

@@ -1,0 +1,1 @@
+"""`reslice launch`: run a manifest as processes on this machine."""

@@ -1,0 +1,60 @@
+"""Refuses a manifest that cannot run here, and names what will differ from a cluster."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from reslice_cli import CliError
+from reslice_operator.api.model import Json, first_problem
+from reslice_operator.api.spec import Spec
+from reslice_operator.api.wording import counted
+from reslice_operator.backends.local.command import Command, ignored_fields
+from reslice_operator.backends.local.devices import usable_gpus
+
+_BYTES_PER_HOST = 400e6
+"""An agent, a trainer and a standby that have imported JAX, before they hold any state."""
+
+
+def require_launchable(spec: Spec) -> None:
+    if sys.platform != "linux":
+        raise CliError("reslice launch needs Linux")
+    if spec.on_pathways:
+        raise CliError("Pathways runs only on Google Cloud; set spec.runtime to MultiController, with the same script")
+    if spec.suspend:
+        raise CliError("spec.suspend is set, so nothing would run")
+    _require_command(spec)
+    hosts = spec.slices.total * spec.shape.hosts
+    most = int(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / _BYTES_PER_HOST)
+    if hosts > most:
+        raise CliError(
+            f"the job has {hosts} hosts, and this machine has memory for at most {most}; lower spec.slices,"
+            " or set spec.accelerator to cpu, with hostsPerSlice and devicesPerHost"
+        )
+
+
+def _require_command(spec: Spec) -> None:
+    try:
+        command = Command.of(spec)
+    except ValidationError as error:
+        raise CliError(f"spec.template: {first_problem(error)}") from None
+    if not command.arguments:
+        raise CliError(
+            "the trainer has no `command`, and no image is used here; give it one, such as [python, train.py]"
+        )
+    program = command.arguments[0]
+    found = shutil.which((command.directory or Path()) / program if "/" in program else program, path=command.path)
+    if not found:
+        raise CliError(f"the trainer's command starts with {program!r}, which is not a program on this machine")
+
+
+def differences(metadata: Json, spec: Spec) -> Iterator[str]:
+    if ignored := list(ignored_fields(metadata, spec)):
+        yield f"Ignored, because they have no meaning without Kubernetes: {', '.join(ignored)}."
+    if spec.shape.kind != "cpu" and not usable_gpus(spec):
+        needed = counted(spec.slices.min * spec.shape.chips, "GPU")
+        why = f"fewer than {needed} are visible" if spec.shape.kind == "gpu" else "TPUs cannot be shared among hosts"
+        yield f"CPU devices stand in for {spec.accelerator}, {spec.shape.chips_per_host} on each host: {why}."

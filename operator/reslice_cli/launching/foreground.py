@@ -1,0 +1,60 @@
+"""Stays in the foreground while a launched job runs, and turns Ctrl-C into a checkpoint."""
+
+import queue
+import signal
+from contextlib import suppress
+from typing import IO
+
+from reslice_cli import CliError
+from reslice_cli.launching.following import Follower, say
+from reslice_operator.api.status import Status
+from reslice_operator.backends.local.directory import JobDirectory
+from reslice_operator.backends.local.launcher import Launcher
+from reslice_operator.backends.local.stopping import is_stop_refused
+
+_POLL_SECONDS = 0.05
+_MAX_CONTROLLER_ERRORS = 3
+
+
+def _catch_signals() -> "queue.SimpleQueue[int]":
+    received: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup must keep its meaning.
+            signal.signal(number, lambda number, _: received.put(number))
+    return received
+
+
+def run(directory: JobDirectory, lock: IO[bytes]) -> int:
+    """Returns the exit code."""
+    signals, follower = _catch_signals(), Follower(directory)
+    stopped_by, stop_generation, errors = signal.SIGINT.value, None, 0
+    with Launcher(directory, lock) as launcher:
+        while (code := launcher.controller_exit_code()) != 0:
+            if code is not None:
+                errors += code > 0
+                if errors >= _MAX_CONTROLLER_ERRORS:
+                    raise CliError(f"the controller keeps failing; see {directory.controller_log}")
+                say("The controller has died. A new one continues from the stored status.")
+                launcher.start_controller()
+            with suppress(queue.Empty):
+                stopped_by = signals.get(timeout=_POLL_SECONDS)
+                if stop_generation is None:
+                    say("Checkpointing, then stopping. Press Ctrl-C again to stop at once, without a checkpoint.")
+                    stop_generation = directory.edit({"suspend": True})
+                elif stopped_by == signal.SIGINT:
+                    break
+            status = follower.show_news()
+            if stop_generation and is_stop_refused(status, stop_generation):
+                say("The checkpoint failed, so training goes on. Press Ctrl-C to try again, or twice to stop anyway.")
+                directory.edit({"suspend": False})
+                stop_generation = None
+    return _conclude(follower.show_news(), stopped_by)
+
+
+def _conclude(status: Status, stopped_by: int) -> int:
+    if status.finished:
+        say(f"{status.phase} at step {status.step}: {status.message}")
+        return int(status.phase == "Failed")
+    saved = f"The last checkpoint is of step {status.checkpoint.step}" if status.checkpoint else "It made no checkpoint"
+    say(f"Stopped at step {status.step}. {saved}. Run the same command to continue.")
+    return 128 + stopped_by

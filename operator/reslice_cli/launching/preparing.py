@@ -1,0 +1,58 @@
+"""Puts the job in its directory: as a new job, or as the continuation of the one that is there."""
+
+import shutil
+import time
+import uuid
+
+from reslice_cli import CliError
+from reslice_cli.launched import Launched
+from reslice_operator.api import API_VERSION, KIND
+from reslice_operator.api.model import Json, format_time
+from reslice_operator.api.rules import EDITABLE
+from reslice_operator.api.spec import Spec
+from reslice_operator.api.status import Status
+from reslice_operator.backends.local.directory import JobDirectory, write_json
+
+
+def prepare(directory: JobDirectory, name: str, spec: Spec) -> list[str]:
+    """Returns what the user should be told. The caller holds the directory's lock."""
+    written = spec.to_json()
+    written.setdefault("checkpoint", {"directory": str(directory.root / "checkpoints")})  # So that Ctrl-C can save.
+    written = Spec.model_validate(written).to_json()
+    notes = [f"Logs are in {directory.logs}, and checkpoints in {written['checkpoint']['directory']}."]
+    metadata = {"name": name, "uid": str(uuid.uuid4()), "generation": 1, "creationTimestamp": format_time(time.time())}
+    if directory.job_file.exists():
+        earlier = Launched(directory.root).job(None)
+        if earlier.name != name:
+            raise CliError(f"{directory.root} holds the job {earlier.name}, not {name}; choose another --dir")
+        if why := _why_not_continue(earlier.status, earlier.spec.to_json(), written):
+            notes.append(f"{why}, so this is a new job. {_where_it_starts(earlier.status)}")
+            _set_aside(directory, earlier.resource)
+        else:
+            metadata = earlier.resource["metadata"] | {"generation": earlier.resource["metadata"]["generation"] + 1}
+            notes.append(f"Continuing the job, which had reached step {earlier.status.step}.")
+    write_json(directory.job_file, {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": written})
+    return notes
+
+
+def _why_not_continue(status: Status, before: Json, now: Json) -> str | None:
+    if status.finished:
+        return f"The job in this directory has {status.phase.lower()}"
+    changed = sorted(name for name in {*before, *now} - EDITABLE if before.get(name) != now.get(name))
+    return f"spec.{changed[0]} has changed" if changed else None
+
+
+def _where_it_starts(earlier: Status) -> str:
+    saved = f"checkpointed step {earlier.checkpoint.step}" if earlier.checkpoint else "made no checkpoint"
+    return (
+        f"The earlier one reached step {earlier.step} and {saved}."
+        " This one resumes from its checkpoint directory, or starts at step 0 if that is empty."
+    )
+
+
+def _set_aside(directory: JobDirectory, resource: Json) -> None:
+    write_json(directory.logs / f"job-{resource['metadata']['uid']}.json", resource)
+    directory.job_file.unlink()
+    directory.status_file.unlink(missing_ok=True)
+    shutil.rmtree(directory.slices)
+    directory.create()

@@ -1,0 +1,95 @@
+"""What a pod template means for a plain process, and which of its fields mean nothing."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic import ConfigDict
+
+from reslice_operator.api.model import Json, Model
+from reslice_operator.api.spec import Natural, Spec
+
+
+class _Variable(Model):
+    name: str
+    value: str = ""
+    value_from: Json | None = None
+
+
+class _Container(Model):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    command: list[str] = []
+    args: list[str] = []
+    env: list[_Variable] = []
+    working_dir: str | None = None
+
+    @property
+    def directory(self) -> Path | None:
+        """A `workingDir` is usually a path inside the image, which this machine does not have."""
+        return Path(self.working_dir) if self.working_dir and Path(self.working_dir).is_dir() else None
+
+
+class _Pod(Model):
+    model_config = ConfigDict(extra="allow")
+
+    containers: list[Json]
+    termination_grace_period_seconds: Natural = 30
+
+
+def expand(text: str, env: Mapping[str, str]) -> str:
+    """Kubernetes' own substitution: `$(NAME)` if it is known, and `$$` for `$`."""
+    return re.sub(r"\$\$|\$\(([^)]+)\)", lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
+
+
+def _parse(spec: Spec) -> tuple[_Pod, _Container]:
+    pod = _Pod.model_validate(spec.template.spec.to_json())
+    return pod, _Container.model_validate(pod.containers[spec.trainer_position])
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: tuple[str, ...]
+    """Empty if the template leaves the command to its image."""
+    env: Mapping[str, str]
+    directory: Path | None
+    grace_seconds: int
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        """Raises ValidationError if a field that it needs has the wrong type."""
+        pod, trainer = _parse(spec)
+        env: dict[str, str] = {}
+        for variable in trainer.env:
+            if variable.value_from is None:
+                env[variable.name] = expand(variable.value, env)
+        words = [*trainer.command, *trainer.args] if trainer.command else []
+        arguments = tuple(expand(word, env) for word in words)
+        return cls(arguments, env, trainer.directory, pod.termination_grace_period_seconds)
+
+    @property
+    def path(self) -> str:
+        """The launcher's own environment stands in for the image, so `python` is the one that runs the launcher."""
+        return os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path({**os.environ, **self.env})])
+
+
+def ignored_fields(metadata: Json, spec: Spec) -> Iterator[str]:
+    pod, trainer = _parse(spec)
+    yield from (f"metadata.{name}" for name in ("namespace", "labels", "annotations") if metadata.get(name))
+    if spec.ttl_seconds_after_finished is not None:
+        yield "spec.ttlSecondsAfterFinished"
+    if "pathways" in spec.model_fields_set:
+        yield "spec.pathways"
+    if "metadata" in spec.template.model_fields_set:
+        yield "spec.template.metadata"
+    yield from (f"the pod's {name}" for name in pod.model_extra or ())
+    yield from (f"the container {other['name']}" for other in pod.containers if other["name"] != trainer.name)
+    yield from (f"the trainer's {name}" for name in trainer.model_extra or ())
+    yield from (f"the valueFrom of {variable.name}" for variable in trainer.env if variable.value_from is not None)
+    if trainer.working_dir and not trainer.directory:
+        yield f"the trainer's workingDir ({trainer.working_dir} is not on this machine)"

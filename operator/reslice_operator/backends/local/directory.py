@@ -1,0 +1,117 @@
+"""The directory of a launched job. The launcher, the controller and the commands share nothing else.
+
+logs/       each host's output, the controller's log and the Events
+.launch/    private to the user: the job, its status, its keys, and a directory for each slice
+"""
+
+import fcntl
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO
+
+from reslice_operator.api.model import Json, format_time
+from reslice_operator.api.status import Status
+from reslice_operator.plan.reporting.events import Event
+
+
+def write_json(path: Path, value: Json) -> None:
+    """A reader sees the old value or the new one, even after a power failure."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}")
+    with partial.open("w", encoding="utf-8") as file:
+        json.dump(value, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def take_lock(path: Path) -> IO[bytes]:
+    """The lock lasts until every process that has inherited the file has ended. Raises BlockingIOError if taken."""
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        file.close()
+        raise
+    return file
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+@dataclass(frozen=True)
+class JobDirectory:
+    root: Path
+
+    @property
+    def private(self) -> Path:
+        return self.root / ".launch"
+
+    @property
+    def job_file(self) -> Path:
+        return self.private / "job.json"
+
+    @property
+    def status_file(self) -> Path:
+        return self.private / "status.json"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.private / "lock"
+
+    @property
+    def slices(self) -> Path:
+        return self.private / "slices"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def events_file(self) -> Path:
+        return self.logs / "events.jsonl"
+
+    @property
+    def controller_log(self) -> Path:
+        return self.logs / "controller.log"
+
+    @property
+    def controller_pid_file(self) -> Path:
+        return self.root / "controller.pid"
+
+    def host_log(self, slice_name: str, index: int) -> Path:
+        return self.logs / f"{slice_name}-{index}.log"
+
+    def create(self) -> None:
+        self.logs.mkdir(parents=True, exist_ok=True)
+        self.private.mkdir(mode=0o700, exist_ok=True)
+        self.slices.mkdir(exist_ok=True)
+
+    def job(self) -> Json:
+        """The resource, without its status."""
+        return dict(json.loads(self.job_file.read_bytes()))
+
+    def stored_status(self) -> Json:
+        return dict(json.loads(self.status_file.read_bytes())) if self.status_file.exists() else {}
+
+    def status(self) -> Status:
+        return Status.from_json(self.stored_status())
+
+    def edit(self, changes: Json) -> int:
+        """Replaces these fields of the spec. Returns the new generation."""
+        job = self.job()
+        job["spec"] |= changes
+        job["metadata"]["generation"] += 1
+        write_json(self.job_file, job)
+        return int(job["metadata"]["generation"])
+
+    def add_event(self, event: Event, now: float) -> None:
+        with self.events_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"time": format_time(now), **asdict(event)}) + "\n")

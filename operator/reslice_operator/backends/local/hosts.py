@@ -1,0 +1,94 @@
+"""One host: a supervisor process, and the files through which any other process can observe and signal it."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from reslice_operator.backends.local import supervisor
+from reslice_operator.backends.local.command import Command
+from reslice_operator.backends.local.directory import JobDirectory, is_locked, take_lock
+from reslice_operator.plan.observed import Exit
+
+_LOG_TAIL_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class LocalHost:
+    job: JobDirectory
+    slice_name: str
+    index: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.slice_name}-{self.index}"
+
+    @property
+    def directory(self) -> Path:
+        return self.job.slices / self.slice_name / str(self.index)
+
+    @property
+    def log(self) -> Path:
+        return self.job.host_log(self.slice_name, self.index)
+
+    @property
+    def token_file(self) -> Path:
+        return self.directory / "token"
+
+    @property
+    def running(self) -> bool:
+        """The supervisor holds a lock. Unlike a process ID, that cannot come to mean another process."""
+        return is_locked(self.directory / "lock")
+
+    def start(
+        self, command: Command, env: Mapping[str, str], token: str, lifeline: int, inherit: Sequence[int]
+    ) -> subprocess.Popen[bytes]:
+        self.directory.mkdir()
+        self.token_file.write_text(token)
+        note = self.directory / "termination-message"
+        note.touch()
+        arguments = [self.directory, command.grace_seconds, lifeline, *command.arguments]
+        with take_lock(self.directory / "lock") as lock, self.log.open("ab") as log:
+            return subprocess.Popen(
+                [sys.executable, "-IS", supervisor.__file__, *map(str, arguments)],
+                env={**env, "RESLICE_TERMINATION_LOG": str(note)},
+                cwd=command.directory,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.fileno(), lifeline, *inherit],
+                start_new_session=True,
+            )
+
+    def wait(self) -> None:
+        """Blocks until the host has ended, whichever process started it."""
+        with suppress(FileNotFoundError), (self.directory / "lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+
+    def stop(self, *, at_once: bool) -> bool:
+        """Returns whether there was a process to stop."""
+        with suppress(FileNotFoundError, ProcessLookupError):
+            pid = int((self.directory / "supervisor-pid").read_text())
+            if self.running:
+                os.kill(pid, supervisor.KILL if at_once else supervisor.STOP)
+                return True
+        return False
+
+    def exit(self) -> Exit:
+        """For a host that is not running."""
+        try:
+            code = int((self.directory / "exit-code").read_text())
+            note = (self.directory / "termination-message").read_text(errors="replace")
+        except (FileNotFoundError, ValueError):
+            return Exit(None, "its supervisor is gone")
+        return Exit(code, note or (self._log_tail() if code else ""))
+
+    def _log_tail(self) -> str:
+        with suppress(FileNotFoundError), self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - _LOG_TAIL_BYTES))
+            return log.read().decode(errors="replace")
+        return ""
