@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -58,19 +59,31 @@ def sandbox(request, tmp_path_factory):
     made.down()
 
 
-def _launcher(sandbox, tmp_path_factory):
-    from tests.support.trial import Trial
-
+def _trials(make, tmp_path_factory):
     trials = []
 
-    def launch(**options):
-        trials.append(Trial(sandbox, tmp_path_factory.mktemp("trial"), **options))
+    def start(**options):
+        trials.append(make(tmp_path_factory.mktemp("trial"), **options))
         return trials[-1]
 
-    yield launch
+    yield start
     for trial in trials:
         trial.close()
 
 
-launch = pytest.fixture(name="launch")(_launcher)
-launch_shared = pytest.fixture(name="launch_shared", scope="class")(_launcher)
+def _on_sandbox(sandbox, tmp_path_factory):
+    from tests.support.sandbox_trial import SandboxTrial
+
+    yield from _trials(functools.partial(SandboxTrial, sandbox), tmp_path_factory)
+
+
+def _locally(tmp_path_factory):
+    from tests.support.local_trial import LocalTrial
+
+    yield from _trials(LocalTrial, tmp_path_factory)
+
+
+apply = pytest.fixture(name="apply")(_on_sandbox)
+apply_shared = pytest.fixture(name="apply_shared", scope="class")(_on_sandbox)
+launch = pytest.fixture(name="launch")(_locally)
+launch_shared = pytest.fixture(name="launch_shared", scope="class")(_locally)

@@ -20,7 +20,7 @@ from reslice_operator.backends.kubernetes.client import JOBS, JOBSETS, NODES, PO
 from reslice_sandbox import SandboxError
 from reslice_sandbox.faults import process_id, set_power, signal_pod
 from reslice_sandbox.sandbox import Sandbox
-from tests.support.trial import Trial
+from tests.support.sandbox_trial import SandboxTrial
 
 TRACE = Path(__file__).parents[2] / "shared" / "data" / "traces" / "bamboo-p3.csv"
 TRACE_SPEEDUP = 1000
@@ -180,7 +180,7 @@ def assert_levels_off(samples):
 def soak(runtime, count, seed, directory):
     draw, sandbox = random.Random(f"{seed}/{runtime}"), Sandbox.up(directory / "sandbox", slices=0)
     try:
-        job = Trial(
+        job = SandboxTrial(
             sandbox,
             directory,
             runtime=runtime,

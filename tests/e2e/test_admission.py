@@ -96,8 +96,8 @@ def test_the_examples_manifests_are_valid(sandbox, path):
     assert [checked.problems for checked in check_file(str(path))] == [[]]
 
 
-def test_an_edit_either_applies_or_is_refused(launch):
-    job = launch(runtime="Pathways", slices=(1, 2), room=0, command=["sleep", "600"])
+def test_an_edit_either_applies_or_is_refused(apply):
+    job = apply(runtime="Pathways", slices=(1, 2), room=0, command=["sleep", "600"])
     container = job.manifest["spec"]["template"]["spec"]["containers"][0]
     for edit, why in [
         ({"accelerator": "v5e-4"}, "accelerator cannot be changed"),
@@ -123,8 +123,8 @@ def test_kubectl_explain_describes_the_fields(sandbox):
 
 
 @pytest.mark.upstream
-def test_a_template_that_only_jobset_can_fault_becomes_a_condition_and_an_event(launch):
-    job = launch(slices=(1, 2), room=0, container={"comand": ["python"]})
+def test_a_template_that_only_jobset_can_fault_becomes_a_condition_and_an_event(apply):
+    job = apply(slices=(1, 2), room=0, container={"comand": ["python"]})
     status = job.until(lambda _: job.events("JobSetRefused"))
     status = job.status()
     (degraded,) = [condition for condition in status.conditions if condition.type == "Degraded"]
@@ -133,9 +133,9 @@ def test_a_template_that_only_jobset_can_fault_becomes_a_condition_and_an_event(
 
 
 @pytest.mark.upstream
-def test_jobset_refuses_what_the_operator_must_never_ask(launch, sandbox):
+def test_jobset_refuses_what_the_operator_must_never_ask(apply, sandbox):
     """It passes with the stand-in and with upstream, so the two refuse alike."""
-    job = launch(slices=(1, 1), room=0)
+    job = apply(slices=(1, 1), room=0)
     status = job.until(lambda status: "nodes are available" in status.message)
     assert status.phase == "Waiting"
     path = JOBSETS.path("default", status.slices[0].name)
@@ -152,8 +152,8 @@ def test_jobset_refuses_what_the_operator_must_never_ask(launch, sandbox):
 
 
 @pytest.mark.upstream
-def test_jobset_takes_a_pathways_job_with_the_longest_name(launch, sandbox):
-    job = launch(name="x" * 63, runtime="Pathways", slices=(1, 1), room=0, command=["sleep", "600"])
+def test_jobset_takes_a_pathways_job_with_the_longest_name(apply, sandbox):
+    job = apply(name="x" * 63, runtime="Pathways", slices=(1, 1), room=0, command=["sleep", "600"])
     head = job.until(lambda status: status.control.controller and status.control.controller.uid).control.controller
     jobset = sandbox.request("GET", JOBSETS.path("default", head.name))
     with pytest.raises(SandboxError, match="coordinator label"):

@@ -1,5 +1,6 @@
 """What holds on both runtimes: the experiment stays the same, and the run is not lost."""
 
+import functools
 import re
 
 import psutil
@@ -11,19 +12,25 @@ from reslice_sandbox.sandbox import wait_for
 pytestmark = pytest.mark.parametrize("runtime", ["MultiController", "Pathways"])
 
 
+@pytest.fixture
+def start(request, runtime):
+    """Only Pathways needs the sandbox for a scenario that does not concern Kubernetes."""
+    return functools.partial(request.getfixturevalue("apply" if runtime == "Pathways" else "launch"), runtime=runtime)
+
+
 def kill_everything(job):
-    for pod in [pod for record in job.status().slices for pod in job.running_pods(record.name)]:
-        signal_pod(pod)
+    for host in [host for record in job.status().slices for host in job.slice_hosts(record.name)]:
+        job.signal(host)
 
 
-def test_4_3_2_4_with_an_uneven_batch_is_the_same_experiment(launch, runtime):
-    job = launch(runtime=runtime, slices=(2, 4), options={"batch": 22, "pad": True, "exact": True})
+def test_4_3_2_4_with_an_uneven_batch_is_the_same_experiment(start):
+    job = start(slices=(2, 4), options={"batch": 22, "pad": True, "exact": True})
     job.training(4)
     job.cordon()
     job.resize(lambda: job.kill(0))
     job.training(3)
     job.resize(lambda: job.kill(2))
-    job.until(lambda _: not any("deletionTimestamp" in pod["metadata"] for pod in job.pods()), "the old pods to go")
+    job.until(lambda _: job.has_no_leaving_hosts(), "the old hosts to go")
     job.training(2)
     job.edit({"slices": {"settleSeconds": 600}})
     job.cordon(False)
@@ -41,8 +48,8 @@ def test_4_3_2_4_with_an_uneven_batch_is_the_same_experiment(launch, runtime):
 
 
 @pytest.mark.slow
-def test_a_batch_that_does_not_divide_parks_a_slice_which_then_serves_as_a_spare(launch, runtime):
-    job = launch(runtime=runtime, slices=(1, 3), options={"batch": 16, "stream": True})
+def test_a_batch_that_does_not_divide_parks_a_slice_which_then_serves_as_a_spare(start):
+    job = start(slices=(1, 3), options={"batch": 16, "stream": True})
     job.training(2)
     status = job.until(lambda status: any(record.state == "Parked" for record in status.slices))
     (parked,) = [record for record in status.slices if record.state == "Parked"]
@@ -55,8 +62,8 @@ def test_a_batch_that_does_not_divide_parks_a_slice_which_then_serves_as_a_spare
 
 
 @pytest.mark.slow
-def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(launch, sandbox, runtime):
-    job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 20, "keep": 2}, options={"exact": True})
+def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(apply, sandbox, runtime):
+    job = apply(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 20, "keep": 2}, options={"exact": True})
     job.until(lambda status: status.checkpoint and status.checkpoint.step >= 40)
     wiped = job.resize(lambda: kill_everything(job))
     assert (wiped.restored_from, wiped.step % 20) == ("checkpoint", 0)
@@ -80,8 +87,8 @@ def test_checkpoints_carry_the_run_through_every_way_of_losing_all_slices(launch
 
 @pytest.mark.upstream
 @pytest.mark.slow
-def test_suspending_and_scaling_lose_no_step(launch, sandbox, runtime):
-    job = launch(runtime=runtime, slices=(1, 1), room=2, checkpoint={}, ttlSecondsAfterFinished=3600)
+def test_suspending_and_scaling_lose_no_step(apply, sandbox, runtime):
+    job = apply(runtime=runtime, slices=(1, 1), room=2, checkpoint={}, ttlSecondsAfterFinished=3600)
     job.training(1)
     grown = job.resize(lambda: sandbox.kubectl("scale", "etj", job.name, "--replicas=2"))
     assert grown.steps_lost == 0
@@ -97,8 +104,8 @@ def test_suspending_and_scaling_lose_no_step(launch, sandbox, runtime):
     sandbox.kubectl("wait", "--for=delete", f"etj/{job.name}")
 
 
-def test_with_no_checkpoint_losing_everything_fails_loudly(launch, runtime):
-    job = launch(runtime=runtime, slices=(1, 1))
+def test_with_no_checkpoint_losing_everything_fails_loudly(start):
+    job = start(slices=(1, 1))
     job.training(1)
     kill_everything(job)
     assert re.search(r"reached step \d+, but no snapshot survives", job.failure().message)
@@ -106,8 +113,8 @@ def test_with_no_checkpoint_losing_everything_fails_loudly(launch, runtime):
 
 
 @pytest.mark.slow
-def test_state_that_is_sharded_across_slices_warns_and_comes_back_from_the_checkpoint(launch, runtime):
-    job = launch(runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 10}, options={"sharding": "across"})
+def test_state_that_is_sharded_across_slices_warns_and_comes_back_from_the_checkpoint(start):
+    job = start(slices=(1, 2), checkpoint={"everySteps": 10}, options={"sharding": "across"})
     job.until(lambda status: status.checkpoint and status.phase == "Running" and job.events("ShardedAcrossSlices"))
     assert "['params']['v'] is sharded across slices" in job.events("ShardedAcrossSlices")[0]
     assert job.resize(lambda: job.kill(1)).restored_from == "checkpoint"
@@ -117,8 +124,8 @@ def test_state_that_is_sharded_across_slices_warns_and_comes_back_from_the_check
 
 
 @pytest.mark.slow
-def test_a_non_finite_loss_rolls_back_once_and_fails_if_it_repeats(launch, runtime):
-    job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 10, "keep": 100})
+def test_a_non_finite_loss_rolls_back_once_and_fails_if_it_repeats(start):
+    job = start(slices=(2, 2), checkpoint={"everySteps": 10, "keep": 100})
     (job.directory / "nan-once").write_text("11")
     (job.directory / "nan").write_text("31")
     status = job.failure()
@@ -132,9 +139,9 @@ def test_a_non_finite_loss_rolls_back_once_and_fails_if_it_repeats(launch, runti
 
 
 @pytest.mark.upstream
-def test_a_users_error_fails_the_job_with_its_traceback_and_is_not_retried(launch, runtime):
+def test_a_users_error_fails_the_job_with_its_traceback_and_is_not_retried(apply, runtime):
     error = "INTERNAL: RESOURCE_EXHAUSTED: out of memory"  # pathwaysutils takes INTERNAL for a lost slice.
-    job = launch(runtime=runtime, slices=(2, 2, 1))
+    job = apply(runtime=runtime, slices=(2, 2, 1))
     epoch = job.training(2, spares=1).epoch
     (job.directory / "next").write_text(error)
     (job.directory / "next").rename(job.directory / "raise")
@@ -146,8 +153,8 @@ def test_a_users_error_fails_the_job_with_its_traceback_and_is_not_retried(launc
 
 
 @pytest.mark.slow
-def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(launch, runtime):
-    job = launch(runtime=runtime, slices=(2, 2), checkpoint={"everySteps": 10, "keep": 100})
+def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(start):
+    job = start(slices=(2, 2), checkpoint={"everySteps": 10, "keep": 100})
     job.until(lambda status: status.checkpoint)
     terms = job.checkpoints / ".reslice"
     job.hold("save")  # Or a write in flight could make the directory again.
@@ -164,8 +171,8 @@ def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(launch
 
 
 @pytest.mark.slow
-def test_with_one_copy_a_loss_during_that_copy_falls_back_to_the_checkpoint(launch, runtime):
-    job = launch(runtime=runtime, slices=(1, 2), snapshot={"everySteps": 7, "copies": 1}, checkpoint={"everySteps": 20})
+def test_with_one_copy_a_loss_during_that_copy_falls_back_to_the_checkpoint(start, runtime):
+    job = start(slices=(1, 2), snapshot={"everySteps": 7, "copies": 1}, checkpoint={"everySteps": 20})
     job.until(lambda status: status.checkpoint and status.phase == "Running")
 
     def kill_during_the_copy():

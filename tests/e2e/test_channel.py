@@ -43,9 +43,9 @@ class Caller:
 class TestRefusals:
     @pytest.fixture(scope="class")
     @classmethod
-    def callers(cls, launch_shared):
+    def callers(cls, apply_shared):
         stubborn = ["sh", "-c", "trap '' TERM; sleep 600"]
-        return [Caller(launch_shared(slices=(1, 1), command=stubborn)) for _ in range(2)]
+        return [Caller(apply_shared(slices=(1, 1), command=stubborn)) for _ in range(2)]
 
     def test_no_token_a_forged_one_another_audience_and_an_unbound_one(self, callers):
         caller = callers[0]

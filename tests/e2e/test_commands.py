@@ -19,8 +19,8 @@ BIN = Path(sys.executable).parent
 class TestOnARunningJob:
     @pytest.fixture(scope="class")
     @classmethod
-    def job(cls, launch_shared):
-        job = launch_shared(slices=(1, 2), checkpoint={"everySteps": 50})
+    def job(cls, apply_shared):
+        job = apply_shared(slices=(1, 2), checkpoint={"everySteps": 50})
         job.training(2)
         return job
 

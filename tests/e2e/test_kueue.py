@@ -50,8 +50,8 @@ def kueue(request, sandbox):
     process.wait()
 
 
-def test_the_job_trains_on_what_kueue_admits_and_grows_with_the_quota(kueue, launch, sandbox):
-    job = launch(slices=(1, 3), labels={QUEUE_LABEL: "team"}, container={"resources": {"requests": {"cpu": "1"}}})
+def test_the_job_trains_on_what_kueue_admits_and_grows_with_the_quota(kueue, apply, sandbox):
+    job = apply(slices=(1, 3), labels={QUEUE_LABEL: "team"}, container={"resources": {"requests": {"cpu": "1"}}})
     job.edit({"slices": {"settleSeconds": 2}})
     (queued,) = [record for record in job.training(2).slices if record.state == "Queued"]
     growth = job.resize(lambda: sandbox.apply(*queues(3)))

@@ -1,18 +1,14 @@
-"""Real processes die, and training goes on from the survivors' memory."""
+"""Real processes die, and training goes on from the survivors' memory. These run on the local backend."""
 
 import signal
 
 import psutil
 import pytest
 
-from reslice_sandbox.faults import process_id, signal_pod
+from reslice_sandbox.processes import signal_group
 from reslice_sandbox.sandbox import wait_for
 
 DEBUG_LOGS = {"env": [{"name": "RESLICE_LOG_LEVEL", "value": "DEBUG"}]}
-
-
-def uids(pods):
-    return {pod["metadata"]["uid"] for pod in pods}
 
 
 def count_crashes(job):
@@ -32,7 +28,7 @@ class TestThreeSlices:
     @classmethod
     def shared(cls, launch_shared):
         timeouts = {"heartbeatSeconds": 8, "stepSeconds": 600}
-        return launch_shared(slices=(1, 3), room=4, options={"exact": True}, timeouts=timeouts, container=DEBUG_LOGS)
+        return launch_shared(slices=(1, 3), options={"exact": True}, timeouts=timeouts, container=DEBUG_LOGS)
 
     @pytest.fixture
     def job(self, shared):
@@ -52,26 +48,26 @@ class TestThreeSlices:
 
     @pytest.mark.parametrize("index", [0, 1])
     def test_losing_slice_0_is_like_losing_any_other(self, job, index):
-        survivors = [pod for other in {0, 1, 2} - {index} for pod in job.hosts(other)]
+        survivors = [host for other in {0, 1, 2} - {index} for host in job.hosts(other)]
         shrink = job.resize(lambda: job.kill(index))
         assert (shrink.from_, shrink.to, shrink.cause) == (3, 2, "SliceLost")
         assert shrink.steps_lost <= 5
         growth = job.training(3).resizes[-1]
         assert (growth.to, growth.cause, growth.restored_from, growth.steps_lost) == (3, "Growth", "peer", 0)
-        assert uids(survivors) <= uids(job.pods())
+        assert all(host.running for host in survivors)
 
     def test_two_slices_lost_at_once_leave_the_third_training(self, job):
-        pods = job.hosts(0) + job.hosts(2)
-        resize = job.resize(lambda: [signal_pod(pod) for pod in pods])
+        hosts = job.hosts(0) + job.hosts(2)
+        resize = job.resize(lambda: [job.signal(host) for host in hosts])
         assert (resize.to, resize.restored_from) == (1, "snapshot")
 
     def test_a_frozen_host_loses_its_slice_and_disturbs_nothing_when_it_wakes(self, job):
         frozen = job.hosts(0)[0]
-        agent = psutil.Process(process_id(frozen))
-        resize = job.resize(lambda: signal_pod(frozen, signal.SIGSTOP))
+        agent = psutil.Process(job.pid(frozen))
+        resize = job.resize(lambda: job.signal(frozen, signal.SIGSTOP))
         assert "no heartbeat" in resize.detail
         epoch = job.training(3).epoch
-        signal_pod(frozen, signal.SIGCONT)
+        signal_group(agent.pid, signal.SIGCONT)
         wait_for(lambda: not agent.is_running(), "the woken agent to leave")
         assert job.training(3).epoch == epoch
 
@@ -101,11 +97,11 @@ class TestThreeSlices:
         assert job.resize(failed_growth).steps_lost == 0
 
     def test_a_dead_trainer_restarts_in_place_from_the_snapshot(self, job):
-        pods = job.hosts(0) + job.hosts(1) + job.hosts(2)
+        hosts = job.hosts(0) + job.hosts(1) + job.hosts(2)
         resize = job.resize(job.trainer(1).kill)
         assert (resize.from_, resize.to, resize.cause) == (3, 3, "Crash")
         assert resize.restored_from in ("snapshot", "peer")
-        assert uids(pods) <= uids(job.pods())
+        assert all(host.running for host in hosts)
         assert job.status().restarts == 1
 
     def test_a_rank_that_is_stuck_but_still_heartbeats_is_caught(self, job):
@@ -121,7 +117,7 @@ class TestThreeSlices:
         assert "the step phase took more than 2 s" in resize.detail
 
     def test_a_trainer_does_not_outlive_its_agent(self, job):
-        agent = psutil.Process(process_id(job.hosts(2)[0]))
+        agent = psutil.Process(job.pid(job.hosts(2)[0]))
         children = agent.children()
         job.resize(agent.kill)
         assert children
@@ -136,20 +132,6 @@ class TestThreeSlices:
         job.assert_same_experiment()
         assert job.log(leader).count("after main") == 1
         assert sum(status.goodput.seconds.values()) == pytest.approx(status.finished_at - job.created(), abs=0.05)
-
-
-@pytest.mark.upstream
-@pytest.mark.slow
-def test_one_host_takes_its_whole_slice_and_fsdp_state_comes_back_from_peers(launch):
-    job = launch(slices=(1, 2), hostsPerSlice=2, devicesPerHost=2, options={"sharding": "fsdp"})
-    job.training(2)
-    dead, sibling = job.hosts(0)
-    resize = job.resize(lambda: signal_pod(dead))
-    assert (resize.from_, resize.to) == (2, 1)
-    assert job.training(2).resizes[-1].restored_from == "peer"
-    assert not uids([sibling]) & uids(job.pods())
-    job.finish()
-    job.assert_same_experiment()
 
 
 @pytest.mark.slow
@@ -195,7 +177,7 @@ def test_a_trainer_that_dies_in_a_handover_is_not_waited_for_and_a_broken_device
     (job.directory / "raise").unlink()
     assert "a device has failed" in status.control.last_crash
     job.training(1)
-    assert not uids([broken]) & uids(job.hosts(0))
+    assert broken not in job.hosts(0)
 
 
 def test_a_backend_started_before_main_is_refused_with_its_line(launch, tmp_path):
@@ -204,12 +186,6 @@ def test_a_backend_started_before_main_is_refused_with_its_line(launch, tmp_path
     message = launch(slices=(1, 1), command=["python", str(script)], maxRestarts=0).failure().message
     assert "started a JAX backend before main()" in message
     assert 'early.py", line 2' in message
-
-
-def test_too_little_memory_for_the_snapshots_is_found_before_step_0(launch):
-    job = launch(slices=(1, 1), container={"resources": {"limits": {"memory": "1Ki"}}})
-    assert "set spec.snapshot.copies to 1" in job.failure().message
-    assert not job.steps()
 
 
 SLOW_LEADER = """
@@ -264,7 +240,8 @@ def test_signals_output_and_the_exit_code_pass_through_the_agent(launch, tmp_pat
     )
     job = launch(slices=(1, 1), command=["python", str(script)])
     job.until(lambda status: status.epoch and "listening" in job.log(job.hosts(0)[0]))
-    psutil.Process(process_id(job.hosts(0)[0])).send_signal(signal.SIGUSR1)
+    (host,) = job.hosts(0)
+    psutil.Process(job.pid(host)).send_signal(signal.SIGUSR1)
     job.failure()
-    end = wait_for(lambda: job.pods()[0]["status"]["containerStatuses"][0]["state"].get("terminated"), "the exit")
-    assert end["exitCode"] == 7
+    wait_for(lambda: not host.running, "the exit")
+    assert host.exit().code == 7

@@ -30,8 +30,8 @@ def is_heard(job):
 class TestOneJobThroughItAll:
     @pytest.fixture(scope="class")
     @classmethod
-    def shared(cls, launch_shared, sandbox):
-        yield launch_shared(
+    def shared(cls, apply_shared, sandbox):
+        yield apply_shared(
             slices=(1, 2), timeouts={"heartbeatSeconds": 8}, checkpoint={"everySteps": 20}, options={"pace": 0.1}
         )
         before = sandbox.ready_operators()
@@ -102,8 +102,8 @@ class TestOneJobThroughItAll:
         sandbox.await_operators(2, other_than=before)
         assert is_heard(job).epoch == epoch
 
-    def test_a_job_that_the_operator_cannot_read_stalls_no_other(self, job, launch, sandbox):
-        broken = launch(slices=(1, 1), room=0)
+    def test_a_job_that_the_operator_cannot_read_stalls_no_other(self, job, apply, sandbox):
+        broken = apply(slices=(1, 1), room=0)
         broken.until(lambda status: status.phase == "Waiting")
         sandbox.request(
             "PATCH",

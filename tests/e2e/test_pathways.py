@@ -15,8 +15,8 @@ PATHWAYS = {"runtime": "Pathways"}
 
 
 @pytest.mark.upstream
-def test_a_job_loses_a_slice_trains_on_and_grows_back(launch, sandbox):
-    job = launch(**PATHWAYS, accelerator="v5e-8", options={"sharding": None, "batch": 48})
+def test_a_job_loses_a_slice_trains_on_and_grows_back(apply, sandbox):
+    job = apply(**PATHWAYS, accelerator="v5e-8", options={"sharding": None, "batch": 48})
     job.training(3)
     assert "Running" in sandbox.kubectl("get", "etj", job.name)
     survivors, (victim, sibling) = job.hosts(1) + job.hosts(2), job.hosts(0)
@@ -42,8 +42,8 @@ def test_a_job_loses_a_slice_trains_on_and_grows_back(launch, sandbox):
     wait_for(lambda: not job.pods(), "the head's pod to go")
 
 
-def test_one_loss_drops_one_slice_when_pathways_numbers_them_differently(launch):
-    job = launch(**PATHWAYS, slices=(1, 3))
+def test_one_loss_drops_one_slice_when_pathways_numbers_them_differently(apply):
+    job = apply(**PATHWAYS, slices=(1, 3))
     job.training(3)
     survivors = job.hosts(1) + job.hosts(2)
     job.resize(lambda: job.kill(0))
@@ -54,9 +54,9 @@ def test_one_loss_drops_one_slice_when_pathways_numbers_them_differently(launch)
     job.assert_same_experiment()
 
 
-def test_warnings_cost_no_step_whichever_job_has_the_only_snapshot_and_a_shell_hides_no_crash(launch, tmp_path):
+def test_warnings_cost_no_step_whichever_job_has_the_only_snapshot_and_a_shell_hides_no_crash(apply, tmp_path):
     pipeline = f"python {shlex.join([probe.__file__, str(tmp_path), '{}'])} | tee {tmp_path / 'log'}"
-    job = launch(
+    job = apply(
         **PATHWAYS, slices=(1, 1, 1), snapshot={"everySteps": 1000}, maxRestarts=0, command=["sh", "-c", pipeline]
     )
     job.directory = tmp_path
@@ -79,8 +79,8 @@ def test_warnings_cost_no_step_whichever_job_has_the_only_snapshot_and_a_shell_h
     job.assert_same_experiment()
 
 
-def test_a_frozen_worker_is_dropped_and_rejoins_when_it_answers_again(launch):
-    job = launch(**PATHWAYS, timeouts={"heartbeatSeconds": 4})
+def test_a_frozen_worker_is_dropped_and_rejoins_when_it_answers_again(apply):
+    job = apply(**PATHWAYS, timeouts={"heartbeatSeconds": 4})
     job.training(3)
     (worker,) = job.hosts(1)
     assert job.resize(lambda: signal_pod(worker, signal.SIGSTOP)).to == 2
@@ -91,8 +91,8 @@ def test_a_frozen_worker_is_dropped_and_rejoins_when_it_answers_again(launch):
 
 @pytest.mark.upstream
 @pytest.mark.slow
-def test_the_head_resumes_from_a_checkpoint_and_loses_no_step_when_it_is_warned(launch, sandbox):
-    job = launch(**PATHWAYS, slices=(1, 2), checkpoint={"everySteps": 20})
+def test_the_head_resumes_from_a_checkpoint_and_loses_no_step_when_it_is_warned(apply, sandbox):
+    job = apply(**PATHWAYS, slices=(1, 2), checkpoint={"everySteps": 20})
     job.until(lambda status: status.checkpoint)
     lost = job.resize(lambda: signal_pod(job.head()))
     assert (lost.restored_from, lost.step % 20) == ("checkpoint", 0)
@@ -104,7 +104,7 @@ def test_the_head_resumes_from_a_checkpoint_and_loses_no_step_when_it_is_warned(
 
 
 @pytest.mark.upstream
-def test_a_self_managed_script_runs_on_its_own_elastic_retry(launch, tmp_path):
+def test_a_self_managed_script_runs_on_its_own_elastic_retry(apply, tmp_path):
     script = tmp_path / "stock.py"
     script.write_text(f"""
 import pathlib, time, jax, numpy, pathwaysutils
@@ -124,7 +124,7 @@ def main():
             raise manager.ScaleUpSignalError
 main()
 """)
-    job = launch(**PATHWAYS, selfManaged=True, command=["python", str(script)])
+    job = apply(**PATHWAYS, selfManaged=True, command=["python", str(script)])
     job.until(lambda status: status.active_slices == 3)
     head = job.head()
 
@@ -142,8 +142,8 @@ main()
 
 
 @pytest.mark.slow
-def test_a_head_that_shrank_while_the_operator_was_away_grows_back(launch, sandbox):
-    job = launch(**PATHWAYS)
+def test_a_head_that_shrank_while_the_operator_was_away_grows_back(apply, sandbox):
+    job = apply(**PATHWAYS)
     job.training(3)
     (worker,), (operator,) = job.hosts(1), sandbox.ready_operators()
     signal_pod(operator, signal.SIGSTOP)

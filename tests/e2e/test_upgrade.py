@@ -19,7 +19,7 @@ import yaml
 
 from reslice_sandbox import bundled
 from reslice_sandbox.faults import process_id
-from tests.support.trial import Trial
+from tests.support.sandbox_trial import SandboxTrial
 
 CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/elastictrainingjobs.reslice.dev"
 OPTIONS = {"exact": True, "pace": 0.2}
@@ -56,7 +56,7 @@ def release(sandbox, tmp_path):
 def start(sandbox, release, directory, runtime):
     """The released script imports modules that only the released SDK has, so it cannot run on today's."""
     directory.mkdir()
-    return Trial(
+    return SandboxTrial(
         sandbox,
         directory,
         runtime=runtime,

@@ -49,8 +49,8 @@ def power_off(job, pod):
 class TestFixedSizeWithASpare:
     @pytest.fixture(scope="class")
     @classmethod
-    def job(cls, launch_shared):
-        return launch_shared(
+    def job(cls, apply_shared):
+        return apply_shared(
             slices=(2, 2, 1), snapshot={"everySteps": 50, "copies": 1}, timeouts={"heartbeatSeconds": 8}
         )
 
@@ -79,8 +79,8 @@ class TestFixedSizeWithASpare:
         job.assert_same_experiment()
 
 
-def test_the_only_member_hands_its_state_to_a_spare(launch):
-    job = launch(slices=(1, 1, 1), snapshot={"everySteps": 1000})
+def test_the_only_member_hands_its_state_to_a_spare(apply):
+    job = apply(slices=(1, 1, 1), snapshot={"everySteps": 1000})
     member = next(record for record in job.training(1, spares=1).slices if record.state == "Active")
     resize = job.resize(lambda: delete(job, job.running_pods(member.name)[0]))
     assert (resize.restored_from, resize.steps_lost) == ("peer", 0)
@@ -88,8 +88,8 @@ def test_the_only_member_hands_its_state_to_a_spare(launch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["MultiController", "Pathways"])
-def test_growth_and_a_warning_in_the_middle_of_constant_saving_lose_no_step(launch, runtime):
-    job = launch(runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 1}, snapshot={"everySteps": 1000})
+def test_growth_and_a_warning_in_the_middle_of_constant_saving_lose_no_step(apply, runtime):
+    job = apply(runtime=runtime, slices=(1, 2), checkpoint={"everySteps": 1}, snapshot={"everySteps": 1000})
     job.training(2)
     job.resize(lambda: delete(job, job.hosts(0)[0]))
     job.training(2)

@@ -16,9 +16,19 @@ from pathlib import Path
 import reslice
 from reslice._runtimes.multicontroller.assignment import is_child
 
+
+def wait_if_held(directory, point):
+    if (directory / f"hold-{point}").exists():
+        (directory / f"held-{point}-{os.getpid()}").touch()
+        while (directory / f"hold-{point}").exists():
+            time.sleep(0.02)
+
+
 if os.environ.get("RESLICE_RUNTIME") == "MultiController" and not is_child():
+    wait_if_held(Path(sys.argv[1]), "agent")
     reslice.elastic(lambda run: None)()  # An agent needs nothing below, and imports are most of the tests' time.
 
+# ruff: noqa: E402
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,13 +82,6 @@ def loss_fn(params, rows, key):
 
 def digest(params):
     return hashlib.sha256(np.asarray(params).tobytes()).hexdigest()[:16]
-
-
-def wait_if_held(directory, point):
-    if (directory / f"hold-{point}").exists():
-        (directory / f"held-{point}-{os.getpid()}").touch()
-        while (directory / f"hold-{point}").exists():
-            time.sleep(0.02)
 
 
 def add_holds_inside_copies(directory):

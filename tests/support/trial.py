@@ -1,4 +1,4 @@
-"""One run of the probe on the sandbox, on nodes of its own."""
+"""One run of the probe, and what tests ask of it on any backend."""
 
 import dataclasses
 import itertools
@@ -13,11 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from reslice_operator.api.accelerators import shape_of
-from reslice_operator.api.model import parse_time
-from reslice_operator.backends.kubernetes.client import EVENTS, NODES, PODS, TRAINING_JOBS
 from reslice_sandbox import SandboxError
-from reslice_sandbox.faults import JobHandle, process_id
 from reslice_sandbox.sandbox import wait_for
 from tests.support import probe
 from tests.support.manifests import manifest
@@ -39,70 +35,25 @@ def uninterrupted(options, steps):
         return read_steps(Path(name))
 
 
-class Trial(JobHandle):
-    def __init__(self, sandbox, directory, *, slices=(2, 3), room=None, options=None, checkpoint=None, **spec):
-        """`slices` is min, max and spares. `room` is how many slices there are nodes for."""
-        super().__init__(sandbox, spec.pop("name", f"trial-{next(_NUMBERS)}"))
+class Trial:
+    """A subclass provides `status`, `edit`, `hosts`, `pid`, `kill`, `log`, `log_files`, `events` and `cordon`."""
+
+    def __init__(self, directory, *, slices=(2, 3), options=None, checkpoint=None, name=None, **spec):
+        """`slices` is min, max and spares."""
+        self.name = name or f"trial-{next(_NUMBERS)}"
         bounds = dict(zip(("min", "max", "spares"), slices, strict=False)) | {"settleSeconds": 60}
         self.directory, self.options = directory, probe.Options(**(options or {}))
         self.checkpoints = directory / "checkpoints"
         command = spec.pop("command", ["python", probe.__file__, str(directory), json.dumps(options or {})])
         container = spec.get("container", {})
-        flags = {
-            "name": "XLA_FLAGS",
-            "value": os.environ.get("XLA_FLAGS", ""),
-        }  # As for the uninterrupted run.
+        flags = {"name": "XLA_FLAGS", "value": os.environ.get("XLA_FLAGS", "")}  # As for the uninterrupted run.
         spec["container"] = container | {
             "env": [flags, {"name": "PYTHONFAULTHANDLER", "value": "1"}, *container.get("env", ())]
         }
-        selector = {"trial": self.name}
-        if spec.get("runtime") == "Pathways":
-            spec["pathways"] = {"workerNodeSelector": selector}
-        else:
-            spec["pod"] = {"nodeSelector": selector} | spec.get("pod", {})
         if checkpoint is not None:
             spec["checkpoint"] = {"directory": str(self.checkpoints)} | checkpoint
-        labels = spec.pop("labels", {})
         self.manifest = manifest(self.name, command, **{"slices": bounds, "snapshot": {"everySteps": 5}} | spec)
-        self.manifest["metadata"]["labels"] = labels
-        written = self.manifest["spec"]
-        shape = shape_of(written["accelerator"], written.get("hostsPerSlice"), written.get("devicesPerHost"))
-        self._shape, self._pools = dataclasses.replace(shape, selectors={**shape.selectors, **selector}), 0
-        self.add_room(sum(slices[1:]) if room is None else room)
-        self.create()
-
-    def create(self):
-        self.sandbox.request("POST", TRAINING_JOBS.path(self.namespace), self.manifest)
         self._starting = True
-
-    def delete(self):
-        self.sandbox.kubectl("delete", "etj", self.name, "--ignore-not-found")
-
-    def close(self):
-        self.delete()
-        self.sandbox.request("DELETE", f"{NODES.path()}?labelSelector=trial={self.name}")
-        self.sandbox.request(
-            "DELETE",
-            f"{PODS.path(self.namespace)}?labelSelector=reslice.dev/job={self.name}&gracePeriodSeconds=0",
-        )
-
-    def created(self):
-        return parse_time(self.resource()["metadata"]["creationTimestamp"])
-
-    def add_room(self, slices):
-        for _ in range(slices):
-            self.sandbox.add_slice(f"{self.name}-pool{self._pools}", self._shape)
-            self._pools += 1
-
-    def nodes(self):
-        return [
-            n["metadata"]["name"]
-            for n in self.sandbox.request("GET", f"{NODES.path()}?labelSelector=trial={self.name}")["items"]
-        ]
-
-    def cordon(self, cordoned=True):
-        for node in self.nodes():
-            self.sandbox.request("PATCH", NODES.path(name=node), {"spec": {"unschedulable": cordoned}})
 
     def until(self, condition, what="the job", timeout=150):
         """Waits for a status that satisfies the condition, and returns it."""
@@ -134,10 +85,7 @@ class Trial(JobHandle):
             slices,
             replace(status.control, failures=()),
         ]
-        logs = sorted(
-            (self.sandbox.config.directory / "pods").glob(f"{self.name}-*/trainer.log"),
-            key=lambda p: p.stat().st_mtime,
-        )
+        logs = sorted(self.log_files(), key=lambda path: path.stat().st_mtime)
         tails = [[line for line in log.read_text().splitlines() if not _NOISE.search(line)][-40:] for log in logs[-4:]]
         return "\n".join([*map(str, summary), *("\n".join(["== log", *tail]) for tail in tails)])
 
@@ -186,17 +134,13 @@ class Trial(JobHandle):
     def steps(self):
         return read_steps(self.directory)
 
-    def events(self, reason):
-        path = f"{EVENTS.path(self.namespace)}?fieldSelector=involvedObject.name={self.name},reason={reason}"
-        return [event["message"] for event in self.sandbox.request("GET", path)["items"]]
-
     def saved_steps(self):
         return sorted(int(path.parent.name) for path in self.checkpoints.glob("[0-9]*/reslice.json"))
 
     def trainer(self, index):
         """The agent's older child; the younger is the standby."""
         return min(
-            psutil.Process(process_id(self.hosts(index)[0])).children(),
+            psutil.Process(self.pid(self.hosts(index)[0])).children(),
             key=lambda child: (child.create_time(), child.pid),
         )
 

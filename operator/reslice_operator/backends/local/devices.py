@@ -21,5 +21,6 @@ def usable_gpus(spec: Spec) -> list[str]:
 def device_variables(spec: Spec, slice_gpus: Sequence[str], host: int) -> dict[str, str]:
     count = spec.shape.chips_per_host
     if slice_gpus:
-        return {"CUDA_VISIBLE_DEVICES": ",".join(slice_gpus[host * count : (host + 1) * count])}
+        own = slice_gpus[host * count : (host + 1) * count]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(own), "NCCL_SOCKET_IFNAME": "lo"}
     return cpu_variables(count) | {"RESLICE_ACCELERATOR_KIND": "cpu"}

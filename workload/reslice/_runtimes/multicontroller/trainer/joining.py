@@ -1,5 +1,6 @@
 """Forms a new `jax.distributed` world, with the hosts renumbered for this epoch."""
 
+import functools
 import os
 import socket
 import time
@@ -22,6 +23,7 @@ _REMEDIES = {
     "tpu": "Install jax[tpu] in the image",
     "gpu": "Install jax[cuda12] in the image, and on GKE put /usr/local/nvidia/lib64 on LD_LIBRARY_PATH",
 }
+_LOOPBACK = "127.0.0.1"
 _EXECUTABLE_COPIES = 3
 _MAX_PROBES_PER_SECOND = 10_000
 """How often all ranks together check whether the coordinator is listening yet."""
@@ -81,6 +83,8 @@ def join(assignment: Assignment, rendezvous: RendezvousClient, kind: str) -> Joi
             return _StartPlan(coordinator_port=_free_port(host), stores=stores, cache_probe=probe)
 
         plan = rendezvous.vote(f"join {assignment.attempt}", _Arrival(agent=assignment.agent), make_plan, _StartPlan)
+        if assignment.agent.host == _LOOPBACK:
+            _keep_gloo_on_loopback()
         devices = _start_backend(directive, host, plan.coordinator_port, kind)
         topology = topology_fingerprint(devices)
         own = _Backend(topology=topology, cache_identity=compilation_cache.cache_identity(plan.cache_probe, topology))
@@ -96,6 +100,13 @@ def join(assignment: Assignment, rendezvous: RendezvousClient, kind: str) -> Joi
 def _compare(backends: list[_Backend]) -> _Backends:
     share_cache = compilation_cache.is_shared([backend.cache_identity for backend in backends])
     return _Backends(leader_topology=backends[0].topology, share_cache=share_cache)
+
+
+def _keep_gloo_on_loopback() -> None:
+    """Gloo would listen on whatever the machine's name resolves to, and accepts anyone. JAX has no option for it."""
+    from jaxlib import _jax  # A private module, so jobs on a cluster must not depend on it.
+
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=_LOOPBACK)
 
 
 def _start_backend(directive: Directive, host: str, port: int, kind: str) -> list[jax.Device]:
