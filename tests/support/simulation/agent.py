@@ -1,0 +1,154 @@
+"""Drives the real state machine of one agent, and performs its effects on the models, as `AgentLoop` does on a host."""
+
+import math
+import signal
+from collections import deque
+from contextlib import suppress
+
+from reslice._runtimes.multicontroller.agent.machine import effects, inputs, transitions
+from reslice._runtimes.multicontroller.agent.machine.state import Agent
+from reslice._runtimes.multicontroller.agent.reporting import perform_on_report
+from reslice._runtimes.multicontroller.peers.connection import PeerError
+from reslice._runtimes.multicontroller.peers.rendezvous import Rendezvous
+from reslice.protocol import Address
+from tests.support.simulation.host import Thread
+from tests.support.simulation.link import Link
+from tests.support.simulation.peers import Leader
+from tests.support.simulation.trainer import Trainer
+
+_TICK_SECONDS = 0.5
+_KILL_SECONDS = 0.03
+
+
+class AgentDriver:
+    def __init__(self, world, host):
+        self._world, self._clock, self._host = world, world.clock, host
+        self.state, self.rendezvous, self.children = Agent(), Rendezvous(), {}
+        self.address = Address(host=host.pod.uid, port=1)
+        self.failing_starts = 0
+        """JAX will fail to start on this host so many times."""
+        self._inputs, self._busy, self._watcher = deque(), False, None
+        host.link = Link(world, host, self._read_link)
+        host.link.progress.announce(address=self.address)
+        self._tick()
+
+    def on_sigterm(self):
+        self.put(inputs.Signalled(signal.SIGTERM))
+
+    def on_death(self):
+        self.rendezvous.advance(math.inf)  # Whoever waits on this host finds the connection closed.
+        for child in self.children.values():
+            child.exit(-signal.SIGKILL)
+
+    def _tick(self):
+        self.put(inputs.Tick())
+        self._host.after(_TICK_SECONDS, self._tick)
+
+    def _read_link(self):
+        link = self._host.link
+        self.put(inputs.Dismissed() if link.dismissed else inputs.DirectiveReceived(link.directive))
+
+    def put(self, happened):
+        self._inputs.append(happened)
+        if not self._busy:
+            self._busy = True
+            Thread(self._host, self._loop())
+
+    def _loop(self):
+        while self._inputs:
+            self.state, todo = transitions.transition(self.state, self._inputs.popleft(), self._clock.now)
+            for effect in todo:
+                if isinstance(effect, effects.ReportEffect):
+                    if answer := perform_on_report(self._host.link.progress, effect):
+                        self._clock.note(
+                            self._host, f"reports a hang: {self._host.link.progress.current.fault.message}"
+                        )
+                        self.put(answer)
+                elif isinstance(effect, effects.LeaderEffect):
+                    self._ask_leader(effect)
+                elif isinstance(effect, effects.ChildEffect):
+                    yield from self._perform_on_child(effect)
+                else:
+                    yield from self._perform_on_host(effect)
+        self._busy = False
+
+    def _perform_on_child(self, effect):
+        match effect:
+            case effects.StartStandby(number):
+                self.children[number] = Trainer(self._world, self._host, number)
+            case effects.Assign(number, directive, attempt):
+                self.children[number].assign(directive, attempt)
+            case effects.EndChild(number, grace):
+                if (child := self.children.get(number)) and child.alive:
+                    yield _KILL_SECONDS  # Until then it may still commit a step.
+                    child.exit(-signal.SIGTERM if grace else -signal.SIGKILL)
+                self.children.pop(number, None)
+            case _:
+                raise NotImplementedError(effect)
+
+    def _perform_on_host(self, effect):
+        match effect:
+            case effects.AdvanceRendezvous(epoch):
+                self.rendezvous.advance(epoch)
+            case effects.ClearSnapshots():
+                if self._host.snapshots:
+                    self._clock.note(self._host, "clears its snapshots")
+                self._host.snapshots = []
+            case effects.Sleep(seconds):
+                yield seconds
+            case effects.TickAt(time):
+                self._host.after(time - self._clock.now, self.put, inputs.Tick())
+            case effects.Log(_, message):
+                self._clock.note(self._host, message)
+            case effects.Exit(code):
+                self._clock.note(self._host, f"exits with code {code}")
+                self._world.cluster.end(self._host, code)
+            case _:  # The modelled trainers load no executables, so there are none to reject.
+                raise NotImplementedError(effect)
+
+    def _ask_leader(self, effect):
+        match effect:
+            case effects.AskIfUnderWay(directive):
+                Thread(self._host, self._ask_if_under_way(directive))
+            case effects.RaiseFlags(directive, flags):
+                Thread(self._host, self._raise_flags(directive, flags))
+            case effects.ProposeStartFailure(directive, attempt, failures):
+                Thread(self._host, self._propose_start_failure(directive, attempt, failures))
+            case effects.WatchStart(directive, attempt):
+                self._watcher = Thread(self._host, self._watch_start(directive, attempt))
+            case effects.StopWatchingStart():
+                self._watcher.stop()
+            case _:
+                raise NotImplementedError(effect)
+
+    def _leader(self, directive):
+        return Leader(self._world.workload, directive, directive.deadlines.heartbeat)
+
+    def _ask_if_under_way(self, directive):
+        try:
+            under_way = yield from self._leader(directive).propose("under way", False)
+        except PeerError:
+            under_way = False
+        self.put(inputs.UnderWayAnswered(directive.epoch, under_way))
+
+    def _raise_flags(self, directive, flags):
+        try:
+            for flag in flags:
+                yield from Leader(self._world.workload, directive).propose(flag, True)
+        except PeerError:
+            self.put(inputs.FlagsNotRaised(directive.epoch))
+
+    def _propose_start_failure(self, directive, attempt, failures):
+        try:
+            first = yield from self._leader(directive).propose(f"failure {attempt}", (directive.rank, failures))
+            self.put(inputs.StartFailureAgreed(directive.epoch, attempt, *first))
+        except PeerError:
+            self.put(inputs.StartFailureNotDelivered(directive.epoch, attempt))
+
+    def _watch_start(self, directive, attempt):
+        first = None
+        while first is None:
+            yield 1.0
+            with suppress(PeerError):
+                first = yield from self._leader(directive).proposal(f"failure {attempt}")
+        self.put(inputs.StartFailureAgreed(directive.epoch, attempt, *first))
