@@ -15,6 +15,9 @@ from reslice_operator.plan.health import backoff, slice_states
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.runtimes.base import RuntimePolicy
 
+_IN_TRANSIT_SECONDS = 0.5
+"""A heartbeat that arrives within this time of a fault may have been sent before it, by a host that is now dead."""
+
 
 @final
 class MultiControllerPolicy(RuntimePolicy):
@@ -58,7 +61,7 @@ def _counts_as_restart(inputs: PlanInputs, status: Status, record: Slice) -> boo
 
 
 def _no_member_lost(inputs: PlanInputs, status: Status, fault: Fault) -> bool:
-    """Each host proves that it survived the fault by sending a heartbeat after it."""
+    """Each host proves that it survived the fault by reporting a fault of its own, or by a heartbeat after it."""
     records = {record.name: record for record in status.slices}
     if not all(name in records and records[name].alive for name in status.members):
         return False
@@ -66,8 +69,11 @@ def _no_member_lost(inputs: PlanInputs, status: Status, fault: Fault) -> bool:
     if fault.kind != "error" and draining and not isinstance(status.control.epoch, Saving):
         return False
     heard = [host.heard for host in inputs.reporting_hosts(status, status.members)]
-    first = min(h.fault_at for h in heard if h and h.fault_at is not None and h.report.epoch == status.epoch)
-    return all(h and h.at >= first for h in heard)
+    fault_times = [h.fault_at if h and h.report.epoch == status.epoch else None for h in heard]
+    proof_from = min(time for time in fault_times if time is not None)
+    if fault.kind != "hang":  # A hang began a whole deadline before it was reported.
+        proof_from += _IN_TRANSIT_SECONDS
+    return all(h and (time is not None or h.at >= proof_from) for h, time in zip(heard, fault_times, strict=True))
 
 
 def _match_total(inputs: PlanInputs, status: Status) -> Status:
