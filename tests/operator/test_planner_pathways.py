@@ -270,6 +270,23 @@ def test_a_silent_slice_is_not_taken_for_the_warned_one():
     assert cluster.draining == 1, "that slice was silent before the Job was deleted"
 
 
+@pytest.mark.parametrize(("silent", "states"), [((1,), {"Draining"}), ((0, 1), {"Lost"})])
+def test_when_every_slice_is_warned_none_is_taken_for_the_silent_one_while_any_answers(silent, states):
+    cluster = Cluster(CURRENT_SDK)
+    cluster.warn(0), cluster.warn(1)
+    assert {record.state for record in cluster.run(unresponsive=silent).slices} == states
+
+
+@pytest.mark.parametrize("mesh_broken", [False, True])
+def test_a_head_whose_mesh_has_outlived_every_member_checkpoints_before_the_job_waits(mesh_broken):
+    slices = {"min": 1, "max": 1, "spares": 1, "settleSeconds": 0}
+    cluster = Cluster(CURRENT_SDK, slices=slices, checkpoint={"directory": "/c"})
+    cluster.changes["worker-0"] = {"exit": Termination(137), "running": False}
+    cluster.changes["worker-1"] = {"disruption": "PreemptionByScheduler"}
+    cluster.run(unresponsive=(1,), mesh_broken=mesh_broken)
+    assert cluster.last.directives.common.save is not mesh_broken
+
+
 def test_a_head_that_gave_up_waiting_for_the_operator_is_paused_again():
     cluster = Cluster(CURRENT_SDK, slices=WITH_A_SPARE)
     cluster.warn(0)

@@ -75,7 +75,10 @@ def _savers(inputs: PlanInputs, status: Status) -> Names:
     if isinstance(status.control.epoch, Saving) and reports and all(report.phase == "paused" for report in reports):
         return ()
     holders = tuple(record.name for record in status.slices if record.alive and record.holds_state)
-    return _alive(status, status.members) or holders
+    # A controller's mesh need not be made of the members, so it may still be whole when all of them are lost.
+    mesh_is_whole = any(r.expendable is not None and r.step is not None and not r.mesh_broken for r in reports)
+    others = tuple(record.name for record in status.slices if record.alive) if mesh_is_whole else ()
+    return _alive(status, status.members) or holders or others
 
 
 def _resize(inputs: PlanInputs, status: Status, trigger: Trigger) -> Resize | None:

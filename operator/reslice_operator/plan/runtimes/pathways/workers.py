@@ -49,9 +49,11 @@ def _silent(inputs: PlanInputs, status: Status, healths: Mapping[str, Health]) -
     reported = set(head.heard.report.unresponsive)
     unexplained = len(reported) - (record.workers - len(up))
     # Blaming a warned slice ends it at once. Another may be the silent one, and this one may have the only copy.
+    # So it is blamed only when no slice answers.
     spared = {s.name for s in up if healths[s.name].verdict == "warned"} if drain.applies(inputs, status) else set()
     up.sort(key=lambda s: (s.fingerprint is not None, s.name in spared, s.index not in reported, s.healthy))
-    return {s.name for s in up[: max(0, unexplained)]}
+    blamed = {s.name for s in up[: max(0, unexplained)]}
+    return blamed if unexplained >= len(up) else blamed - spared
 
 
 def are_stuck(inputs: PlanInputs, status: Status) -> bool:
