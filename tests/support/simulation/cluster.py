@@ -105,7 +105,9 @@ class Cluster:
         for group in self.groups():
             if host in group.hosts:
                 self._clock.note(host, "is gone")
-                group.hosts = [self._host(host.pod.index) if other is host else other for other in group.hosts]
+                replacement = self._host(host.pod.index)
+                replacement.is_replacement = True
+                group.hosts = [replacement if other is host else other for other in group.hosts]
         self._changed()
 
     def _create(self, order):

@@ -16,6 +16,8 @@ class Host:
         """The last run that this host took part in."""
         self.given_up = False
         """The operator has dropped it, or it did not answer a leader in time."""
+        self.is_replacement = False
+        """Its Job created it in place of a pod that had gone."""
         self.frozen = self.dead = False
         self._held = []
 

@@ -23,8 +23,8 @@ class OlderHead:
         """The directive that the loop runs under, while it runs."""
         self._step, self._lost_at = 0, None
         self._stand_ins = set()
-        """The slices that it trains on in place of members that do not answer. It can neither tell the operator so
-        nor pause for a drain, so a warning on one of them may cost steps. Today's head has no such excuse."""
+        """The slices that it chose by itself after another had failed. It can neither name them to the operator nor
+        pause for a drain, so a warning on one of them may cost steps. Today's head has no such excuse."""
         self._introduce()
         host.after(0, self._tick)
 
@@ -60,13 +60,20 @@ class OlderHead:
             self._admit(answering)
         elif lost := {index for index, hosts in self.mesh.items() if answering.get(index) != hosts}:
             self._clock.note(self.host, "loses a slice of its mesh")
-            if lost & self._stand_ins:
+            if lost & self._stand_ins or any(self._was_already_lost(index) for index in lost):
                 self._world.history.excuse(self.host)
             self._entered, self._lost_at = None, self._clock.now
         elif self._wants_stop(answering):
             self._pause()
         elif self._clock.now >= self._world.history.stalled_until:
             self._take_step()
+
+    def _was_already_lost(self, index):
+        """While the operator is away, the head may go back to a slice whose lost pod has been replaced.
+
+        The operator deletes that slice when it returns. The steps that this costs are due to the lost pod.
+        """
+        return any(host.is_replacement for host in self.mesh[index])
 
     def _slices(self):
         return dict(enumerate(self._world.cluster.slices()))
@@ -103,7 +110,7 @@ class OlderHead:
             self._leave()
             self._enter(directive, mesh, answering)
             self._progress.announce(ahead=not is_invited)
-            self._stand_ins = set(mesh) - set(directive.slices)
+            self._stand_ins = set(mesh) - set(directive.slices if is_invited else ())
 
     def _enter(self, directive, mesh, answering):
         world, ceiling = self._world, directive.ceiling
