@@ -7,7 +7,7 @@ import os
 from rich.console import Console
 from rich.table import Table
 
-NAMES = ("recovery", "pathways", "goodput", "loop", "exact", "memory", "operator_load", "scaling")
+NAMES = ("recovery", "pathways", "goodput", "loop", "exact", "memory", "operator_load", "scaling", "launch")
 
 
 def main() -> None:

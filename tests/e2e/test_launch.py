@@ -39,6 +39,7 @@ class Command(LaunchedJob, Trial):
             command = tethered([RESLICE, "launch", self.file, "--dir", self.home.root])
             self.launcher = subprocess.Popen(command, stdout=output, stderr=output, env=self.env, process_group=0)
         wait_for(lambda: "Logs are in" in self.output or self.launcher.poll() is not None, "the launcher")
+        assert "Logs are in" in self.output
 
     @property
     def output(self):
@@ -105,9 +106,9 @@ class TestOneJob:
         assert "a job is still running" in job.run("launch", job.file).stderr
 
     def test_a_drill_moves_to_the_spare_and_the_lost_hosts_log_is_kept(self, job):
-        job.training(2, spares=1)
-        victim = job.hosts(0)[0]
-        verdict = json.loads(job.run("drill", job.name, "--slice", "0", "--warn", "--yes", "-o", "json").stdout)
+        index = next(record.index for record in job.training(2, spares=1).slices if record.state == "Active")
+        victim = job.hosts(index)[0]
+        verdict = json.loads(job.run("drill", job.name, f"--slice={index}", "--warn", "--yes", "-o", "json").stdout)
         assert (verdict["passed"], verdict["resize"]["to"], verdict["resize"]["stepsLost"]) == (True, 2, 0)
         wait_for(lambda: not victim.directory.exists(), "the slice to be deleted")
         assert "snapshot of step" in job.log(victim)
@@ -198,6 +199,20 @@ def test_a_failure_is_the_exit_code_and_the_next_launch_says_that_it_is_a_new_jo
     assert job.launcher.wait() == 1
     assert "has failed, so this is a new job" in job.output
     assert len(list(job.home.logs.glob(f"{job.name}-*.log"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("print('no main here')", "exited with code 0 without running a @reslice.elastic function"),
+        ("import no_such_module", "No module named 'no_such_module'"),
+        ("import jax, reslice\nTABLE = jax.numpy.ones(3)\nreslice.elastic(print)()", 'train.py", line 2'),
+    ],
+)
+def test_a_script_that_never_gets_to_main_fails_as_it_would_in_a_pod(command, tmp_path, script, message):
+    (tmp_path / "train.py").write_text(script)
+    job = command(slices=(1, 1), command=["python", "-u", str(tmp_path / "train.py")], maxRestarts=0)
+    assert message in job.failure().message
 
 
 def test_each_host_gets_gpus_of_its_own_and_a_slice_waits_if_none_are_free(command):

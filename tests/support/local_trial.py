@@ -80,6 +80,8 @@ class LocalTrial(LaunchedJob, Trial):
     def __init__(self, directory, **options):
         Trial.__init__(self, directory, **options)
         LaunchedJob.__init__(self, directory / "job")
+        # Behind `env`, the script itself becomes the agent, as it does in a pod.
+        self.manifest["spec"]["template"]["spec"]["containers"][0]["command"].insert(0, "env")
         self.home.create()
         stamps = {"uid": str(uuid.uuid4()), "generation": 1, "creationTimestamp": format_time(time.time())}
         write_json(self.home.job_file, self.manifest | {"metadata": self.manifest["metadata"] | stamps})

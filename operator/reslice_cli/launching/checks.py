@@ -1,10 +1,8 @@
 """Refuses a manifest that cannot run here, and names what will differ from a cluster."""
 
 import os
-import shutil
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -45,10 +43,8 @@ def _require_command(spec: Spec) -> None:
         raise CliError(
             "the trainer has no `command`, and no image is used here; give it one, such as [python, train.py]"
         )
-    program = command.arguments[0]
-    found = shutil.which((command.directory or Path()) / program if "/" in program else program, path=command.path)
-    if not found:
-        raise CliError(f"the trainer's command starts with {program!r}, which is not a program on this machine")
+    if command.program is None:
+        raise CliError(f"the trainer's command starts with {command.arguments[0]!r}, which is not a program here")
 
 
 def differences(metadata: Json, spec: Spec) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -71,6 +72,21 @@ class Command:
         words = [*trainer.command, *trainer.args] if trainer.command else []
         arguments = tuple(expand(word, env) for word in words)
         return cls(arguments, env, trainer.directory, pod.termination_grace_period_seconds)
+
+    @property
+    def program(self) -> Path | None:
+        """Where the first argument is found, if it is."""
+        name = self.arguments[0]
+        found = shutil.which((self.directory or Path()) / name if "/" in name else name, path=self.path)
+        return Path(found).absolute() if found else None
+
+    @property
+    def host_arguments(self) -> tuple[str, ...]:
+        """A script becomes its host's agent once it calls `main`. For this very Python, the agent can start first."""
+        program = self.program
+        if program and program.parent == Path(sys.executable).parent and re.fullmatch(r"python[\d.]*", program.name):
+            return (str(program), "-P", "-m", "reslice._runtimes.multicontroller.agent", *self.arguments[1:])
+        return self.arguments
 
     @property
     def path(self) -> str:

@@ -51,7 +51,7 @@ class LocalHost:
         self.token_file.write_text(token)
         note = self.directory / "termination-message"
         note.touch()
-        arguments = [self.directory, command.grace_seconds, lifeline, *command.arguments]
+        arguments = [self.directory, command.grace_seconds, lifeline, *command.host_arguments]
         with take_lock(self.directory / "lock") as lock, self.log.open("ab") as log:
             return subprocess.Popen(
                 [sys.executable, "-IS", supervisor.__file__, *map(str, arguments)],

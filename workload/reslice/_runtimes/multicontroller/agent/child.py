@@ -20,7 +20,6 @@ from reslice._runtimes.multicontroller.assignment import DESCRIPTORS, READY, Ass
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 _KILL_TIMEOUT = 60.0
-_DIRECTORY_AT_IMPORT = Path.cwd()
 _DEFAULT_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",  # A resize ends a trainer with SIGKILL.
     "PYTHONHASHSEED": "0",  # Or sets would be in another order on each host, and in each epoch.
@@ -32,23 +31,22 @@ _DIE_WITH_PARENT = (
 )
 
 
-def own_command() -> tuple[list[str], Path]:
-    """This process's command line, and the directory that it started in, which `__file__` keeps after a chdir."""
-    script, path = sys.argv[0], str(getattr(sys.modules["__main__"], "__file__", ""))
-    directory = Path(path.removesuffix(script)) if path.endswith(f"/{script}") else _DIRECTORY_AT_IMPORT
-    return [sys.executable, *sys.orig_argv[1:]], directory
-
-
 class Child:
     """Start it from the main thread: it is tied to the life of the thread that starts it."""
 
-    def __init__(self, number: int, slots: Sequence[int], notify: Callable[[inputs.Input], None]) -> None:
+    def __init__(
+        self,
+        number: int,
+        command: Sequence[str],
+        directory: Path,
+        slots: Sequence[int],
+        notify: Callable[[inputs.Input], None],
+    ) -> None:
         """`slots` are the descriptors of the snapshot slots. `notify` is called from other threads."""
         self._number, self._notify = number, notify
         self._has_exited = False
         self._socket, theirs = socket.socketpair()
         descriptors = [theirs.fileno(), *slots]
-        command, directory = own_command()
         marker = secrets.token_hex(8)
         with theirs:
             self._process = subprocess.Popen(

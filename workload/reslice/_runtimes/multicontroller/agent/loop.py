@@ -10,12 +10,12 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn, assert_never
 
 from reslice._control.channel import Channel
 from reslice._log import log
 from reslice._runtimes.multicontroller.agent.child import Child
-from reslice._runtimes.multicontroller.agent.early_backend import refuse_early_backend
 from reslice._runtimes.multicontroller.agent.leader_requests import LeaderRequests
 from reslice._runtimes.multicontroller.agent.machine import effects, inputs
 from reslice._runtimes.multicontroller.agent.machine.state import Agent
@@ -23,6 +23,8 @@ from reslice._runtimes.multicontroller.agent.machine.transitions import transiti
 from reslice._runtimes.multicontroller.agent.processes import adopt_orphans, reap_orphans
 from reslice._runtimes.multicontroller.agent.reporting import perform_on_report
 from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.command import own_command
+from reslice._runtimes.multicontroller.early_backend import refuse_early_backend
 from reslice._runtimes.multicontroller.peers.server import PeerServer
 from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
 from reslice._settings import Settings
@@ -32,7 +34,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal
 
 
 class AgentLoop:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, command: list[str], directory: Path) -> None:
+        self._command, self._directory = command, directory
         self._inputs: queue.SimpleQueue[inputs.Input | None] = queue.SimpleQueue()
         """None means that the channel has changed. This kind of queue is safe to use in a signal handler."""
         self._channel = Channel(settings, lambda: self._inputs.put(None))
@@ -46,7 +49,22 @@ class AgentLoop:
     def _secret(self) -> str:
         return self._channel.directive.secret if self._channel.directive else ""
 
+    def wait_for_first_standby(self) -> None:
+        """A script that ends before it calls `main` ends this host in the same way, as if it had been run directly."""
+        self._start_standby(1)
+        first = self._inputs.get()
+        if isinstance(first, inputs.ChildExited):
+            sys.exit(first.code if first.code >= 0 else 128 - first.code)
+        self._inputs.put(inputs.Tick())  # So that the state machine asks for its first standby before it hears of it.
+        self._inputs.put(first)
+
+    def _start_standby(self, child: int) -> None:
+        if child not in self._children:
+            slots = [slot.descriptor for slot in self._slots]
+            self._children[child] = Child(child, self._command, self._directory, slots, self._inputs.put)
+
     def run(self) -> NoReturn:
+        _raise_file_limit()
         for number in _SIGNALS:
             signal.signal(number, lambda received, _: self._inputs.put(inputs.Signalled(received)))
         adopt_orphans()
@@ -92,7 +110,7 @@ class AgentLoop:
     def _perform_on_child(self, effect: effects.ChildEffect) -> None:
         match effect:
             case effects.StartStandby(child):
-                self._children[child] = Child(child, [slot.descriptor for slot in self._slots], self._inputs.put)
+                self._start_standby(child)
             case effects.Assign(child, directive, attempt):
                 self._children[child].assign(
                     Assignment(directive=directive, agent=self._server.address, attempt=attempt)
@@ -129,9 +147,12 @@ class AgentLoop:
                 assert_never(effect)
 
 
-def serve(settings: Settings) -> NoReturn:
-    refuse_early_backend()
+def _raise_file_limit() -> None:
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # Every host connects to the leader, and a container's limit may be 1,024 files.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-    AgentLoop(settings).run()
+
+
+def serve(settings: Settings) -> NoReturn:
+    refuse_early_backend()
+    AgentLoop(settings, *own_command()).run()

@@ -8,6 +8,7 @@ from reslice._entry import enter
 from reslice._errors import IndivisibleBatch, NonFiniteLoss, ResliceError, clipped, fault_of
 from reslice._log import log
 from reslice._runtimes.multicontroller.assignment import DESCRIPTORS
+from reslice._runtimes.multicontroller.early_backend import refuse_early_backend
 from reslice._runtimes.multicontroller.failures import (
     ExecutableFailure,
     StartFailure,
@@ -41,6 +42,7 @@ def train(script: Script) -> Any:
     if not descriptors:
         raise ResliceError("a MultiController script can call only one @reslice.elastic function, and only once")
     os.environ[DESCRIPTORS] = ""
+    refuse_early_backend()
     first, *others = map(int, descriptors.split(","))
     link, slots = AgentLink(first), [SnapshotSlot(descriptor) for descriptor in others]
     warm_up(script.settings)

@@ -6,8 +6,8 @@ import sys
 from contextlib import suppress
 
 from reslice._errors import ResliceError
-from reslice._runtimes.multicontroller.agent.child import own_command
 from reslice._runtimes.multicontroller.assignment import DESCRIPTORS
+from reslice._runtimes.multicontroller.command import own_command
 
 _NO_SUCH_PLATFORM = "reslice_forbids_a_backend_before_main"
 _REPLAY_SECONDS = 120
