@@ -19,7 +19,7 @@ from reslice._recovery.losses import LossTracker
 from reslice._recovery.state_manager import Captured, StateManager
 from reslice._runtimes.base import World
 from reslice._script import Script
-from reslice._state.layout import Layout
+from reslice._state.layout import Commit, Layout
 from reslice._state.monitor import format_paths
 from reslice.protocol import Phase
 
@@ -38,9 +38,9 @@ class Session:
         self._lifecycle: lifecycle.State = lifecycle.Starting()
         self._nested_phases: list[events.Entered] = []
         self._manager: StateManager | None = None
-        self._state: Any = None
+        self._commit = Commit(None)
         self._loop_end: LoopEnd | None = None
-        """Replaces `_state` from the end of a `run.batches` loop until the next commit."""
+        """Replaces `_commit` from the end of a `run.batches` loop until the next commit."""
         self._loops_ended = 0
         self._losses, self._loss_is_in_state = LossTracker(), False
 
@@ -90,10 +90,8 @@ class Session:
             self.reached, checkpoint_step, save_only = world.agree("directive", from_operator, _highest_of_each)
             flat, source = manager.restore(self.reached, checkpoint_step) or (None, None)
             metadata = flat.metadata if flat else layout.initial_metadata
-            self._state, self._losses = (
-                layout.from_flat(flat) if flat else layout.initial(),
-                LossTracker(metadata.losses),
-            )
+            state = layout.from_flat(flat) if flat else layout.initial()
+            self._commit, self._losses = Commit(state), LossTracker(metadata.losses)
             self.step = self._first_step = flat.step if flat else 0
             if self.step:
                 self.experiment.resume(self.step, metadata.experiment, same_job=self.reached > 0)
@@ -105,11 +103,11 @@ class Session:
             self._advance(lifecycle.Restored())
         if save_only:
             self._save_before_resize(checkpoint=True, in_batch=False)
-        return self._state
+        return state
 
     def commit(self, state: Any, loss: Any) -> None:
         manager, world = self.require_restored(), self._world
-        self.step, self._state, self._loop_end = self.step + 1, state, None
+        self.step, self._commit, self._loop_end = self.step + 1, Commit(state), None
         step, old_curve = self.step, self._losses.points
         first, due, stop = step == self._first_step + 1, manager.is_save_due(step), world.should_stop(step)
         if first:
@@ -166,8 +164,8 @@ class Session:
         """Saves the state, so that a failure in the code after the loop does not replay any of its steps."""
         self._losses.check()
         manager = self.require_restored()
-        leaves = self._loop_end.leaves if self._loop_end else manager.layout.flatten(self._state)
-        self._state, self._loops_ended = None, self._loops_ended + 1
+        leaves = self._loop_end.leaves if self._loop_end else manager.layout.flatten(self._commit.state)
+        self._commit, self._loops_ended = Commit(None), self._loops_ended + 1
         self._loop_end = LoopEnd.at(steps, leaves, self.tracker.states())
         with self.in_phase(_SAVING):
             # A script with two loops may have thousands, so later ones get only a snapshot. If the script then
@@ -182,8 +180,8 @@ class Session:
     def _capture(self) -> Captured:
         end = self._loop_end
         return Captured(
-            leaves=end.leaves if end else self.require_restored().layout.flatten(self._state),
-            tracked=end.tracked if end else self.tracker.states(),
+            leaves=end.leaves if end else self.require_restored().layout.flatten_commit(self._commit),
+            tracked=end.tracked if end else self.tracker.committed_states(),
             losses=self._losses.points,
             experiment=self.experiment.current.updated(streams=dict(self.tracker.first_items)),
         )

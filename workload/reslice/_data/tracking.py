@@ -10,6 +10,8 @@ from reslice._state.encoding import decode, digest, digest_of_json, encode
 _TRIAL_ITEMS = 12
 """How far a new iterator is read to see whether it resumes. A prefetch queue up to about as deep is noticed too."""
 _TRIAL_RESUMES_AT = 9
+_ITEMS_AT_RESUME = 4
+"""Few, because a recovery waits for them. It is enough to notice that one or two items are dropped."""
 
 
 class _Tracked:
@@ -32,6 +34,7 @@ class _Tracked:
             raise self.error(f"in its state, {error}") from None
 
     def get(self) -> Any:
+        """For an iterator, call it at every step. Otherwise it could wrap around to the stale state unnoticed."""
         reported = self._reported()
         if self._pending and reported == self._pending[1]:
             return self._pending[0]
@@ -44,15 +47,18 @@ class _Tracked:
         if self.is_stream and (reported := self._reported()) != state:
             self._pending = state, reported
 
-    def expire_pending(self) -> None:
-        """Call it at every step. Otherwise an iterator could wrap around to the stale state unnoticed."""
-        if self._pending:
-            self.get()
-
     def next(self) -> str:
         """A digest of the next item."""
         item, self._pending = next(self._obj, None), None
         return digest(item)
+
+    def read_ahead(self, count: int) -> tuple[list[Any], list[str]]:
+        """Its states after 0 to `count` items, and the digests of those items."""
+        states, items = [self.get()], []
+        for _ in range(count):
+            items.append(self.next())
+            states.append(self.get())
+        return states, items
 
     def peek(self, state: Any) -> str:
         """A digest of the item that follows the state. The iterator is left at that state."""
@@ -70,8 +76,10 @@ class Tracker:
         self._recheck = False
         self.first_items: dict[str, str] = {}
         """A digest of each iterator's first item."""
+        self._committed: dict[str, Any] = {}
+        """Each iterator's state at the last commit. A loop that breaks at its top has read one more item since."""
         self._trials: dict[str, tuple[list[Any], list[int]]] = {}
-        """For a new iterator: its states after 0, 1, 2... items, and how many it had yielded at each commit."""
+        """For each iterator: its states after 0, 1, 2... items, and how many it had yielded at each commit."""
 
     def add(self, name: str, obj: Any) -> None:
         if name in self._objects:
@@ -93,9 +101,11 @@ class Tracker:
         """What was restored for a name that is not tracked yet is kept, since it may be tracked later."""
         return self._saved | {name: tracked.get() for name, tracked in self._objects.items()}
 
+    def committed_states(self) -> dict[str, Any]:
+        return self.states() | self._committed
+
     def on_commit(self) -> None:
-        for tracked in self._objects.values():
-            tracked.expire_pending()
+        self._committed = {name: tracked.get() for name, tracked in self._objects.items() if tracked.is_stream}
         for name in list(self._trials):
             self._check_read_ahead(name)
 
@@ -110,8 +120,9 @@ class Tracker:
             self._world.warn(
                 "TrackedReadAhead",
                 f"the loop reads {name!r} ahead of its step: {counts[0]} items by the first commit, and"
-                f" {counts[1] - counts[0]} by the next. A resume skips what was read ahead. Track the iterator that"
-                " the loop itself reads, and prefetch inside it, as Grain's do",
+                f" {counts[1] - counts[0]} by the next. A resume skips what was read and not trained on. Read one item"
+                " for each step, and only once that step is certain to run. Prefetch inside the tracked iterator, as"
+                " Grain's do",
             )
 
     def compare_hosts(self) -> None:
@@ -130,6 +141,8 @@ class Tracker:
         name = tracked.name
         # An object that outlives `main` may have advanced since it was first tracked.
         first = self._first_states.setdefault(name, tracked.get())
+        if tracked.is_stream:
+            self._committed[name] = self._saved.get(name, first)
         if name not in self._saved:
             if self._step:
                 self._world.warn("TrackedAfresh", f"step {self._step} holds no state for {name!r}, so it starts anew")
@@ -146,6 +159,9 @@ class Tracker:
                     " position belongs to another stream. Its dataset has changed, or is shuffled without a seed",
                 )
         tracked.set(self._saved[name])
+        if tracked.is_stream:  # Code that runs again before the first step may read it, as an earlier loop does.
+            self._trials[name] = tracked.read_ahead(_ITEMS_AT_RESUME)[0], []
+            tracked.set(self._saved[name])
 
     def _check_replayable(self, tracked: _Tracked, first: Any) -> None:
         """A new host restores another host's state, so all hosts must be at the same place in the same stream."""
@@ -160,10 +176,7 @@ class Tracker:
 
     def _check_resumable(self, tracked: _Tracked, first: Any) -> None:
         """A buffer that `get_state` leaves out is empty at the start, so only a resume in mid-stream reveals it."""
-        states, items = [first], []
-        for _ in range(_TRIAL_ITEMS):
-            items.append(tracked.next())
-            states.append(tracked.get())
+        states, items = tracked.read_ahead(_TRIAL_ITEMS)
         tracked.set(states[_TRIAL_RESUMES_AT])
         resumes = all(tracked.next() == item for item in items[_TRIAL_RESUMES_AT:])
         tracked.set(first)

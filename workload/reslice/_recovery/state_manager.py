@@ -91,7 +91,7 @@ class StateManager:
             size = len(self._world.slices)
             log.info("resuming at step %d from a %s, on %d slice%s", flat.step, source, size, "s" * (size > 1))
             if health.since:
-                log.info("in that state, %s is not finite", format_paths(health.since))
+                log.warning("in that state, %s is not finite", format_paths(health.since))
         checkpoint_every, snapshot_every = self._settings.checkpoint_every_steps, self._settings.snapshot_every_steps
         if source != "checkpoint":
             self._snapshot_step = flat.step
@@ -122,7 +122,7 @@ class StateManager:
             return f"the loss of step {bad_step} is not finite, no earlier snapshot is left, and {stored} before it"
         return (
             f"training had reached step {reached}, but no snapshot survives and {stored}."
-            " To train from scratch, apply the job again"
+            " To train from scratch, start the job again"
         )
 
     def _check_snapshots_possible(self) -> None:

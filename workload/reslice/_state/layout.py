@@ -49,6 +49,15 @@ class Leaves:
     ties: dict[str, str]
 
 
+class Commit:
+    """A state as it was committed, whatever the script then does to its containers. Cheap enough for each step."""
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+        self.treedef: Any
+        self.values, self.treedef = jax.tree.flatten(state)
+
+
 class Layout:
     def __init__(self, init: Callable[[], Any], specs: Any, mesh: Mesh) -> None:
         """Traces `init` for the shapes, and refuses a leaf that cannot be saved. It runs for real only in `initial`."""
@@ -142,6 +151,10 @@ class Layout:
                 found = f"a {type(value).__name__}" if kind is None else f"{kind.dtype}{list(kind.shape)}"
                 raise ResliceError(f"run.commit: {leaf.path} is {found}, but init made it {leaf.description}")
         return Leaves(values, treedef, ties)
+
+    def flatten_commit(self, commit: Commit) -> Leaves:
+        *_, ties = sharing.flatten(commit.state)  # A state that is rebuilt from its leaves has none.
+        return replace(self.flatten(commit.treedef.unflatten(commit.values)), ties=ties)
 
     def to_flat(self, step: int, leaves: Leaves) -> FlatState:
         values = {position: leaves.values[position] for position in self.initial_values}

@@ -106,6 +106,8 @@ class Checkpoints:
 
     def require_writable(self) -> None:
         """On a first start, a store that cannot be written is an error now rather than at the end."""
+        if "[" in str(self.root):
+            raise ResliceError(f"Orbax reads a [ in a path as a pattern, so it cannot checkpoint in {self.root}")
         if problem := self._world.agree("claim", None, lambda _: problem_of(self._claim)):
             raise ResliceError(f"cannot write checkpoints to {self.root}: {problem}")
 

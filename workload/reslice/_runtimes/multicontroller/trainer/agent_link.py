@@ -19,7 +19,10 @@ class AgentLink:
     def stand_by(self) -> Assignment:
         self._socket.sendall(READY)
         with self._socket.makefile("rb") as lines:
-            return Assignment.model_validate_json(lines.readline())
+            line = lines.readline()
+        if not line:  # The agent has died, and the kernel is about to kill this process too.
+            wait_to_be_killed()
+        return Assignment.model_validate_json(line)
 
     def emit(self, event: events.Event) -> None:
         with self._lock:
