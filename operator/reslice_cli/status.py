@@ -57,7 +57,7 @@ def detail(job: TrainingJob) -> RenderableType:
             )
     lines += [
         Text(f"{c.reason}: {plain(c.message)}", "yellow")
-        for c in status.conditions
+        for c in (() if job.stopped else status.conditions)
         if (c.type, c.status) in (("Degraded", "True"), ("Checkpointed", "False")) and c.message not in job.message
     ]
     slices = table(">Slice", "Name", "State", "Why")

@@ -168,6 +168,23 @@ def test_a_failed_checkpoint_does_not_end_the_job_and_a_killed_launcher_still_ch
     assert job.saved_steps() == [job.steps()[-1]["step"]]
 
 
+def test_a_job_that_was_killed_before_its_first_checkpoint_says_so_when_it_starts_again(command):
+    job = command(slices=(1, 1))
+    job.training(1)
+    job.hold("step-0")
+    job.await_held("step-0")
+    job.ctrl_c()
+    wait_for(lambda: "Ctrl-C again" in job.output, "the launcher")
+    job.ctrl_c()
+    assert job.launcher.wait() == 130
+    assert not job.processes()
+    assert "This job has made no checkpoint" in job.output
+    job.let_go("step-0")
+    job.start()
+    wait_for(lambda: "killed before its first checkpoint, so this is a new job" in job.output, "the launcher")
+    job.until(lambda _: [entry["step"] for entry in job.steps()].count(1) == 2, "the first step again")
+
+
 def test_hosts_and_what_they_started_end_when_the_launcher_and_the_controller_are_both_killed(command):
     stubborn = "trap '' TERM; setsid sleep 600 & echo started; wait"
     job = command(slices=(1, 1), command=["sh", "-c", stubborn], pod={"terminationGracePeriodSeconds": 1})
@@ -188,13 +205,16 @@ def test_a_failure_is_the_exit_code_and_the_next_launch_says_that_it_is_a_new_jo
         accelerator="v5e-4",
         command=["sh", "-c", script, "; `x`"],
         container={"env": env, "resources": {}, "workingDir": "/no/such/place"},
-        pod={"nodeSelector": {"a": "b"}},
+        pod={"nodeSelector": {"a": "b"}, "toleration": []},
+        env={"RESLICE_CHECKPOINT_KEEP": "1"},
         maxRestarts=0,
     )
     assert job.launcher.wait() == 1
     assert "exited with code 3\n; `x` a b $(A) on 4 cpu" in job.output
     for named in ("nodeSelector", "resources", "image", "valueFrom of KEY", "workingDir", "stand in for v5e-4"):
         assert named in job.output
+    assert "did you mean tolerations" in job.output
+    assert "RESLICE_CHECKPOINT_KEEP in your environment" in job.output
     job.start()
     assert job.launcher.wait() == 1
     assert "has failed, so this is a new job" in job.output

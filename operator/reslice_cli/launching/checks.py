@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from reslice_cli import CliError
-from reslice_operator.api.model import Json, first_problem
+from reslice_cli.documents import Mapping
+from reslice_cli.pitfalls import fields
+from reslice_cli.pitfalls.template import Template
+from reslice_operator.api.model import first_problem
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.wording import counted
 from reslice_operator.backends.local.command import Command, ignored_fields
@@ -47,9 +50,13 @@ def _require_command(spec: Spec) -> None:
         raise CliError(f"the trainer's command starts with {command.arguments[0]!r}, which is not a program here")
 
 
-def differences(metadata: Json, spec: Spec) -> Iterator[str]:
-    if ignored := list(ignored_fields(metadata, spec)):
+def differences(document: Mapping, spec: Spec) -> Iterator[str]:
+    for line, message in fields.check(Template(document["spec"], spec)):
+        yield f"Line {line} would go wrong on a cluster: {message}"
+    if ignored := list(ignored_fields(document["metadata"], spec)):
         yield f"Ignored, because they have no meaning without Kubernetes: {', '.join(ignored)}."
+    if replaced := [name for name in os.environ if name.startswith(("RESLICE_CHECKPOINT_", "RESLICE_SNAPSHOT_"))]:
+        yield f"Ignored, because the manifest decides this: {', '.join(replaced)} in your environment."
     if spec.shape.kind != "cpu" and not usable_gpus(spec):
         needed = counted(spec.slices.min * spec.shape.chips, "GPU")
         why = f"fewer than {needed} are visible" if spec.shape.kind == "gpu" else "TPUs cannot be shared among hosts"

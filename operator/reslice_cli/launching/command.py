@@ -30,8 +30,10 @@ def launch(
     try:
         lock = take_lock(home.lock_file)
     except BlockingIOError:
-        raise CliError(f"a job is still running in {directory}; see `reslice status --dir {directory}`") from None
+        raise CliError(
+            f"a job is still running in {directory}. If its launcher was killed, it ends within its grace period"
+        ) from None
     with lock:
-        for note in (*checks.differences(job.document["metadata"], job.spec), *prepare(home, job.name, job.spec)):
+        for note in (*checks.differences(job.document, job.spec), *prepare(home, job.name, job.spec)):
             say(note)
         raise typer.Exit(foreground.run(home, lock))

@@ -55,6 +55,9 @@ def _conclude(status: Status, stopped_by: int) -> int:
     if status.finished:
         say(f"{status.phase} at step {status.step}: {status.message}")
         return int(status.phase == "Failed")
-    saved = f"The last checkpoint is of step {status.checkpoint.step}" if status.checkpoint else "It made no checkpoint"
-    say(f"Stopped at step {status.step}. {saved}. Run the same command to continue.")
+    when = f"at step {status.step}" + ("" if status.phase == "Suspended" else " or a little later")
+    if status.checkpoint:
+        say(f"Stopped {when}. The last checkpoint is of step {status.checkpoint.step}. The same command continues.")
+    else:
+        say(f"Stopped {when}. This job has made no checkpoint, so the same command begins where it began.")
     return 128 + stopped_by

@@ -11,6 +11,7 @@ from reslice_operator.api.model import Json, format_time
 from reslice_operator.api.rules import EDITABLE
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
+from reslice_operator.backends.local.command import Command
 from reslice_operator.backends.local.directory import JobDirectory, write_json
 
 
@@ -19,7 +20,8 @@ def prepare(directory: JobDirectory, name: str, spec: Spec) -> list[str]:
     written = spec.to_json()
     written.setdefault("checkpoint", {"directory": str(directory.root / "checkpoints")})  # So that Ctrl-C can save.
     written = Spec.model_validate(written).to_json()
-    notes = [f"Logs are in {directory.logs}, and checkpoints in {written['checkpoint']['directory']}."]
+    checkpoints = Command.of(spec).env.get("RESLICE_CHECKPOINT_DIRECTORY", written["checkpoint"]["directory"])
+    notes = [f"Logs are in {directory.logs}, and checkpoints in {checkpoints}."]
     metadata = {"name": name, "uid": str(uuid.uuid4()), "generation": 1, "creationTimestamp": format_time(time.time())}
     if directory.job_file.exists():
         earlier = Launched(directory.root).job(None)
@@ -38,6 +40,8 @@ def prepare(directory: JobDirectory, name: str, spec: Spec) -> list[str]:
 def _why_not_continue(status: Status, before: Json, now: Json) -> str | None:
     if status.finished:
         return f"The job in this directory has {status.phase.lower()}"
+    if status.reached_step and not status.checkpoint:
+        return "The job in this directory was killed before its first checkpoint"
     changed = sorted(name for name in {*before, *now} - EDITABLE if before.get(name) != now.get(name))
     return f"spec.{changed[0]} has changed" if changed else None
 

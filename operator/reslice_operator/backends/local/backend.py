@@ -135,9 +135,9 @@ class LocalBackend(Backend):
         try:
             self._keep(record)
             for host in self._hosts(record):
-                env = {**os.environ, "PYTHONUNBUFFERED": "1", **command.env, "PATH": command.path}
+                env = {**os.environ, "PYTHONUNBUFFERED": "1", "RESLICE_POD_IP": "127.0.0.1"}
                 env |= sdk_variables(spec, job.uid, job.created, self._endpoint, str(host.token_file))
-                env |= {"RESLICE_POD_IP": "127.0.0.1"} | device_variables(spec, record.gpus, host.index)
+                env |= {**command.env, "PATH": command.path, **device_variables(spec, record.gpus, host.index)}
                 token = self._credentials.token(f"{record.uid}-{host.index}")
                 self._watch(host, host.start(command, env, token, self._lifeline, [self._lock]))
         except (OSError, ValueError) as error:

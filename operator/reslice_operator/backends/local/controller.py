@@ -13,9 +13,7 @@ from reslice_operator.backends.local.credentials import Credentials
 from reslice_operator.backends.local.directory import JobDirectory
 from reslice_operator.backends.local.stopping import has_stopped, is_stop_refused
 from reslice_operator.control.channel.mailbox import Mailbox
-from reslice_operator.control.channel.server import Channel
 from reslice_operator.control.environment import Endpoint
-from reslice_operator.control.listener import serving_on, tls_context
 from reslice_operator.control.reconciler import Reconciler
 
 _PROGRESS_SECONDS = 1.0
@@ -44,9 +42,15 @@ async def _control(directory: JobDirectory, listener: socket.socket, lifeline: i
 
     backend = LocalBackend(directory, endpoint, lifeline, lock, on_exit)
     reconciler = Reconciler(backend, credentials.peer_secret(), _PROGRESS_SECONDS)
+    planning = asyncio.create_task(reconciler.run())
+    await asyncio.sleep(0)  # The first plan.
+    await reconciler.finish_acting()
+    # The hosts have been started, and do their own imports meanwhile. Their connections wait in the listener's queue.
+    from reslice_operator.control.channel.server import Channel
+    from reslice_operator.control.listener import serving_on, tls_context
+
     channel = Channel(credentials.host_of, _OneJob(directory.job()["metadata"]["uid"], reconciler.mailbox))
     async with serving_on(channel.application(), listener, tls_context(credentials.certificate, credentials.key)):
-        planning = asyncio.create_task(reconciler.run())
         await _until_done(directory, backend, reconciler, launcher)
         planning.cancel()
         await reconciler.finish_acting()
