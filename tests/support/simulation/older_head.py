@@ -50,6 +50,8 @@ class OlderHead:
         self.host.after(_TICK_SECONDS, self._tick)
         answering, directive = self._probe(), self._link.directive
         self._progress.announce(ready=True)
+        if any(host.dead for index in self._stand_ins for host in self.mesh[index]):
+            self._world.history.excuse(self.host)
         if self._link.dismissed:
             self._world.cluster.end(self.host, TERMINATED)
         elif directive is None or self._report.finished:
@@ -60,7 +62,7 @@ class OlderHead:
             self._admit(answering)
         elif lost := {index for index, hosts in self.mesh.items() if answering.get(index) != hosts}:
             self._clock.note(self.host, "loses a slice of its mesh")
-            if lost & self._stand_ins or any(self._was_already_lost(index) for index in lost):
+            if any(self._was_already_lost(index) for index in lost):
                 self._world.history.excuse(self.host)
             self._entered, self._lost_at = None, self._clock.now
         elif self._wants_stop(answering):
