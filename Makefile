@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+SLOW ?= slow
 UPSTREAM := build/upstream
 JOBSET := sigs.k8s.io/jobset@v0.12.0
 KUEUE := sigs.k8s.io/kueue/cmd/kueue@v0.17.0
@@ -9,7 +10,7 @@ GCS_EMULATOR := github.com/fsouza/fake-gcs-server@v1.56.1
 # Inlining and debug information are much of these builds' time, and the tests need neither.
 GO_INSTALL := GOBIN="$(abspath $(UPSTREAM))" go install -gcflags='all=-l -dwarf=false' -ldflags='-s -w'
 
-.PHONY: install demo test test-slow test-upstream test-gcs lint generate soak bench constraints
+.PHONY: install demo test test-slow test-upstream test-gcs upstream lint generate soak bench constraints
 
 install: $(INSTALLED)
 
@@ -28,9 +29,11 @@ test: install
 	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadscope --no-loadscope-reorder
 
 test-slow: install
-	$(BIN)/pytest -m slow --numprocesses 2
+	$(BIN)/pytest -m '$(SLOW)' --numprocesses 2
 
-# Only this target and the next need Go.
+# Only this target and the next two need Go.
+upstream: $(UPSTREAM)/jobset $(UPSTREAM)/kueue $(UPSTREAM)/fake-gcs-server
+
 test-upstream: install $(UPSTREAM)/jobset $(UPSTREAM)/kueue
 	$(BIN)/pytest --upstream -m upstream --numprocesses 2 --dist loadscope
 
