@@ -116,7 +116,7 @@ class Fleet:
             agent.cancel()
 
     async def _dial(self, tls: ssl.SSLContext) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """With the patience of a real pod, and like a Service, which routes only to an operator that is ready."""
+        """With the timeouts of a real pod, and like a Service, which routes only to an operator that is ready."""
         if not self.routed:
             raise ConnectionRefusedError
         async with asyncio.timeout(CONNECT_SECONDS):

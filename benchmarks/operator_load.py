@@ -41,7 +41,7 @@ async def _until(condition: Callable[[], object]) -> None:
 
 
 async def _restart(sandbox: Sandbox, fleet: Fleet, operator: Json) -> Row:
-    """The pods that are left all knock at once, and none may be taken for silent."""
+    """The pods that are left all reconnect at once, and none may be taken for silent."""
     before, killed, fleet.routed = fleet.epoch_count, time.monotonic(), False
     signal_pod(operator)
     await asyncio.to_thread(sandbox.await_operators, other_than=[operator], timeout=300)
@@ -61,7 +61,7 @@ async def _measure(sandbox: Sandbox, log: Path) -> list[Row]:
     await kube.request("POST", "/api/v1/namespaces/default/configmaps", {"metadata": {"name": "bare"}})
     with log.open("w") as output:
         command = [sys.executable, jobs.SCRIPTS / "bare_kopf.py", sandbox.config.kubeconfig]
-        bare = subprocess.Popen(processes.tethered(command), stdout=output, stderr=subprocess.DEVNULL)
+        bare = subprocess.Popen(processes.tied_to_parent(command), stdout=output, stderr=subprocess.DEVNULL)
     await fleet.start_agents()
     await _until(lambda: len(fleet.epochs) == JOB_COUNT)
     gc.collect()

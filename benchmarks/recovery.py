@@ -15,7 +15,7 @@ from benchmarks import jobs
 from benchmarks.figures import Row
 from reslice_operator.control.environment import HUGE_PAGES
 from reslice_sandbox.faults import signal_pod
-from reslice_sandbox.processes import free_port, tethered
+from reslice_sandbox.processes import free_port, tied_to_parent
 
 ROUNDS = 7
 TORCHFT = Path(os.environ.get("TORCHFT_VENV", Path(__file__).parents[1] / "build" / "torchft"))
@@ -76,7 +76,7 @@ def _new_processes() -> list[float]:
             started = time.time()
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             for process in [
-                subprocess.Popen(tethered([*command, str(rank)]), env=env, **quiet) for rank in range(size)
+                subprocess.Popen(tied_to_parent([*command, str(rank)]), env=env, **quiet) for rank in range(size)
             ]:
                 if process.wait():
                     raise RuntimeError(f"with_restarts.py exited with code {process.returncode}")
@@ -102,7 +102,7 @@ def _torchft() -> list[float]:
         ],
     ]
     for command in commands:
-        result = subprocess.run(tethered(command), env=os.environ | HUGE_PAGES, capture_output=True, text=True)
+        result = subprocess.run(tied_to_parent(command), env=os.environ | HUGE_PAGES, capture_output=True, text=True)
         if result.returncode:
             print(f"torchft cannot run here, so only new processes are the baseline:\n{result.stderr[-500:]}")
             return []

@@ -62,13 +62,13 @@ def _slices(count: int) -> Case:
 
 
 def _hosts(count: int) -> Case:
-    """As many agreements as a resize needs, on a real leader's board. Each rank is a thread."""
+    """As many agreements as a resize needs, on a real leader's rendezvous. Each rank is a thread."""
     server, epochs = PeerServer("127.0.0.1", [], lambda: "secret"), itertools.count(1)
 
     def take_part(directive: Directive) -> None:
-        board = RendezvousClient(directive)
+        rendezvous = RendezvousClient(directive)
         for _ in range(_AGREEMENTS):
-            board.agree("topic", directive.rank, len)
+            rendezvous.agree("topic", directive.rank, len)
 
     def resize() -> None:
         server.rendezvous.advance(epoch := next(epochs))

@@ -19,7 +19,7 @@ from reslice_cli.status import detail
 from reslice_operator.api.status import Status
 from reslice_sandbox import bundled
 from reslice_sandbox.faults import JobHandle
-from reslice_sandbox.processes import tethered
+from reslice_sandbox.processes import tied_to_parent
 from reslice_sandbox.sandbox import Sandbox, wait_for
 
 TOLERANCE = 1e-4
@@ -109,7 +109,7 @@ def _losses(path: Path) -> dict[int, list[float]]:
 def _difference(directory: Path, steps: int) -> float:
     env = {name: value for name, value in os.environ.items() if not name.startswith(("RESLICE_", "JAX_"))}
     command = [sys.executable, str(bundled(_SCRIPT)), f"--steps={steps}", f"--losses={directory / 'plain'}"]
-    result = subprocess.run(tethered(command), env=env | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
+    result = subprocess.run(tied_to_parent(command), env=env | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
     if result.returncode:
         raise CliError(f"the uninterrupted run failed: {result.stderr}")
     elastic, plain = _losses(directory / "elastic"), _losses(directory / "plain")

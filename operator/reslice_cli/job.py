@@ -16,8 +16,8 @@ class TrainingJob:
     resource: Json
     spec: Spec
     status: Status
-    stopped: bool = False
-    """It was launched in a directory, has not finished, and none of its processes runs."""
+    has_processes: bool | None = None
+    """Known only for a job of `reslice launch`."""
 
     @classmethod
     def of(cls, resource: Json) -> Self:
@@ -36,10 +36,14 @@ class TrainingJob:
         return str(self.resource["metadata"]["name"])
 
     @property
+    def stopped(self) -> bool:
+        return self.has_processes is False and not self.status.finished
+
+    @property
     def message(self) -> str:
         if self.stopped:
             return "it is not running; the same `reslice launch` command continues it"
-        if not self.status.message and "namespace" in self.resource["metadata"]:
+        if not self.status.message and self.has_processes is None:
             return "no operator has picked this job up; check that it runs, and watches this namespace"
         return self.status.message or "starting"
 

@@ -25,7 +25,7 @@ class Launched:
             raise CliError(f"the job's files in {directory.private} are damaged: {error}") from None
         if name not in (None, job.name):
             raise CliError(f"{directory.root} holds the job {job.name}, not {name}")
-        return replace(job, stopped=not running and not job.status.finished)
+        return replace(job, has_processes=running)
 
     def default(self) -> TrainingJob:
         return self.job(None)

@@ -52,7 +52,7 @@ class Client:
         cache = str(self.config.directory / "cache")
         # A bare environment, so that nothing of the user's own clusters can leak in.
         env = {"KUBECONFIG": str(self.config.kubeconfig), "HOME": cache, "PATH": os.environ.get("PATH", "")}
-        command = processes.tethered([self.config.tools / program, *arguments])
+        command = processes.tied_to_parent([self.config.tools / program, *arguments])
         result = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True)
         if result.returncode:
             raise SandboxError(f"{program} {arguments[0]} failed: {result.stderr.strip()}")

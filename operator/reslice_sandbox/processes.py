@@ -13,7 +13,7 @@ import psutil
 MARKER = "RESLICE_SANDBOX_ID"
 """Every process of a sandbox inherits this variable, with a value that no other sandbox has."""
 
-_TETHER = """\
+_DIE_WITH_PARENT = """\
 import ctypes, os, signal, sys
 ctypes.CDLL(None).prctl(1, int(sys.argv[2]))
 if os.getppid() != int(sys.argv[1]): sys.exit(1)
@@ -23,13 +23,13 @@ except OSError as error: print(f"cannot run {sys.argv[3]}: {error.strerror}", fi
 """
 
 
-def tethered(command: Sequence[str | Path], death_signal: int = signal.SIGKILL) -> list[str]:
+def tied_to_parent(command: Sequence[str | Path], death_signal: int = signal.SIGKILL) -> list[str]:
     """Wraps the command so that the kernel sends it `death_signal` when the calling thread ends."""
     return [
         sys.executable,
         "-IS",
         "-c",
-        _TETHER,
+        _DIE_WITH_PARENT,
         str(os.getpid()),
         str(int(death_signal)),
         *map(str, command),

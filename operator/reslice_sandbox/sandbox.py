@@ -93,7 +93,7 @@ class Sandbox(Client):
         command = [sys.executable, "-m", "reslice_sandbox.supervisor", str(self.config.directory)]
         with self.config.log("supervisor").open("ab") as log:
             self._supervisor = subprocess.Popen(
-                command if detach else processes.tethered(command, signal.SIGTERM),
+                command if detach else processes.tied_to_parent(command, signal.SIGTERM),
                 env=os.environ | {processes.MARKER: self.config.id},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -9,21 +9,21 @@ from pathlib import Path
 
 from reslice_sandbox import control_plane
 from reslice_sandbox.config import Config
-from reslice_sandbox.processes import end_all, tethered
+from reslice_sandbox.processes import end_all, tied_to_parent
 
 
 def supervise(config: Config) -> None:
     # The stand-ins get SIGTERM, so that they can end the other processes if this one gets SIGKILL.
     stand_ins = [sys.executable, "-m", "reslice_sandbox.stand_ins", str(config.directory)]
     commands = {
-        "etcd": tethered(control_plane.etcd(config)),
-        "kube-apiserver": tethered(control_plane.api_server(config)),
-        "stand-ins": tethered(stand_ins, signal.SIGTERM),
+        "etcd": tied_to_parent(control_plane.etcd(config)),
+        "kube-apiserver": tied_to_parent(control_plane.api_server(config)),
+        "stand-ins": tied_to_parent(stand_ins, signal.SIGTERM),
     }
     # The garbage collector learns of new kinds only every 30 s, so these start once the CRDs exist.
     later = {
-        "kube-controller-manager": tethered(control_plane.controller_manager(config)),
-        "kube-scheduler": tethered(control_plane.scheduler(config)),
+        "kube-controller-manager": tied_to_parent(control_plane.controller_manager(config)),
+        "kube-scheduler": tied_to_parent(control_plane.scheduler(config)),
     }
     os.environ.setdefault("GOGC", "400")  # Go collects garbage less often, which leaves more CPU to the pods.
     running: dict[str, subprocess.Popen[bytes]] = {}

@@ -16,7 +16,7 @@ import pytest
 
 from reslice.protocol import SYNC_PATH, Poll, Report
 from reslice_operator.backends.local.directory import is_locked
-from reslice_sandbox.processes import tethered
+from reslice_sandbox.processes import tied_to_parent
 from reslice_sandbox.sandbox import wait_for
 from tests.support.local_trial import LaunchedJob
 from tests.support.manifests import manifest
@@ -36,7 +36,7 @@ class Command(LaunchedJob, Trial):
     def start(self):
         self.file.write_text(json.dumps(self.manifest))
         with (self.directory / "output").open("wb") as output:
-            command = tethered([RESLICE, "launch", self.file, "--dir", self.home.root])
+            command = tied_to_parent([RESLICE, "launch", self.file, "--dir", self.home.root])
             self.launcher = subprocess.Popen(command, stdout=output, stderr=output, env=self.env, process_group=0)
         wait_for(lambda: "Logs are in" in self.output or self.launcher.poll() is not None, "the launcher")
         assert "Logs are in" in self.output

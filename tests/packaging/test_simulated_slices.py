@@ -40,7 +40,7 @@ import os, signal, subprocess, sys, jax
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathwaysutils.elastic import elastic
 from reslice_sandbox.pods import patches, worker
-from reslice_sandbox.processes import tethered
+from reslice_sandbox.processes import tied_to_parent
 from reslice_sandbox.sandbox import wait_for
 
 os.environ["RESLICE_SANDBOX_PATHWAYS"] = f"2,1,4,{sys.argv[1]}"
@@ -49,7 +49,7 @@ patches._simulate_slices(elastic)
 assert elastic.DefaultSliceHealthChecker is checker
 
 def start(job):
-    return subprocess.Popen(tethered([sys.executable, "-IS", worker.__file__, f"{sys.argv[1]}/{job}-0"]))
+    return subprocess.Popen(tied_to_parent([sys.executable, "-IS", worker.__file__, f"{sys.argv[1]}/{job}-0"]))
 
 def await_answers(*ids):
     wait_for(lambda: elastic.get_active_slice_indices() == set(ids), f"slices {ids} to answer", 30)

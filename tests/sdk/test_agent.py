@@ -198,7 +198,7 @@ import os, sys, time
 from reslice._runtimes.multicontroller.trainer import early_exit
 from tests.support.hosts import start
 
-early_exit._WATCH_AFTER_SECONDS = early_exit._CALL_PATIENCE = early_exit._SLOW_STEP_FACTOR = 0
+early_exit._WATCH_AFTER_SECONDS = early_exit._CALL_TIMEOUT = early_exit._SLOW_STEP_FACTOR = 0
 
 def main(run, directory):
     import jax.numpy as jnp

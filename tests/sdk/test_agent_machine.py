@@ -5,14 +5,14 @@ import signal
 import pytest
 
 from reslice._control import events
-from reslice._control.channel import OPERATOR_PATIENCE, TERMINATED
+from reslice._control.channel import OPERATOR_TIMEOUT, TERMINATED
 from reslice._control.progress import Progress
 from reslice._runtimes.multicontroller.agent.machine import effects, inputs
 from reslice._runtimes.multicontroller.agent.machine.standbys import MAX_STANDBY_DELAY
 from reslice._runtimes.multicontroller.agent.machine.start_retries import BACKOFF_SECONDS
 from reslice._runtimes.multicontroller.agent.machine.state import Agent, Exited
 from reslice._runtimes.multicontroller.agent.machine.trainers import UNWIND_SECONDS
-from reslice._runtimes.multicontroller.agent.machine.transitions import FINISH_PATIENCE, transition
+from reslice._runtimes.multicontroller.agent.machine.transitions import FINISH_TIMEOUT, transition
 from reslice._runtimes.multicontroller.agent.reporting import perform_on_report
 from reslice._runtimes.multicontroller.peers.rendezvous import DRAIN, SAVE
 from reslice.protocol import Deadlines, Directive, Fault
@@ -189,7 +189,7 @@ def test_a_slow_cleanup_is_cut_short_with_a_notice_and_no_fault():
 
 def test_after_sigterm_the_host_saves_by_itself_if_the_operator_does_not_answer():
     host = training()
-    assert not flags(host.send(inputs.Signalled(signal.SIGTERM)) + host.wait(OPERATOR_PATIENCE))
+    assert not flags(host.send(inputs.Signalled(signal.SIGTERM)) + host.wait(OPERATOR_TIMEOUT))
     assert host.report.terminating
     assert flags(host.wait(0.1)) == [(SAVE, DRAIN)]
     assert host.order(2, rank=None) == [effects.EndChild(1, grace=1)]
@@ -236,7 +236,7 @@ def test_only_the_leader_reports_the_finish_and_it_exits_even_if_the_operator_is
     host.trainer_exits(0)
     assert (host.report.finished, host.report.phase, host.report.fault) == (rank == 0, "idle", None)
     assert bool(of(effects.Assign, host.order(2, rank=rank))) == (rank == 1)
-    assert (effects.Exit(0) in host.wait(FINISH_PATIENCE + 1)) == (rank == 0)
+    assert (effects.Exit(0) in host.wait(FINISH_TIMEOUT + 1)) == (rank == 0)
 
 
 def test_a_host_with_a_broken_device_exits():

@@ -15,7 +15,7 @@ from reslice.protocol import Directive
 @pytest.fixture
 def pair(serve, monkeypatch):
     """Both hosts have committed step 7, and the second has left. Gives the first, and what it reports."""
-    for name in ("_WATCH_AFTER_SECONDS", "_CALL_PATIENCE", "_BATCH_PATIENCE"):
+    for name in ("_WATCH_AFTER_SECONDS", "_CALL_TIMEOUT", "_BATCH_TIMEOUT"):
         monkeypatch.setattr(early_exit, name, 0)
     server, reported, watches = serve(), queue.SimpleQueue(), []
     for rank in range(2):

@@ -72,7 +72,7 @@ TERMINATED_AFTER_MAIN = """
 from reslice._settings import Settings
 from reslice._runtimes.pathways import head
 
-head.OPERATOR_PATIENCE = 0
+head.OPERATOR_TIMEOUT = 0
 atexit.register(print, "atexit")
 head.Head(Settings()).progress.apply(_events.Entered(phase="returned"))
 os.kill(os.getpid(), signal.SIGTERM)

@@ -16,7 +16,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from reslice_sandbox import SandboxError
-from reslice_sandbox.processes import free_port, tethered
+from reslice_sandbox.processes import free_port, tied_to_parent
 from reslice_sandbox.sandbox import wait_for
 
 PROGRAM = Path(__file__).parents[2] / "build" / "upstream" / "fake-gcs-server"
@@ -43,7 +43,7 @@ class Emulator:
         host = f"127.0.0.1:{self._proxy.server_port}"
         flags = f"-scheme http -host 127.0.0.1 -port {self._port} -backend memory -log-level error"
         flags += f" -external-url http://{host} -public-host {host}"
-        self._process = subprocess.Popen(tethered([PROGRAM, *flags.split()]), stderr=subprocess.DEVNULL)
+        self._process = subprocess.Popen(tied_to_parent([PROGRAM, *flags.split()]), stderr=subprocess.DEVNULL)
         threading.Thread(target=self._proxy.serve_forever, daemon=True).start()
         self.environment = {
             "STORAGE_EMULATOR_HOST": f"http://{host}",

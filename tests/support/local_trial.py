@@ -11,7 +11,7 @@ from reslice_operator.api.model import format_time, parse_time
 from reslice_operator.api.spec import Spec
 from reslice_operator.backends.local.directory import JobDirectory, write_json
 from reslice_operator.backends.local.hosts import LocalHost
-from reslice_sandbox.processes import signal_group, tethered
+from reslice_sandbox.processes import signal_group, tied_to_parent
 from reslice_sandbox.sandbox import wait_for
 from tests.support.trial import Trial
 
@@ -86,7 +86,7 @@ class LocalTrial(LaunchedJob, Trial):
         stamps = {"uid": str(uuid.uuid4()), "generation": 1, "creationTimestamp": format_time(time.time())}
         write_json(self.home.job_file, self.manifest | {"metadata": self.manifest["metadata"] | stamps})
         self._output = directory / "launcher.log"
-        command = tethered([sys.executable, "-c", _LAUNCHER, self.home.root])
+        command = tied_to_parent([sys.executable, "-c", _LAUNCHER, self.home.root])
         with self._output.open("wb") as output:
             self._launcher = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=output)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from reslice_sandbox import SandboxError, credentials
-from reslice_sandbox.processes import MARKER, free_port, tethered
+from reslice_sandbox.processes import MARKER, free_port, tied_to_parent
 from reslice_sandbox.sandbox import wait_for
 
 PROGRAMS = Path(__file__).parents[2] / "build" / "upstream"
@@ -48,7 +48,7 @@ def _start(sandbox, program, group, configuration, wanted_hook=lambda _: True, w
         env = {MARKER: config.id, "KUBECONFIG": str(config.kubeconfig), "PATH": os.environ["PATH"], "HOME": "/none"}
         _running.append(
             subprocess.Popen(
-                tethered([*wrapper, PROGRAMS / program, f"--config={path}"]), env=env, stdout=log, stderr=log
+                tied_to_parent([*wrapper, PROGRAMS / program, f"--config={path}"]), env=env, stdout=log, stderr=log
             )
         )
     hooks = list(yaml.safe_load_all((source / "config/components/webhook/manifests.yaml").read_text()))

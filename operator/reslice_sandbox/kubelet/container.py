@@ -11,7 +11,7 @@ import aiohttp
 
 from reslice_operator.api.model import Json, format_time
 from reslice_sandbox.kubelet.environment import Launch
-from reslice_sandbox.processes import signal_group, tethered
+from reslice_sandbox.processes import signal_group, tied_to_parent
 
 _LOG_TAIL_BYTES = 2048
 
@@ -53,7 +53,7 @@ class Container:
         with self.log.open("ab") as log:
             if launch.command:
                 self._process = await asyncio.create_subprocess_exec(
-                    *tethered(launch.command),
+                    *tied_to_parent(launch.command),
                     env=launch.env | {"RESLICE_TERMINATION_LOG": str(self._termination_log)},
                     cwd=launch.directory,
                     stdin=subprocess.DEVNULL,

@@ -5,7 +5,7 @@ A probe, a restore and a checkpoint take no time, and one host stands for the sn
 """
 
 from reslice._control import events
-from reslice._control.channel import OPERATOR_PATIENCE, TERMINATED
+from reslice._control.channel import OPERATOR_TIMEOUT, TERMINATED
 from reslice.protocol import Transfer
 from tests.support.simulation.history import SNAPSHOT_EVERY
 from tests.support.simulation.link import Link
@@ -96,7 +96,7 @@ class OlderHead:
 
     @property
     def _is_alone(self):
-        return self._lost_at is not None and self._clock.now - self._lost_at > OPERATOR_PATIENCE
+        return self._lost_at is not None and self._clock.now - self._lost_at > OPERATOR_TIMEOUT
 
     def _leave(self):
         directive = self._link.directive

@@ -22,7 +22,7 @@ from reslice._settings import Settings
 from reslice.protocol import FINISHED_NOTE, SYNC_PATH, Answer, Deadlines, Directive, Poll
 
 CONNECT_SECONDS = 2.0
-OPERATOR_PATIENCE = 2.0
+OPERATOR_TIMEOUT = 2.0
 """How long a pod waits for the operator after SIGTERM or a slice failure, before it acts by itself."""
 TERMINATED = 128 + signal.SIGTERM
 """The exit code of a pod that leaves because it was told to, which the operator does not count as a crash."""

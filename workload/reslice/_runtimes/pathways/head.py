@@ -11,7 +11,7 @@ from typing import NoReturn
 import jax
 
 from reslice._control import events
-from reslice._control.channel import OPERATOR_PATIENCE, TERMINATED, Channel
+from reslice._control.channel import OPERATOR_TIMEOUT, TERMINATED, Channel
 from reslice._control.updates import update_directive
 from reslice._log import log
 from reslice._runtimes.pathways.cleanup import CleanupWatchdog
@@ -23,7 +23,7 @@ from reslice.protocol import DRAIN_SECONDS, Directive, Fault
 
 _PROBE_SECONDS = 0.5
 _TICK_SECONDS = 0.1
-_DRAIN_PATIENCE = DRAIN_SECONDS + 15
+_DRAIN_TIMEOUT = DRAIN_SECONDS + 15
 """The operator ends a drain sooner than this, unless it is down."""
 _EXIT_SECONDS = 10.0
 _STUCK_IN_CLEANUP = Fault(
@@ -68,7 +68,7 @@ class Head:
     @property
     def must_exit(self) -> bool:
         directive = self.channel.directive
-        overdue = self._terminated_at is not None and time.monotonic() - self._terminated_at > OPERATOR_PATIENCE
+        overdue = self._terminated_at is not None and time.monotonic() - self._terminated_at > OPERATOR_TIMEOUT
         return overdue or self.channel.dismissed or bool(directive and directive.ended)
 
     def attach(self, slices: Mapping[int, Sequence[jax.Device]]) -> None:
@@ -155,7 +155,7 @@ class Head:
             if self.must_exit:
                 self._exit()
             directive = self.channel.directive
-            operator_is_late = lost and time.monotonic() - since > OPERATOR_PATIENCE
+            operator_is_late = lost and time.monotonic() - since > OPERATOR_TIMEOUT
             if directive and (directive.epoch > self._epoch or operator_is_late):
                 with self._reporting:  # Or a probe could report the old mesh as broken in the new epoch.
                     self.mesh = ()
@@ -165,7 +165,7 @@ class Head:
                     abrupt = lost or not (directive.graceful or directive.epoch == self.progress.current.epoch)
                     self.progress.leave(directive.epoch, abrupt=abrupt)
                 ranked = self._ranked(directive)
-                overdue = bool(directive.slices) and time.monotonic() - paused_since > _DRAIN_PATIENCE
+                overdue = bool(directive.slices) and time.monotonic() - paused_since > _DRAIN_TIMEOUT
                 if directive.draining and not directive.save and not overdue:
                     if mesh := self._prepare_for_drain(directive, ranked):
                         return self._enter(update_directive(directive, save=True), mesh)

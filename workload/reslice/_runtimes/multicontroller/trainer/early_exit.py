@@ -17,8 +17,8 @@ _WATCH_AFTER_SECONDS = 1.0
 """A recovery should not have to compete with one more connection from every host."""
 _POLL_SECONDS = 0.1
 _SLOW_STEP_FACTOR = 10
-_CALL_PATIENCE = 2.0
-_BATCH_PATIENCE = 30.0
+_CALL_TIMEOUT = 2.0
+_BATCH_TIMEOUT = 30.0
 _REMEDY = (
     "All hosts must leave the loop at the same step, so decide from the state or the loss, and never from a"
     " host's own clock, files or run.is_leader"
@@ -122,12 +122,12 @@ class EarlyExitWatch:
         idle = time.monotonic() - self._active_at
         if self._step < first.step or idle < min(_SLOW_STEP_FACTOR * self._longest_step, self._step_deadline / 2):
             return None
-        if self._calls > first.calls and (self.in_batch or not self._uses_batches) and idle > _CALL_PATIENCE:
+        if self._calls > first.calls and (self.in_batch or not self._uses_batches) and idle > _CALL_TIMEOUT:
             return "is waiting for it in a function of run.jit"
         # A batch that is merely held proves little: the leader may be exporting before it breaks out of the loop.
         # Where steps go through run.jit, the test above finds the fault, so this one only replaces the hang report.
-        patience = 0.9 * self._step_deadline if self._calls else _BATCH_PATIENCE
-        if self._batch_step == first.step == self._step and not self._in_user_phase and idle > patience:
+        timeout = 0.9 * self._step_deadline if self._calls else _BATCH_TIMEOUT
+        if self._batch_step == first.step == self._step and not self._in_user_phase and idle > timeout:
             return f"has been in the next step for {idle:.0f} s (if that is slow work of its own, use run.phase)"
         return None
 

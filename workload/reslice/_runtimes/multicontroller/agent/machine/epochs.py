@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Literal
 
-from reslice._control.channel import OPERATOR_PATIENCE
+from reslice._control.channel import OPERATOR_TIMEOUT
 from reslice._control.updates import update_directive
 from reslice._runtimes.multicontroller.agent.machine import effects, inputs
 from reslice._runtimes.multicontroller.agent.machine.changes import EXIT_GRACE, Transition
@@ -53,7 +53,7 @@ def on_answer(member: Member, answer: inputs.UnderWayAnswered | inputs.FlagsNotR
 
 def _is_operator_late(agent: Agent, now: float) -> bool:
     """After SIGTERM, a pod that the operator has not taken out of the epoch saves a checkpoint unasked."""
-    return agent.terminated_at is not None and now - agent.terminated_at > OPERATOR_PATIENCE
+    return agent.terminated_at is not None and now - agent.terminated_at > OPERATOR_TIMEOUT
 
 
 def _hand_over(agent: Agent, member: Member, successor: Directive, now: float) -> Transition:

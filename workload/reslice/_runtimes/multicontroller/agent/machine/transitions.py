@@ -9,7 +9,7 @@ from reslice._runtimes.multicontroller.agent.machine import effects, epochs, inp
 from reslice._runtimes.multicontroller.agent.machine.changes import Transition, exit_with, with_member
 from reslice._runtimes.multicontroller.agent.machine.state import Agent, Exited, Finished, Member, Paused, Unwinding
 
-FINISH_PATIENCE = 60.0
+FINISH_TIMEOUT = 60.0
 """How long a leader whose script has finished waits for the operator to hear of it."""
 
 
@@ -77,7 +77,7 @@ def _exit_if_done(agent: Agent, now: float) -> Transition:
     directive = agent.directive
     if directive and directive.ended:
         return exit_with(agent, 0 if directive.succeeded else agent.exit_code or 1)
-    if isinstance(agent.role, Finished) and (agent.dismissed or now - agent.role.at > FINISH_PATIENCE):
+    if isinstance(agent.role, Finished) and (agent.dismissed or now - agent.role.at > FINISH_TIMEOUT):
         return exit_with(agent, 0)
     if agent.dismissed or (agent.terminated_at is not None and directive is None):
         return exit_with(agent, TERMINATED)
