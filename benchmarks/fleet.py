@@ -19,7 +19,7 @@ from reslice_sandbox.sandbox import OPERATOR_NAMESPACE
 
 JOB_COUNT, SLICES, HOSTS, NODE_COUNT = 100, 5, 10, 2000
 _HEARTBEAT = 60  # A beat every 5 s.
-_PATIENCE = Deadlines(heartbeat=_HEARTBEAT).answer
+_ANSWER_TIMEOUT = Deadlines(heartbeat=_HEARTBEAT).answer
 
 
 async def _eight_at_a_time(work: Iterable[Awaitable[object]]) -> None:
@@ -121,7 +121,7 @@ class Fleet:
             raise ConnectionRefusedError
         async with asyncio.timeout(CONNECT_SECONDS):
             reader, writer = await asyncio.open_connection(self._operator_ip, 8443)
-        await writer.start_tls(tls, server_hostname="127.0.0.1", ssl_handshake_timeout=_PATIENCE)
+        await writer.start_tls(tls, server_hostname="127.0.0.1", ssl_handshake_timeout=_ANSWER_TIMEOUT)
         return reader, writer
 
     async def _agent(self, pod: Json, tls: ssl.SSLContext) -> None:
@@ -149,7 +149,7 @@ class Fleet:
                         }
                     body = json.dumps({"report": report, "seen": seen})
                     writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-                    async with asyncio.timeout(_PATIENCE):
+                    async with asyncio.timeout(_ANSWER_TIMEOUT):
                         header = await reader.readuntil(b"\r\n\r\n")
                     text = await reader.readexactly(int(header.partition(b"Content-Length: ")[2].split()[0]))
                     if (status := int(header[9:12])) != 200:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import ssl
 import subprocess
@@ -15,7 +16,7 @@ import psutil
 import pytest
 
 from reslice.protocol import SYNC_PATH, Poll, Report
-from reslice_operator.backends.local.directory import is_locked
+from reslice_operator.backends.local.directory import JobDirectory, is_locked
 from reslice_sandbox.processes import tied_to_parent
 from reslice_sandbox.sandbox import wait_for
 from tests.support.local_trial import LaunchedJob
@@ -244,6 +245,17 @@ def test_each_host_gets_gpus_of_its_own_and_a_slice_waits_if_none_are_free(comma
     assert wait_for(lambda: [log.read_text() for log in logs] == ["GPUs 4,5\n", "GPUs 6,7\n"], "the hosts' output")
     job.ctrl_c()
     assert job.launcher.wait() == 130
+
+
+def test_a_copy_of_a_directory_is_a_new_job(command):
+    job = command(slices=(1, 1), command=["sleep", "600"], checkpoint={})
+    job.until(lambda status: status.slices)
+    job.ctrl_c()
+    job.launcher.wait()
+    first, job.home = job.home, JobDirectory(shutil.copytree(job.home.root, job.directory / "copy"))
+    job.start()
+    wait_for(lambda: "moved or copied, so this is a new job" in job.output, "the launcher")
+    assert job.home.job()["metadata"]["uid"] != first.job()["metadata"]["uid"]
 
 
 @pytest.mark.parametrize(

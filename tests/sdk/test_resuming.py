@@ -20,6 +20,37 @@ from tests.support.worlds import Epoch, saved
 ROWS = np.arange(100)
 
 
+@pytest.mark.parametrize(("edited", "warned"), [("train.py", True), ("model.py", True), ("notes.py", False)])
+def test_code_that_is_edited_in_the_middle_of_a_job_is_named(tmp_path, edited, warned):
+    (tmp_path / "train.py").write_text("import model, reslice._source; print(reslice._source.source_digest())\n")
+    (tmp_path / "model.py").touch()
+
+    def train(steps, reached):
+        def main(run):
+            run.restore(lambda: 0)
+            for _ in range(run.step, steps):
+                run.commit(0)
+
+        source = subprocess.check_output([sys.executable, tmp_path / "train.py"], text=True)
+        settings = Settings(checkpoint_directory=str(tmp_path / "checkpoints"), job_created=1)
+        enter(Script(main, {"data": -1}, 0, settings, source), epoch := Epoch(1, epoch=steps, reached=reached))
+        return ["has been edited" in warning for warning in epoch.warnings("ExperimentChanged")]
+
+    assert train(2, reached=0) == []
+    with (tmp_path / edited).open("a") as file:
+        file.write("RATE = 2\n")
+    assert train(4, reached=2) == [True] * warned
+
+
+def test_an_old_copy_of_a_jobs_status_is_refused_before_it_trains(tmp_path):
+    def main(run):
+        run.commit(run.restore(lambda: 0))
+
+    Epoch(1, epoch=9).run(main, checkpoint_directory=str(tmp_path))
+    with pytest.raises(reslice.ResliceError, match="the job's status is an old copy"):
+        Epoch(1, epoch=3, reached=1).run(main, checkpoint_directory=str(tmp_path))
+
+
 def shuffled(seed):
     return grain.MapDataset.range(100).shuffle(seed=seed).repeat()
 

@@ -9,6 +9,7 @@ from reslice._log import ensure_visible
 from reslice._runtimes.multicontroller.assignment import is_child
 from reslice._script import Script
 from reslice._settings import read_settings
+from reslice._source import source_digest
 
 if TYPE_CHECKING:
     from reslice._run import Run
@@ -41,7 +42,8 @@ def elastic(main: Any = None, /, *, mesh: Mapping[str, int] | None = None, seed:
 
     @functools.wraps(main)
     def start(*args: Any, **kwargs: Any) -> Any:
-        script = Script(lambda run: main(run, *args, **kwargs), dict(mesh or {"data": -1}), seed, read_settings())
+        axes = dict(mesh or {"data": -1})
+        script = Script(lambda run: main(run, *args, **kwargs), axes, seed, read_settings(), source_digest())
         ensure_visible(script.settings.log_level)
         # Each runtime is imported only where it runs: they are slow to import, and an agent needs no JAX.
         if script.settings.runtime == "Pathways":

@@ -13,5 +13,7 @@ class Script:
     axes: dict[str, int]
     seed: int
     settings: Settings
+    source: str | None = None
+    """A digest of its code, as this process imported it."""
     first_states: dict[str, Any] = field(default_factory=dict)
     """The initial state of each tracked object. On Pathways, such an object may outlive one call of `main`."""

@@ -34,7 +34,7 @@ class Session:
         self.reached = 0
         """The highest step that was committed in an earlier epoch. Steps up to it are replays."""
         self.tracker = Tracker(world, script.first_states)
-        self.experiment = ExperimentWatch(world, script.seed)
+        self.experiment = ExperimentWatch(world, script.seed, script.source)
         self._lifecycle: lifecycle.State = lifecycle.Starting()
         self._nested_phases: list[events.Entered] = []
         self._manager: StateManager | None = None

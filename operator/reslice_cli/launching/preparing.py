@@ -5,14 +5,17 @@ import time
 import uuid
 
 from reslice_cli import CliError
+from reslice_cli.job import TrainingJob
 from reslice_cli.launched import Launched
-from reslice_operator.api import API_VERSION, KIND
+from reslice_operator.api import API_VERSION, GROUP, KIND
 from reslice_operator.api.model import Json, format_time
 from reslice_operator.api.rules import EDITABLE
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 from reslice_operator.backends.local.command import Command
 from reslice_operator.backends.local.directory import JobDirectory, write_json
+
+_DIRECTORY = f"{GROUP}/directory"
 
 
 def prepare(directory: JobDirectory, name: str, spec: Spec) -> list[str]:
@@ -22,12 +25,18 @@ def prepare(directory: JobDirectory, name: str, spec: Spec) -> list[str]:
     written = Spec.model_validate(written).to_json()
     checkpoints = Command.of(spec).env.get("RESLICE_CHECKPOINT_DIRECTORY", written["checkpoint"]["directory"])
     notes = [f"Logs are in {directory.logs}, and checkpoints in {checkpoints}."]
-    metadata = {"name": name, "uid": str(uuid.uuid4()), "generation": 1, "creationTimestamp": format_time(time.time())}
+    metadata: Json = {
+        "name": name,
+        "uid": str(uuid.uuid4()),
+        "generation": 1,
+        "creationTimestamp": format_time(time.time()),
+    }
+    metadata["annotations"] = {_DIRECTORY: str(directory.root)}
     if directory.job_file.exists():
         earlier = Launched(directory.root).job(None)
         if earlier.name != name:
             raise CliError(f"{directory.root} holds the job {earlier.name}, not {name}; choose another --dir")
-        if why := _why_not_continue(earlier.status, earlier.spec.to_json(), written):
+        if why := _why_not_continue(earlier, directory, written):
             notes.append(f"{why}, so this is a new job. {_where_it_starts(earlier.status)}")
             _set_aside(directory, earlier.resource)
         else:
@@ -37,7 +46,10 @@ def prepare(directory: JobDirectory, name: str, spec: Spec) -> list[str]:
     return notes
 
 
-def _why_not_continue(status: Status, before: Json, now: Json) -> str | None:
+def _why_not_continue(earlier: TrainingJob, directory: JobDirectory, now: Json) -> str | None:
+    status, before = earlier.status, earlier.spec.to_json()
+    if earlier.resource["metadata"].get("annotations", {}).get(_DIRECTORY) != str(directory.root):
+        return "The directory has been moved or copied"  # Two copies with one UID could not share a checkpoint safely.
     if status.finished:
         return f"The job in this directory has {status.phase.lower()}"
     if status.reached_step and not status.checkpoint:

@@ -1,4 +1,4 @@
-"""Warns when a run resumes with a different seed, batch size or dataset than its state was trained with."""
+"""Warns when a run resumes with other code, or another seed, batch size or dataset, than it was trained with."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from reslice._state.flat import Experiment
 
 
 class ExperimentWatch:
-    def __init__(self, world: World, seed: int) -> None:
+    def __init__(self, world: World, seed: int, source: str | None) -> None:
         self._world = world
-        self.current = Experiment(seed=str(seed))
+        self.current = Experiment(seed=str(seed), source=source)
         self._saved: Experiment | None = None
         """The restored settings. They are compared once, when the script first passes its training data."""
         self._step, self._same_job = 0, False
@@ -18,7 +18,10 @@ class ExperimentWatch:
     def resume(self, step: int, saved: Experiment, *, same_job: bool) -> None:
         if saved.seed not in (None, self.current.seed):
             self._warn(step, f"the seed was {saved.seed} and is now {self.current.seed}, so run.key() gives other keys")
-        self.current = saved.updated(seed=self.current.seed)
+        # A new job may well have new code. Within a job, the hosts that have not restarted may still run the old.
+        if same_job and saved.source not in (None, self.current.source):
+            self._warn(step, "the script, or a module beside it, has been edited. Hosts may now run different code")
+        self.current = saved.updated(seed=self.current.seed, source=self.current.source)
         self._saved, self._step, self._same_job = saved, step, same_job
 
     def on_loop(self, step: int, rows: Rows, global_batch: int, steps: int) -> None:

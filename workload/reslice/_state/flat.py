@@ -40,6 +40,7 @@ class Health(StoredModel):
 
 class ExperimentChanges(TypedDict, total=False):
     seed: str | None
+    source: str | None
     global_batch: int | None
     rows: int | None
     sample: str | None
@@ -51,6 +52,8 @@ class Experiment(StoredModel):
     """The settings that decide the samples and keys of a step. None means unknown."""
 
     seed: str | None = None
+    source: str | None = None
+    """A digest of the script and its own modules."""
     global_batch: int | None = None
     rows: int | None = None
     sample: str | None = None

@@ -52,7 +52,7 @@ class StateMonitor:
             self._warn(
                 "NonFiniteState",
                 f"by step {flat.step}, {format_paths(new)} in the state had turned to {kinds}. Training continues,"
-                " and the last checkpoint from before that is never pruned",
+                " and if there is a checkpoint from before that, the last one is never pruned",
             )
         return self._health
 

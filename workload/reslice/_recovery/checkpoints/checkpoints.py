@@ -15,7 +15,7 @@ from reslice._recovery.checkpoints.loading import Loader
 from reslice._recovery.checkpoints.problems import first_problem, in_background, problem_of
 from reslice._recovery.checkpoints.read_back import read_back
 from reslice._recovery.checkpoints.saving import Saver
-from reslice._recovery.checkpoints.store import Store, TakenOver, Term
+from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver, Term
 from reslice._runtimes.base import RestoreFilter, World
 from reslice._settings import Settings
 from reslice._state import inspection
@@ -63,12 +63,17 @@ class Checkpoints:
             self._take_over()
 
     def _require_ownership(self) -> None:
-        """Raises on the leader if another job has taken over. Other errors are reported at the next use."""
+        """Raises on the leader if another writer has taken over. Other errors are reported at the next use."""
         self._first_claim.result()
         try:
             self._store.holds_term()
         except TakenOver:
             raise
+        except Superseded:  # If this epoch is simply over, the operator ignores its error.
+            raise ResliceError(
+                f"a later epoch of this same job has written to {self.root}, so the job's status is an old copy, and"
+                " nothing could be saved. Start it as a new job"
+            ) from None
         except Exception:
             return
 
