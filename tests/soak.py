@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import os
 import random
 import signal
@@ -130,9 +131,11 @@ def assert_cheap(resize, *, may_use_checkpoint):
 
 def replay_trace(job, most):
     """Spot reclaims, faster than life, with no pause for the job to recover. Returns how many there were."""
-    outages = failures.grouped(traces.read(str(TRACE), None, 0), 2, None).outages[:SLICES]
+    trace = dataclasses.replace(traces.read(str(TRACE), None, 0), interchangeable=False)  # No other node steps in.
+    outages = failures.grouped(trace, 2, SLICES, None).outages
     chosen = sorted((start, end, seat) for seat, own in enumerate(outages) for start, end in own if start)[:most]
     changes = sorted((at, up, seat) for start, end, seat in chosen for up, at in enumerate((start, end)))
+    assert len(chosen) == most, "the trace has too few reclaims"
     nodes, began = sorted(job.nodes()), time.monotonic() - changes[0][0] / TRACE_SPEEDUP
     for at, up, seat in changes:
         time.sleep(max(0, began + at / TRACE_SPEEDUP - time.monotonic()))
