@@ -25,7 +25,8 @@ _KINDS: dict[int, NonFinite] = {1: "infinity", 2: "NaN"}
 def non_finite(leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array]) -> dict[str, NonFinite]:
     """Maps the path of each non-finite array to its kind. An array with both kinds counts as NaN."""
     inexact = [index for index, leaf in enumerate(leaves) if jnp.issubdtype(leaf.raw.dtype, jnp.inexact)]
-    levels = _measure(_worst_values, leaves, arrays, inexact)
+    suspects = [index for index, found in _measure(_non_finite_sums, leaves, arrays, inexact).items() if found]
+    levels = _measure(_worst_values, leaves, arrays, suspects)
     return {leaves[index].path: _KINDS[int(level)] for index, level in sorted(levels.items()) if level}
 
 
@@ -94,6 +95,18 @@ def _on_device(array: jax.Array) -> jax.Array:
     offloaded = jax.typeof(array).memory_space == jax.memory.Space.Host
     moved: jax.Array = jax.device_put(array, jax.memory.Space.Device) if offloaded else array
     return moved
+
+
+def _non_finite_sums(axes: tuple[str, ...], *arrays: jax.Array) -> jax.Array:
+    """A finite sum proves every element finite. It is one pass, where `_worst_values` needs a copy on CPU."""
+    finite = jnp.stack([_has_finite_sum(array) for array in arrays])
+    found: jax.Array = jax.lax.pmax(jnp.where(finite, 0, 1), axes)
+    return found
+
+
+@jax.jit
+def _has_finite_sum(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(jnp.sum(array if array.dtype.itemsize > 4 else array.astype(jnp.float32)))
 
 
 def _worst_values(axes: tuple[str, ...], *arrays: jax.Array) -> jax.Array:
