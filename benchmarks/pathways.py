@@ -18,11 +18,10 @@ def _mean_recovery(script: str, *arguments: str, **spec: Any) -> float:
     with jobs.running(script, *arguments, runtime="Pathways", **spec) as (job, log):
         for turn, offset in enumerate(OFFSETS):
             since = time.time()
-            whole = jobs.await_step(
-                log, lambda step, since=since: step.time > since and step.size == 3 and step.number > 100
-            )
+            jobs.await_step(log, lambda step, since=since: step.time > since and step.size == 3 and step.number > 100)
             (pod,) = job.hosts(turn % 3)
-            target = whole.number + 8 + (offset - whole.number - 8) % 100
+            jobs.set_room(job, available=False)  # Or the replacement may be back before the script has restarted.
+            target = (now := jobs.steps(log)[-1].number + 8) + (offset - now) % 100
             jobs.await_step(log, lambda step, target=target: step.number >= target)
             killed = time.time()
             signal_pod(pod)
@@ -35,6 +34,7 @@ def _mean_recovery(script: str, *arguments: str, **spec: Any) -> float:
                 ),
             )
             times.append(new.time - killed)
+            jobs.set_room(job, available=True)
     return statistics.mean(times)
 
 
