@@ -46,7 +46,8 @@ class Follower:
             sys.stdout.buffer.write(output)
             sys.stdout.buffer.flush()
         for line in self._take(self._directory.events_file, whole_lines=True).splitlines():
-            event = json.loads(line)
-            if event["reason"] not in ("Succeeded", "Failed", "Suspended"):  # The launcher's last words say these.
-                say(f"{event['reason']}: {event['message']}")
+            with suppress(ValueError):  # A full disk can cut a line short, which must not end the job.
+                event = json.loads(line)
+                if event["reason"] not in ("Succeeded", "Failed", "Suspended"):  # The launcher says these as it exits.
+                    say(f"{event['reason']}: {event['message']}")
         return status

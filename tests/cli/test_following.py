@@ -1,0 +1,28 @@
+"""What the launcher shows of a running job."""
+
+from reslice_cli.launching.following import Follower
+from reslice_operator.api.control import Control
+from reslice_operator.api.epoch import Training
+from reslice_operator.api.status import Status
+from reslice_operator.backends.local.directory import JobDirectory, write_json
+from reslice_operator.plan.reporting.events import Event
+
+
+def test_only_what_a_host_prints_as_the_leader_is_shown_and_a_torn_event_is_passed_over(tmp_path, capfd):
+    directory = JobDirectory(tmp_path)
+    directory.create()
+    follower = Follower(directory)
+
+    def lead(leader, **printed):
+        write_json(directory.status_file, Status(control=Control(epoch=Training(members=(leader,)))).to_json())
+        for name, text in printed.items():
+            (directory.slices / name).mkdir(exist_ok=True)
+            with directory.host_log(name, 0).open("a") as log:
+                log.write(text)
+        follower.show_news()
+
+    lead("a", a="a leads\n", b="b follows\n")
+    directory.events_file.write_text('{"reason": "Sli\n')
+    directory.add_event(Event("SliceLost", "slice 0: \x1b[2J"), 0)
+    lead("b", a="a's last line\n", b="b leads\n")
+    assert capfd.readouterr() == ("a leads\na's last line\nb leads\n", "reslice: SliceLost: slice 0: \\x1b[2J\n")
