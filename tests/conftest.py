@@ -87,3 +87,9 @@ apply = pytest.fixture(name="apply")(_on_sandbox)
 apply_shared = pytest.fixture(name="apply_shared", scope="class")(_on_sandbox)
 launch = pytest.fixture(name="launch")(_locally)
 launch_shared = pytest.fixture(name="launch_shared", scope="class")(_locally)
+
+
+@pytest.fixture(name="start")
+def start_on_runtime(request, runtime):
+    """Only Pathways needs the sandbox for a scenario that does not concern Kubernetes."""
+    return functools.partial(request.getfixturevalue("apply" if runtime == "Pathways" else "launch"), runtime=runtime)

@@ -8,7 +8,7 @@ from reslice_cli.job import JobSource, TrainingJob
 from reslice_operator.api.resize import Resize
 from reslice_operator.api.status import Slice
 from reslice_operator.api.wording import counted
-from reslice_operator.plan.sizes import allowed_sizes
+from reslice_operator.plan.sizes import usable_sizes
 
 _MAY_BE_IDLE = ". Pathways numbers slices in its own way, so that Job may have been an idle one; try another --slice"
 
@@ -27,7 +27,7 @@ def pick_victim(job: TrainingJob, index: int | None, *, below_min: bool) -> Slic
     if index is not None and index not in active:
         raise CliError(f"{job.name} has no active slice {index}; it has {', '.join(map(str, active))}")
     slices, left = job.spec.slices, sum(record.healthy for record in job.status.slices) - 1
-    fewest = min(allowed_sizes(slices.min, slices.max, slices.sizes, job.status.control.divides), default=slices.min)
+    fewest = min(usable_sizes(slices, job.status.control), default=slices.min)
     if left < fewest and not below_min:
         raise CliError(
             f"that would leave {left} of the {fewest} slices that {job.name} needs, so it would wait for a"

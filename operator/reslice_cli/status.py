@@ -56,6 +56,13 @@ def detail(job: TrainingJob) -> RenderableType:
                 Text(f"{kind} of step {copy.step}: {copy.gigabytes:.3g} GB at {copy.gigabytes_per_second:.3g} GB/s")
             )
     lines += [
+        Text(f"protected: {plain(c.message)}")
+        if c.status == "True"
+        else Text(f"not protected: {plain(c.message)}", "yellow")
+        for c in (() if job.stopped else status.conditions)
+        if c.type == "Protected" and c.status != "Unknown"
+    ]
+    lines += [
         Text(f"{c.reason}: {plain(c.message)}", "yellow")
         for c in (() if job.stopped else status.conditions)
         if (c.type, c.status) in (("Degraded", "True"), ("Checkpointed", "False")) and c.message not in job.message

@@ -1,6 +1,5 @@
 """What holds on both runtimes: the experiment stays the same, and the run is not lost."""
 
-import functools
 import re
 
 import psutil
@@ -10,12 +9,6 @@ from reslice_sandbox.faults import signal_pod
 from reslice_sandbox.sandbox import wait_for
 
 pytestmark = pytest.mark.parametrize("runtime", ["MultiController", "Pathways"])
-
-
-@pytest.fixture
-def start(request, runtime):
-    """Only Pathways needs the sandbox for a scenario that does not concern Kubernetes."""
-    return functools.partial(request.getfixturevalue("apply" if runtime == "Pathways" else "launch"), runtime=runtime)
 
 
 def kill_everything(job):
@@ -110,17 +103,6 @@ def test_with_no_checkpoint_losing_everything_fails_loudly(start):
     kill_everything(job)
     assert re.search(r"reached step \d+, but no snapshot survives", job.failure().message)
     assert [entry["step"] for entry in job.steps()].count(1) == 1
-
-
-@pytest.mark.slow
-def test_state_that_is_sharded_across_slices_warns_and_comes_back_from_the_checkpoint(start):
-    job = start(slices=(1, 2), checkpoint={"everySteps": 10}, options={"sharding": "across"})
-    job.until(lambda status: status.checkpoint and status.phase == "Running" and job.events("ShardedAcrossSlices"))
-    assert "['params']['v'] is sharded across slices" in job.events("ShardedAcrossSlices")[0]
-    assert job.resize(lambda: job.kill(1)).restored_from == "checkpoint"
-    assert job.training(2).resizes[-1].steps_lost == 0
-    job.finish()
-    job.assert_same_experiment()
 
 
 @pytest.mark.slow

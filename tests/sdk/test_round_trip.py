@@ -117,7 +117,7 @@ def test_any_pytree_comes_back_exactly_from_a_snapshot_from_a_slot_and_from_a_ch
     with jax.set_mesh(mesh := build_mesh(Epoch(2).slices, {"fsdp": -1})):
         layout = Layout(init, None, mesh)
         flat, shards = layout.to_flat(1, layout.flatten(build(recipes, trained=True))), Shards(layout)
-        shards.store(flat.arrays, slot := memoryview(bytearray(shards.size)))
+        shards.store(flat.arrays, slot := memoryview(bytearray(shards.share.size)))
         assert contents(layout.from_flat(type(flat)(1, shards.load(slot), flat.metadata))) == committed[0]
 
 

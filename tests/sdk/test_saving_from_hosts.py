@@ -91,7 +91,7 @@ def await_held(hosts, step):
 
 
 def reasons(report):
-    return [notice.reason for notice in report.notices if notice.reason != "ShardedAcrossSlices"]
+    return [notice.reason for notice in report.notices]
 
 
 @pytest.mark.gcs

@@ -14,13 +14,11 @@ from jax.sharding import PartitionSpec as P
 
 import reslice
 from reslice._mesh import build_mesh
-from reslice._runtimes.multicontroller.peers import transfer
-from reslice._runtimes.multicontroller.peers.server import PeerServer
-from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot
-from reslice._runtimes.multicontroller.trainer.shards import Shards
+from reslice._runtimes.base import RestoreFilter
+from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
-from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.layout import Layout
+from tests.support.slots import alone
 from tests.support.worlds import Epoch, Paused
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -110,20 +108,17 @@ def test_state_comes_back_whole_at_another_size(name, source, tmp_path):
 
 
 @pytest.mark.parametrize("name", STATES)
-def test_state_comes_back_whole_from_a_peer(name):
+def test_state_comes_back_whole_from_a_peer(serve, name):
     layout = Layout(*STATES[name], build_mesh(Epoch(2).slices, {"fsdp": -1}))
-    state, shards, donor, joiner = changed(layout.initial()), Shards(layout), SnapshotSlot(), SnapshotSlot()
-    flat = layout.to_flat(1, layout.flatten(state))
-    shards.store(flat.arrays, donor.data(shards.size))
-    metadata = flat.metadata.model_dump_json().encode()
-    donor.seal(SnapshotHeader(step=1, layout=shards.digest, size=shards.size, metadata_size=len(metadata)), metadata)
-    server = PeerServer("127.0.0.1", [donor], lambda: "secret")
-    assert transfer.pull(joiner, donor.header, [server.address], "secret", 10)
-    server.close()
-    metadata = StateMetadata.model_validate_json(joiner.metadata(joiner.header))
-    restored = layout.from_flat(FlatState(1, shards.load(joiner.data(shards.size)), metadata))
-    joiner.data(shards.size)[:] = bytes(shards.size)  # The restored arrays must not alias the slot.
-    assert contents(restored) == contents(state)
+    state, donor, joiner = changed(layout.initial()), SnapshotSlot(), SnapshotSlot()
+    donor_server, joiner_server = serve(donor), serve(joiner)
+    donor_server.rendezvous.advance(2)
+    alone(donor_server, [donor], epoch=1).take(layout, layout.to_flat(1, layout.flatten(state)), lambda: None)
+    snapshots = alone(joiner_server, [joiner], epoch=2, donors=(donor_server.address,))
+    flat, source = snapshots.load(layout, snapshots.newest(layout, RestoreFilter()), lambda: None)
+    restored = layout.from_flat(flat)
+    joiner.data(joiner.header.size)[:] = bytes(joiner.header.size)  # The restored arrays must not alias the slot.
+    assert (source, contents(restored)) == ("peer", contents(state))
 
 
 def test_a_python_counter_that_went_through_jit_promotes_as_before():

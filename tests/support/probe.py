@@ -85,11 +85,14 @@ def digest(params):
 
 
 def add_holds_inside_copies(directory):
-    """With the old snapshot freed and the new one not yet whole; with a checkpoint written but not committed."""
+    """Inside a snapshot, its backups and a restore's transfer; with a checkpoint written but not committed."""
     from orbax.checkpoint.experimental.v1.training.pathways import Snapshotter
 
     from reslice._recovery.checkpoints import arrays
+    from reslice._runtimes.multicontroller.peers.transfer import Peers
+    from reslice._runtimes.multicontroller.trainer.backups import Backups
     from reslice._runtimes.multicontroller.trainer.shards import Shards
+    from reslice._runtimes.pathways.spanning import SpanningSnapshot
 
     def held(function, point):
         def call(*arguments):
@@ -101,6 +104,11 @@ def add_holds_inside_copies(directory):
         return call
 
     Shards.store, Snapshotter.save = held(Shards.store, "snapshot"), held(Snapshotter.save, "snapshot")
+    Backups.exchange, SpanningSnapshot.back_up = (
+        held(Backups.exchange, "backup"),
+        held(SpanningSnapshot.back_up, "backup"),
+    )
+    Peers.orders_for, SpanningSnapshot.load = held(Peers.orders_for, "fetch"), held(SpanningSnapshot.load, "fetch")
     arrays.finish_writing = held(arrays.finish_writing, "save")
 
 
@@ -155,7 +163,8 @@ def train(run, directory, options):
         sharding = NamedSharding(run.mesh, P(run.mesh.axis_names))  # Hosts may differ, so none may share a row.
         return jax.make_array_from_callback(mine.shape, sharding, mine.__getitem__)
 
-    params = {"fsdp": P("fsdp"), "across": P("slice"), None: P()}[options.sharding]
+    everywhere = {"w": P(None, ("slice", "fsdp")), "v": P(("slice", "fsdp"))}
+    params = {"fsdp": P("fsdp"), "across": P("slice"), "everywhere": everywhere, None: P()}[options.sharding]
     state = run.restore(init, {"params": params, "uses": P(), "key": P(), "half": P(), "count": P()})
     train_step = run.jit(step, donate_argnums=0)
     if options.stream:

@@ -35,6 +35,10 @@ def uninterrupted(options, steps):
         return read_steps(Path(name))
 
 
+def protection(status):
+    return next(condition for condition in status.conditions if condition.type == "Protected")
+
+
 class Trial:
     """A subclass provides `status`, `edit`, `hosts`, `pid`, `kill`, `log`, `log_files`, `events` and `cordon`."""
 
@@ -99,6 +103,11 @@ class Trial:
             return settled and len(self.steps()) > last + 2
 
         return self.until(steady, f"{size} slices to train")
+
+    def protected(self, size, *, spares=0):
+        """Waits until this many slices train with their backups made, and returns that condition."""
+        self.training(size, spares=spares)
+        return protection(self.until(lambda status: protection(status).status == "True", "the backups"))
 
     def resize(self, action):
         """Does something, and returns the resize that follows."""

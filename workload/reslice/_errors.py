@@ -2,10 +2,12 @@
 
 import sysconfig
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar, Literal
 
 from reslice._text import shorten
-from reslice.protocol import Fault
+from reslice.protocol import Fault, SizeLimit
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent))
 _SUMMARY_LENGTH = 300
@@ -21,15 +23,41 @@ class NonFiniteLoss(ResliceError):
         self.step = step
 
 
-class IndivisibleBatch(ResliceError):
-    """The batch cannot be split over this many slices. The operator answers with a smaller epoch."""
+class WrongSize(ResliceError):
+    """The job cannot train on this many slices. The operator answers with another size, or waits for one."""
+
+    kind: ClassVar[Literal["indivisible", "unfit", "memory"]]
+
+
+class IndivisibleBatch(WrongSize):
+    kind = "indivisible"
+
+
+class UnfitState(WrongSize):
+    kind = "unfit"
+
+    def __init__(self, message: str, limits: Sequence[SizeLimit]) -> None:
+        super().__init__(message)
+        self.limits = tuple(limits)
+
+    @classmethod
+    def check(cls, slices: int, limits: Sequence[SizeLimit]) -> None:
+        for limit in limits:
+            if slices not in limit.sizes:
+                raise cls(f"the state does not fit {slices} slice{'s' * (slices > 1)}: {limit.reason}", limits)
+
+
+class TooFewSlices(WrongSize):
+    """A job that has trained on more slices ran out of device memory before its first step on these."""
+
+    kind = "memory"
 
 
 def fault_of(error: BaseException) -> Fault:
     if isinstance(error, NonFiniteLoss):
         return Fault(kind="nonfinite", message=str(error), step=error.step)
-    if isinstance(error, IndivisibleBatch):
-        return Fault(kind="indivisible", message=str(error))
+    if isinstance(error, WrongSize):
+        return Fault(kind=error.kind, message=clipped(str(error)))
     return Fault(kind="error", message=clipped(describe(error)))
 
 

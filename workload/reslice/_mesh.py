@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from reslice._errors import ResliceError
 
 SLICE_AXIS = "slice"
+state_is_sharded = ContextVar("state_is_sharded", default=False)
+"""Whether this epoch's state is sharded across slices. A function that is being traced cannot see that."""
 
 
 def group_by_slice(devices: Sequence[jax.Device]) -> list[list[jax.Device]]:

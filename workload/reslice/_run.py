@@ -68,7 +68,8 @@ class Run:
 
     def jit(self, function: Callable[..., T], **options: Any) -> Callable[..., T]:
         """`jax.jit`. On MultiController it also keeps executables across resizes, and compiles the next size early."""
-        return self._world.jit(function, options, JitContext(self._mesh, self._shapes.known, self._session.compiling))
+        context = JitContext(self._mesh, self._shapes.known, self._session.compiling, lambda: self._session.layout)
+        return self._world.jit(function, options, context)
 
     def batches(
         self,

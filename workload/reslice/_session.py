@@ -13,8 +13,8 @@ from reslice._data.batches import BatchShape, Rows, stream
 from reslice._data.experiment import ExperimentWatch
 from reslice._data.loops import LoopEnd
 from reslice._data.tracking import Tracker
-from reslice._errors import NonFiniteLoss, ResliceError
-from reslice._mesh import build_mesh
+from reslice._errors import NonFiniteLoss, ResliceError, UnfitState
+from reslice._mesh import build_mesh, state_is_sharded
 from reslice._recovery.losses import LossTracker
 from reslice._recovery.state_manager import Captured, StateManager
 from reslice._runtimes.base import World
@@ -55,6 +55,14 @@ class Session:
         return isinstance(self._lifecycle, lifecycle.Paused)
 
     @property
+    def has_committed(self) -> bool:
+        return self.step > self._first_step
+
+    @property
+    def layout(self) -> Layout | None:
+        return self._manager.layout if self._manager else None
+
+    @property
     def phase(self) -> Phase:
         return self._nested_phases[-1].phase if self._nested_phases else self._lifecycle.phase
 
@@ -84,8 +92,13 @@ class Session:
             raise ResliceError("run.restore was called twice; put all of the state in one pytree")
         world = self._world
         with self.in_phase(events.Entered(phase="restore")):
-            layout = Layout(init, specs, self.mesh)
-            manager = self._manager = StateManager(world, self._script.settings, layout)
+            try:
+                layout = Layout(init, specs, self.mesh)
+                manager = self._manager = StateManager(world, self._script.settings, layout)
+            except UnfitState as unfit:
+                world.emit(events.StateSized(limits=unfit.limits, sharded=True))
+                raise
+            state_is_sharded.set(layout.sharded_leaf is not None)
             from_operator = world.directive.reached, world.directive.checkpoint_step, world.directive.save
             self.reached, checkpoint_step, save_only = world.agree("directive", from_operator, _highest_of_each)
             flat, source = manager.restore(self.reached, checkpoint_step) or (None, None)
@@ -192,7 +205,7 @@ class Session:
         with self.in_phase(_SAVING):
             self.tracker.compare_hosts()
             self._save(checkpoint=False)
-            needed = manager.has_snapshot_failed() or checkpoint or bool(manager.layout.cross_slice_leaf)
+            needed = not manager.is_in_memory() or checkpoint
             if world.agree("save", needed, lambda votes: any(votes) or world.should_save()):
                 self._save(checkpoint=True)
             manager.wait()

@@ -15,6 +15,9 @@ AUDIENCE = "reslice.dev"
 MAX_REPORT_BYTES = 64 * 1024
 MAX_TEXT = 4000
 MAX_LOSS_POINTS = 128
+MAX_SLICES = 1024
+MAX_REDUNDANCY = 16
+MAX_SIZE_LIMITS = 32
 DRAIN_SECONDS = 45.0
 """The longest that a paused Pathways head is kept waiting for deleted workers. A pod's default grace period is 30 s."""
 FINISHED_NOTE = "reslice: the script has finished"
@@ -60,7 +63,8 @@ class Deadlines(Message):
 class Fault(Message):
     """Why a trainer stopped. The operator decides what follows, because only it knows whether a member was lost."""
 
-    kind: Literal["error", "crash", "link", "hang", "nonfinite", "indivisible"]
+    kind: Literal["error", "crash", "link", "hang", "nonfinite", "indivisible", "unfit", "memory"]
+    """A batch is `indivisible`, a state is `unfit` by its `size_limits`, and a step may lack `memory` at a new size."""
     message: Text
     step: Count = 0
 
@@ -104,6 +108,22 @@ class Notice(Message):
     message: Text
 
 
+class SizeLimit(Message):
+    """The state fits only these numbers of slices."""
+
+    sizes: tuple[Count, ...] = Field(max_length=MAX_SLICES)
+    reason: Text
+    """Why it fits no other."""
+
+
+class Protection(Message):
+    """Whether the newest snapshot would survive the loss of a slice."""
+
+    reason: Literal["Replicated", "BackedUp", "Copying", "OneSlice", "NoSnapshots"]
+    slices: Count = 0
+    """How many slices may be lost at once."""
+
+
 class Report(Message):
     version: Literal[1] = VERSION
     job: str = Field(max_length=64)
@@ -138,6 +158,12 @@ class Report(Message):
     """This SDK always sets `finished` and leaves `FINISHED_NOTE`, so an exit code of 0 without them is a crash."""
     divides: Count | None = None
     """The number of slices must divide this, or the batch cannot be split."""
+    size_limits: tuple[SizeLimit, ...] | None = Field(default=None, max_length=MAX_SIZE_LIMITS)
+    """None until this epoch has traced the state."""
+    sharded: bool = False
+    """The state is sharded across slices. This is known together with `size_limits`."""
+    protection: Protection | None = None
+    """Only the leader reports this."""
 
     spent: dict[Count, dict[Activity, Seconds]] = Field(default={}, max_length=8)
     """Where the time of the last few epochs went."""
@@ -170,6 +196,8 @@ class Directive(Message):
     leader: Address | None = None
     donors: tuple[Address, ...] = ()
     """Hosts that are no longer members, but may hold the newest snapshot. Only the leader is told."""
+    domains: tuple[int, ...] = ()
+    """A number for the failure domain of each member. Only the leader is told."""
     holds_state: bool = False
     """This pod's snapshots may still be needed."""
 
@@ -184,6 +212,8 @@ class Directive(Message):
     reached: int = 0
     """The highest step known to have been committed. Above zero, starting from scratch is an error."""
     checkpoint_step: int = 0
+    trained_size: int = 0
+    """The number of slices in the last epoch that committed a step."""
     ceiling: int | None = None
     """After a non-finite loss: restore nothing newer than this step."""
     rollback_epoch: int = 0

@@ -167,6 +167,13 @@ spec:
                     minimum: 1
                     maximum: 2
                     default: 2
+                  redundancy:
+                    description: How many slices may be lost at once without losing state that is sharded across
+                      slices. 0 uses checkpoints.
+                    type: integer
+                    minimum: 0
+                    maximum: 16
+                    default: 1
               checkpoint:
                 description: Orbax checkpoints, from which the job resumes when no snapshot survives.
                 type: object
@@ -589,7 +596,7 @@ spec:
                   - lastTransitionTime
                   properties:
                     type:
-                      description: Running, Degraded, Checkpointed, Succeeded or Failed.
+                      description: Running, Degraded, Protected, Checkpointed, Succeeded or Failed.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -764,6 +771,7 @@ spec:
                       - Hang
                       - NonFiniteLoss
                       - BatchSize
+                      - StateSize
                     detail:
                       description: The cause, in a sentence.
                       type: string

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
+from reslice.protocol import MAX_SLICES
 from reslice_cli import CliError
 from reslice_cli.options import Output, wants_json
 from reslice_cli.output import duration, out, plain, print_json, table
 from reslice_cli.simulation import failures, traces
 from reslice_cli.simulation.engine import Costs, Result, policies, simulate
-from reslice_operator.api.spec import MAX_SLICES
 
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "y": 365 * 86400}
 _DEFAULT_SPARES = 3

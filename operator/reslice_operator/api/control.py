@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from reslice.protocol import Activity
+from reslice.protocol import Activity, SizeLimit
 from reslice_operator.api.epoch import Epoch, Idle, StoredEpoch
 from reslice_operator.api.model import Json, Record, Time
 
@@ -58,6 +58,11 @@ class Control(Record):
     """The size of the last epoch that committed a step."""
     divides: int | None = None
     """The number of slices must divide this, or the batch cannot be split."""
+    sharded: bool | None = None
+    """The state is sharded across slices, so no single slice holds all of it."""
+    size_limits: tuple[SizeLimit, ...] | None = None
+    too_few: int | None = None
+    """The devices ran out of memory on this many slices, although the job had trained on more."""
 
     serial: int = 0
     """How many names have been given out for slices and controllers."""

@@ -9,7 +9,16 @@ from reslice.protocol import Source
 from reslice_operator.api.model import Record, Time
 
 Cause = Literal[
-    "SliceLost", "SliceWarned", "Growth", "Scaled", "Suspended", "Crash", "Hang", "NonFiniteLoss", "BatchSize"
+    "SliceLost",
+    "SliceWarned",
+    "Growth",
+    "Scaled",
+    "Suspended",
+    "Crash",
+    "Hang",
+    "NonFiniteLoss",
+    "BatchSize",
+    "StateSize",
 ]
 
 

@@ -7,8 +7,9 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from reslice.protocol import MAX_SLICES
 from reslice_operator.api.accelerators import EIGHT_CHIP_TPUS, SHAPES
-from reslice_operator.api.spec import MAX_HOSTS, MAX_SLICES, Spec
+from reslice_operator.api.spec import MAX_HOSTS, Spec
 
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$"
 NAME_MESSAGE = "metadata.name must be at most 63 lower-case letters, digits and dashes, and start with a letter"

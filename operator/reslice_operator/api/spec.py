@@ -4,11 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from reslice.protocol import Deadlines
+from reslice.protocol import MAX_REDUNDANCY, MAX_SLICES, Deadlines
 from reslice_operator.api.accelerators import Shape, shape_of
 from reslice_operator.api.model import Model
 
-MAX_SLICES = 1024
 MAX_HOSTS = 4096
 
 SliceCount = Annotated[int, Field(ge=1, le=MAX_SLICES)]
@@ -40,6 +39,8 @@ class Snapshot(Model):
     """Steps between snapshots. A crash loses at most this many, plus the copy in flight."""
     copies: int = Field(default=2, ge=1, le=2)
     """1 halves host memory, but frees the old snapshot first: a loss just then can rewind to the checkpoint."""
+    redundancy: int = Field(default=1, ge=0, le=MAX_REDUNDANCY)
+    """How many slices may be lost at once without losing state that is sharded across slices. 0 uses checkpoints."""
 
 
 class Checkpoint(Model):

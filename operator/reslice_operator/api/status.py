@@ -26,7 +26,7 @@ SliceState = Literal[
 @dataclass(frozen=True, kw_only=True)
 class Condition(Record):
     type: str
-    """Running, Degraded, Checkpointed, Succeeded or Failed."""
+    """Running, Degraded, Protected, Checkpointed, Succeeded or Failed."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str

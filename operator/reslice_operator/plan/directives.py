@@ -1,12 +1,13 @@
 """What each host is told, given a stored status."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from reslice.protocol import Directive
 from reslice_operator.api.epoch import Saving
 from reslice_operator.api.status import Status
 from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.observed import Host
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ class Directives:
         if self.common is None:
             return None
         rank = self.ranks.get(uid)
-        donors = self.common.donors if rank == 0 else ()
-        own = Directive(epoch=self.epoch, secret=secret, rank=rank, holds_state=uid in self.holders, donors=donors)
+        donors, domains = (self.common.donors, self.common.domains) if rank == 0 else ((), ())
+        own = Directive(
+            epoch=self.epoch, secret=secret, rank=rank, holds_state=uid in self.holders, donors=donors, domains=domains
+        )
         return self.common.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
 
 
@@ -52,12 +55,14 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
         hosts_per_slice=inputs.spec.shape.hosts,
         leader=addresses[0] if members and addresses else None,
         donors=tuple(address for address in addresses[1:] if address) if members else (),
+        domains=() if control.controller else _domains(members[:: inputs.spec.shape.hosts], len(status.members)),
         graceful=bool(epoch.handover),
         save=isinstance(epoch, Saving),
         draining=control.drain.size if control.drain else 0,
         resizing_since=epoch.resize.epoch if control.controller and epoch.resize else None,
         reached=status.reached_step,
         checkpoint_step=status.checkpoint.step if status.checkpoint else 0,
+        trained_size=control.size,
         ceiling=control.max_restore_step,
         rollback_epoch=control.rollback_epoch or 0,
     )
@@ -77,3 +82,10 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
         admitted=admitted,
         dropped=dropped - admitted,
     )
+
+
+def _domains(first_hosts: Sequence[Host], slices: int) -> tuple[int, ...]:
+    """Numbers the members' failure domains. Empty if a member's hosts are not known."""
+    names = [host.node and (host.node.rack or host.node.place) for host in first_hosts]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    return tuple(numbers[name] for name in names) if len(names) == slices else ()

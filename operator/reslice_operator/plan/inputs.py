@@ -8,7 +8,7 @@ from reslice.protocol import Deadlines, Report
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.observed import Group, Heard, Host, Observed
-from reslice_operator.plan.sizes import allowed_sizes
+from reslice_operator.plan.sizes import usable_sizes
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ class PlanInputs:
         return [worker for group in self.observed.groups.values() for worker in group.workers.values()]
 
     def sizes(self, status: Status) -> tuple[int, ...]:
-        slices = self.spec.slices
-        return allowed_sizes(slices.min, slices.max, slices.sizes, status.control.divides)
+        return usable_sizes(self.spec.slices, status.control)
 
     def controller(self, status: Status) -> Group | None:
         record = status.control.controller

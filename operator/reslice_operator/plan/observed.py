@@ -25,6 +25,8 @@ class Node:
     uid: str
     place: str | None = None
     """What to avoid if slices keep failing here: the node itself, or the pool that it belongs to."""
+    rack: str | None = None
+    """A wider failure domain than `place`, if one is known."""
     unreachable: bool = False
     """The backend has lost touch with it. It may still be training."""
     failure: str | None = None

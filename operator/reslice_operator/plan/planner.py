@@ -11,7 +11,7 @@ from reslice_operator.plan.directives import Directives, directives
 from reslice_operator.plan.epochs import advance, faults, outcome, progress
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Observed
-from reslice_operator.plan.reporting import events, goodput, summary, writes
+from reslice_operator.plan.reporting import events, fit, goodput, summary, writes
 from reslice_operator.plan.reporting.events import Event
 from reslice_operator.plan.runtimes.base import RuntimePolicy
 from reslice_operator.plan.runtimes.multicontroller import MultiControllerPolicy
@@ -40,7 +40,7 @@ def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progre
     if not previous.finished:
         live, wake_at = _decide(inputs, policy, previous)
         live = goodput.book(inputs, previous, live)
-        live, noticed = events.from_notices(inputs, live, policy.notices(spec))
+        live, noticed = events.from_notices(inputs, live, [*policy.notices(spec), *fit.notices(inputs, live)])
         live = summary.describe(inputs, previous, live)
 
     due_at = writes.due_at(previous, live, progress_seconds)
@@ -66,8 +66,7 @@ def _decide(inputs: PlanInputs, policy: RuntimePolicy, status: Status) -> tuple[
     if policy.has_script_finished(inputs, status):
         return outcome.conclude(inputs, status, faults.reported(inputs, status)), None
     if not inputs.sizes(status) and not status.control.size:  # A job that has trained waits for another edit.
-        message = "no allowed number of slices divides the batch; pass pad=True to run.batches"
-        return outcome.finish(inputs, status, "Failed", message), None
+        return outcome.finish(inputs, status, "Failed", fit.why_no_size(inputs, status)), None
 
     status, restart = policy.assess(inputs, status)
     if status.finished:

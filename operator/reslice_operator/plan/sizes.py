@@ -2,12 +2,29 @@
 
 from collections.abc import Collection
 
+from reslice_operator.api.control import Control
+from reslice_operator.api.spec import Slices
+from reslice_operator.api.wording import counted
 
-def allowed_sizes(
-    minimum: int, maximum: int, listed: Collection[int] | None = None, divides: int | None = None
-) -> tuple[int, ...]:
-    return tuple(
-        size
-        for size in range(minimum, maximum + 1)
-        if (listed is None or size in listed) and (divides is None or divides % size == 0)
-    )
+
+def allowed_sizes(minimum: int, maximum: int, listed: Collection[int] | None = None) -> tuple[int, ...]:
+    return tuple(size for size in range(minimum, maximum + 1) if listed is None or size in listed)
+
+
+def state_misfit(control: Control, size: int) -> str | None:
+    """Why the state does not fit this many slices, if it does not."""
+    reasons = (limit.reason for limit in control.size_limits or () if size not in limit.sizes)
+    return next((f"the state does not fit {counted(size, 'slice')}: {reason}" for reason in reasons), None)
+
+
+def misfit(control: Control, size: int) -> str | None:
+    """Why the script cannot train on this many slices, if it cannot."""
+    if control.divides and control.divides % size:
+        return f"the batch does not divide over {size} slices; try pad=True"
+    if size <= (control.too_few or 0):
+        return f"the devices ran out of memory on {counted(control.too_few or 0, 'slice')}"
+    return state_misfit(control, size)
+
+
+def usable_sizes(slices: Slices, control: Control) -> tuple[int, ...]:
+    return tuple(size for size in allowed_sizes(slices.min, slices.max, slices.sizes) if not misfit(control, size))

@@ -1,17 +1,32 @@
 """How a modelled trainer finds its state. The choice among the snapshots is the SDK's own."""
 
+import functools
+
 from reslice._runtimes.multicontroller.peers.connection import PeerError
-from reslice._runtimes.multicontroller.peers.selection import Holding, select_snapshot
+from reslice._runtimes.multicontroller.peers.geometry import Geometry, Leaf
+from reslice._runtimes.multicontroller.peers.selection import Member, select_snapshot
 from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader
 from tests.support.simulation.peers import request
 
 _COPIES = 2
 
 
-def take_snapshot(host, step, directive):
+@functools.cache
+def _geometry(hosts):
     """Each host of a slice has different shards, so only its counterpart in another slice can stand in for it."""
-    layout, history = str(host.pod.index), directive.rollback_epoch
-    header = SnapshotHeader(step=step, layout=layout, size=1, metadata_size=1, rollback_epoch=history)
+    return Geometry(model="", axis_sizes=(1, hosts), leaves=(Leaf((hosts,), 1, ((1,),)),))
+
+
+def take_snapshot(host, step, directive, epoch=None):
+    header = SnapshotHeader(
+        step=step,
+        epoch=epoch or directive.epoch,
+        geometry=_geometry(directive.hosts_per_slice).digest,
+        positions=(host.pod.index,),
+        size=1,
+        rollback_epoch=directive.rollback_epoch,
+        acknowledged=True,
+    )
     host.snapshots = [*(held for held in host.snapshots if held.step < step), header][-_COPIES:]
 
 
@@ -28,30 +43,30 @@ def restore(world, host, leader, directive):
         if not offers:
             host.snapshots, source = [], None if step is None else "checkpoint"
             break
-        own = yield from _fetch(world, host, offers[str(host.pod.index)], directive)
+        own = yield from _fetch(world, host, offers[directive.rank], directive)
         sources = yield from leader.gather(f"fetched {attempt}", own)
         if None not in sources:
             source = "peer" if "peer" in sources else "snapshot"
             break
-    take_snapshot(host, step or 0, directive)
+    take_snapshot(host, step or 0, directive, offers[0][0].header.epoch if offers else None)
     return step or 0, source
 
 
 def _holding(host):
-    return Holding(agent=host.program.address, headers=host.snapshots)
+    return Member(agent=host.program.address, headers=host.snapshots, positions=(host.pod.index,))
 
 
 def _choose(world, members, directive):
-    holdings, ceiling = list(members), directive.ceiling
+    donors, ceiling = [], directive.ceiling
     for address in directive.donors:
-        holdings += yield from _ask_donor(world.workload.host_at(address), directive)
-    offers = select_snapshot(
-        {str(index) for index in range(directive.hosts_per_slice)},
-        holdings,
-        lambda step, _: ceiling is None or step <= ceiling,
-        directive.rollback_epoch if ceiling is None else None,
-    )
-    step, saved = offers["0"].header.step if offers else None, world.checkpoints.newest(ceiling)
+        donors += yield from _ask_donor(world.workload.host_at(address), directive)
+
+    def allows(header):
+        return header.rollback_epoch == directive.rollback_epoch if ceiling is None else header.step <= ceiling
+
+    geometry = _geometry(directive.hosts_per_slice)
+    offers = select_snapshot(geometry, members, donors, allows=allows, read_geometry=lambda _: None)
+    step, saved = offers[0][0].header.step if offers else None, world.checkpoints.newest(ceiling)
     looks_at_checkpoints = step is None or directive.checkpoint_step > step or ceiling is not None
     if looks_at_checkpoints and saved is not None and (step is None or saved > step):
         return saved, {}
@@ -75,15 +90,16 @@ def _ask_donor(donor, directive):
 
 def _fetch(world, host, offer, directive):
     """Returns the source, or None if no donor has delivered."""
-    if offer.header in host.snapshots:
+    if offer[0].header in host.snapshots:
         return "snapshot"
     yield world.clock.random.uniform(0.05, 0.5)  # The donors must stay for this long.
-    for donor in map(world.workload.host_at, offer.donors):
+    for holder in offer:
+        donor = world.workload.host_at(holder.agent)
         try:
             held = yield from request(donor, lambda reply, d=donor: reply(d.snapshots), directive.deadlines.heartbeat)
         except PeerError:
             continue
-        if offer.header in held:
-            host.snapshots = [*host.snapshots, offer.header][-_COPIES:]
+        if holder.header in held:
+            host.snapshots = [*host.snapshots, holder.header][-_COPIES:]
             return "peer"
     return None

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from reslice.protocol import Fault, Message, Notice, Phase, Source, Transfer
+from reslice.protocol import Fault, Message, Notice, Phase, Protection, SizeLimit, Source, Transfer
 
 
 class Entered(Message):
@@ -36,6 +36,19 @@ class SizeConstraint(Message):
 
     type: Literal["size-constraint"] = "size-constraint"
     must_divide: int
+
+
+class StateSized(Message):
+    """The state has been traced, so it is known which numbers of slices it fits."""
+
+    type: Literal["state-sized"] = "state-sized"
+    limits: tuple[SizeLimit, ...]
+    sharded: bool
+
+
+class ProtectionChanged(Message):
+    type: Literal["protection-changed"] = "protection-changed"
+    protection: Protection
 
 
 class LossCurve(Message):
@@ -99,6 +112,8 @@ Event = Annotated[
     | Restored
     | Committed
     | SizeConstraint
+    | StateSized
+    | ProtectionChanged
     | LossCurve
     | Transferred
     | SaveFailed

@@ -83,6 +83,7 @@ class Progress:
             if self._detect_seconds is None and self._last_commit:
                 self._detect_seconds = self._clock() - self._last_commit.time if abrupt else 0.0
             self._set(broke_off=self.current.fault is not None, ahead=False, mesh_broken=False)
+            self._set(size_limits=None, protection=None)
             self.announce(epoch=epoch, step=None, resumed=None, fault=None, save_error=None, losses=(), snapshot=None)
 
     def begin(self, *, first_start: bool) -> None:
@@ -124,6 +125,12 @@ class Progress:
                     self._set(losses=event.points)
                 case events.SizeConstraint():
                     self.announce(divides=event.must_divide)
+                case events.StateSized(sharded=False):  # It limits nothing, so it can wait for the next report.
+                    self._set(size_limits=event.limits, sharded=False)
+                case events.StateSized():
+                    self.announce(size_limits=event.limits, sharded=True)
+                case events.ProtectionChanged():
+                    self.announce(protection=event.protection)
                 case events.Transferred(transfer=transfer) if transfer.kind == "snapshot":
                     self._snapshot_at = self._clock()
                     self._set(snapshot=transfer)

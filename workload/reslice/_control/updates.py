@@ -3,7 +3,19 @@
 from typing import TypedDict, Unpack
 
 from reslice._models import copy_with
-from reslice.protocol import Activity, Address, Directive, Fault, Notice, Phase, Report, Resumed, Transfer
+from reslice.protocol import (
+    Activity,
+    Address,
+    Directive,
+    Fault,
+    Notice,
+    Phase,
+    Protection,
+    Report,
+    Resumed,
+    SizeLimit,
+    Transfer,
+)
 
 
 class ReportChanges(TypedDict, total=False):
@@ -25,6 +37,9 @@ class ReportChanges(TypedDict, total=False):
     broke_off: bool
     finished: bool
     divides: int | None
+    size_limits: tuple[SizeLimit, ...] | None
+    sharded: bool
+    protection: Protection | None
     spent: dict[int, dict[Activity, float]]
     losses: tuple[tuple[int, float], ...]
     snapshot: Transfer | None

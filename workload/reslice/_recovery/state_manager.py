@@ -3,19 +3,22 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 
-from reslice._errors import ResliceError
+from reslice._control import events
+from reslice._errors import ResliceError, UnfitState
 from reslice._log import log
+from reslice._recovery import capacity
 from reslice._recovery.preflight import check_round_trip
 from reslice._runtimes.base import RestoreFilter, Snapshots, World
 from reslice._settings import Settings
 from reslice._state.flat import Experiment, FlatState
 from reslice._state.layout import Layout, Leaves
 from reslice._state.monitor import StateMonitor, format_paths
-from reslice.protocol import Source, Transfer
+from reslice.protocol import Protection, Source, Transfer
 
 if TYPE_CHECKING:
     from reslice._recovery.checkpoints.checkpoints import Checkpoints
@@ -34,7 +37,12 @@ class Captured:
 class StateManager:
     def __init__(self, world: World, settings: Settings, layout: Layout) -> None:
         self._world, self._settings, self.layout = world, settings, layout
-        self._snapshots = None if layout.cross_slice_leaf else world.snapshots
+        self._capacity = capacity.assess(world, settings, layout)
+        UnfitState.check(len(world.slices), self._capacity.limits)
+        world.emit(events.StateSized(limits=self._capacity.limits, sharded=layout.sharded_leaf is not None))
+        self._snapshots = world.snapshots if self._capacity.keeps_snapshots else None
+        """Where snapshots are taken. A restore reads `world.snapshots` even if this size has no room for new ones."""
+        self._protection: Protection | None = None
         self._snapshot_step: int | None = None
         self._snapshot_incomplete = False
         self._catch_up_step: int | None = None
@@ -51,7 +59,8 @@ class StateManager:
 
         `reached` and `checkpoint_step` are the highest steps known to have been committed and checkpointed.
         """
-        self._check_snapshots_possible()
+        self._warn_of_missing_snapshots()
+        self._report_protection(copied=False)
         started, max_restore_step, found = time.perf_counter(), self._world.directive.ceiling, None
         # A leaf may become NaN some steps before the loss does, so a rollback tries a suspect state only last.
         if max_restore_step is not None:
@@ -65,10 +74,13 @@ class StateManager:
         flat, source = found
         jax.block_until_ready(flat.arrays)
         self._report_transfer("load", flat.step, started)
+        if source == "checkpoint" and flat.step < reached and max_restore_step is None and self._has_backups:
+            lost = f"resuming from the checkpoint of step {flat.step}, although step {reached} was reached"
+            self._world.warn("SnapshotLost", f"{lost}: {self._too_many_failures}")
         return self._resume(flat, source, checkpoint_step), source
 
     def _find(self, allowed: RestoreFilter, reached: int, checkpoint_step: int) -> tuple[FlatState, Source] | None:
-        snapshots = self._snapshots
+        snapshots, done = self._world.snapshots, partial(self._report_protection, copied=True)
         while True:  # A round only fails if a holder of the snapshot is lost, so this ends.
             step = snapshots.newest(self.layout, allowed) if snapshots else None
             checkpoint_may_be_newer = step is None or checkpoint_step > step or allowed.max_restore_step is not None
@@ -79,7 +91,7 @@ class StateManager:
                 return flat, "checkpoint"
             if snapshots is None or step is None:
                 return None
-            if found := snapshots.load(self.layout, step):
+            if found := snapshots.load(self.layout, step, done if self._snapshots else None):
                 return found
 
     def _resume(self, flat: FlatState, source: Source, checkpoint_step: int) -> FlatState:
@@ -93,13 +105,22 @@ class StateManager:
             if health.since:
                 log.warning("in that state, %s is not finite", format_paths(health.since))
         checkpoint_every, snapshot_every = self._settings.checkpoint_every_steps, self._settings.snapshot_every_steps
-        if source != "checkpoint":
+        if source != "checkpoint" and self._world.snapshots and not self._snapshots:
+            self._move_to_checkpoint(self._world.snapshots, flat)
+        elif source != "checkpoint":
             self._snapshot_step = flat.step
             if flat.step // checkpoint_every > checkpoint_step // checkpoint_every:
                 self._catch_up_step = (flat.step // snapshot_every + 1) * snapshot_every
         elif self._snapshots:
             self._take_snapshot(self._snapshots, flat)
         return flat
+
+    def _move_to_checkpoint(self, snapshots: Snapshots, flat: FlatState) -> None:
+        """This size has no room for snapshots, so the one that was restored goes as soon as a checkpoint holds it."""
+        if self.checkpoints:
+            self.checkpoints.saver.save(flat)
+            if self.checkpoints.saver.wait() is None:
+                snapshots.clear()
 
     @property
     def _lineage(self) -> list[str]:
@@ -120,23 +141,46 @@ class StateManager:
         if max_restore_step is not None:
             bad_step = max_restore_step + 2
             return f"the loss of step {bad_step} is not finite, no earlier snapshot is left, and {stored} before it"
+        why = f": {self._too_many_failures}" if self._has_backups else ""
         return (
-            f"training had reached step {reached}, but no snapshot survives and {stored}."
+            f"training had reached step {reached}, but no snapshot survives and {stored}{why}."
             " To train from scratch, start the job again"
         )
 
-    def _check_snapshots_possible(self) -> None:
-        settings, leaf = self._settings, self.layout.cross_slice_leaf
-        if leaf and self._world.snapshots:
+    @property
+    def _has_backups(self) -> bool:
+        return self._snapshots is not None and self.layout.sharded_leaf is not None and not self._capacity.shortfall
+
+    @property
+    def _too_many_failures(self) -> str:
+        return (
+            "the state is sharded across slices, and a part of it was lost with all of its backups."
+            f" spec.snapshot.redundancy is {self._settings.snapshot_redundancy}, and a resize must protect the state"
+            " again before it covers another failure"
+        )
+
+    def _warn_of_missing_snapshots(self) -> None:
+        if self._capacity.shortfall and self._world.snapshots:
             effect = "a lost slice rewinds to the last checkpoint" if self.checkpoints else "any resize fails the job"
-            self._world.warn("ShardedAcrossSlices", f"{leaf} is sharded across slices, so no copy survives: {effect}")
-        if self._snapshots and settings.memory_limit:
-            needed = self._snapshots.bytes_needed(self.layout, checkpoints=self.checkpoints is not None)
-            if needed > settings.memory_limit:
-                raise ResliceError(
-                    f"snapshots and checkpoints need {needed / 1e9:.3g} GB in this container, but its limit is"
-                    f" {settings.memory_limit / 1e9:.3g} GB. Raise the limit, or {self._snapshots.memory_advice}"
-                )
+            self._world.warn(
+                "ShardedAcrossSlices",
+                f"{self.layout.sharded_leaf} is sharded across slices, and {self._capacity.shortfall}."
+                f" With no snapshots, {effect}",
+            )
+
+    def _report_protection(self, *, copied: bool) -> None:
+        others, redundancy = len(self._world.slices) - 1, self._settings.snapshot_redundancy
+        if not self._snapshots:
+            protection = Protection(reason="NoSnapshots")
+        elif not others or not copied:
+            protection = Protection(reason="Copying" if others else "OneSlice")
+        elif any(leaf.spans_slices for leaf in self.layout.arrays):
+            protection = Protection(reason="BackedUp", slices=min(redundancy, others))
+        else:
+            protection = Protection(reason="Replicated", slices=others)
+        if self._world.is_leader and protection != self._protection:
+            self._protection = protection
+            self._world.emit(events.ProtectionChanged(protection=protection))
 
     def is_save_due(self, step: int) -> bool:
         snapshot = self._snapshots is not None and step % self._settings.snapshot_every_steps == 0
@@ -172,17 +216,22 @@ class StateManager:
             saver.save(flat)
 
     def _take_snapshot(self, snapshots: Snapshots, flat: FlatState) -> None:
-        self.has_snapshot_failed()
+        self._has_snapshot_failed()
         step, started = flat.step, time.perf_counter()
         self._snapshot_step, self._snapshot_incomplete = step, True
 
         def done() -> None:
             self._snapshot_incomplete = False
             self._report_transfer("snapshot", step, started)
+            self._report_protection(copied=True)
 
         snapshots.take(self.layout, flat, done)
 
-    def has_snapshot_failed(self) -> bool:
+    def is_in_memory(self) -> bool:
+        """Whether a snapshot holds the step that was saved last."""
+        return self._snapshots is not None and not self._has_snapshot_failed()
+
+    def _has_snapshot_failed(self) -> bool:
         """Waits for the snapshot that is being copied, and warns if it failed."""
         if self._snapshots:
             self._snapshots.wait()

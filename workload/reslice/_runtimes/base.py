@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 
@@ -57,14 +57,16 @@ class Snapshots(ABC):
 
     memory_advice: ClassVar[str]
     """Advice for the error that says that the container's memory limit is too low."""
+    in_this_container: ClassVar[bool]
+    """Whether the snapshots count against this container's memory limit."""
 
     @abstractmethod
     def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
-        """The peak memory that snapshots and checkpoints use in this container."""
+        """The peak memory that snapshots and checkpoints use in this container, leaving out backups."""
 
     @abstractmethod
     def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
-        """When this returns, the arrays may be donated. `done` is called once the snapshot is complete."""
+        """When this returns, the arrays may be donated. `done` is called once every copy has been made."""
 
     @abstractmethod
     def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -75,8 +77,11 @@ class Snapshots(ABC):
         """The newest allowed step of which every member can get a snapshot."""
 
     @abstractmethod
-    def load(self, layout: Layout, step: int) -> tuple[FlatState, Source] | None:
-        """Loads the step that `newest` found, and drops newer ones. None on every rank if it has been lost since."""
+    def load(self, layout: Layout, step: int, done: Callable[[], None] | None) -> tuple[FlatState, Source] | None:
+        """Loads the step that `newest` found, and drops newer ones. None on every rank if it has been lost since.
+
+        Given `done`, this also makes the state a snapshot of the new mesh, as `take` would.
+        """
 
     @abstractmethod
     def clear(self) -> None:
@@ -95,6 +100,8 @@ class JitContext:
     batch_shapes: Sequence["BatchShape"]
     compiling: Callable[[], AbstractContextManager[object]]
     """Wraps a compilation, so that it gets the compile deadline and not the step deadline."""
+    layout: Callable[[], Layout | None] = lambda: None
+    """The state's, once it has been restored."""
 
 
 class World(ABC):
@@ -133,6 +140,14 @@ class World(ABC):
 
     def jit(self, function: Callable[..., Any], options: dict[str, Any], context: JitContext) -> Callable[..., Any]:
         return jax.jit(function, **options)
+
+    def device_memory(self) -> int | None:
+        """The bytes that one device may allocate. CPUs do not tell."""
+        local = set(jax.local_devices())
+        own = next(device for devices in self.slices for device in devices if device in local)
+        with suppress(jax.errors.JaxRuntimeError):
+            return (own.memory_stats() or {}).get("bytes_limit")
+        return None
 
     def is_peer_failure(self, error: BaseException) -> bool:
         """Whether another member's failure may have caused the error. If so, do not wait for the pending save."""

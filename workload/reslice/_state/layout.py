@@ -14,11 +14,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath, PyTreeDef
 
-from reslice._errors import ResliceError
+from reslice._errors import ResliceError, UnfitState
 from reslice._mesh import SLICE_AXIS, place
 from reslice._state import sharing
 from reslice._state.encoding import decode, encode_exactly
 from reslice._state.flat import FlatState, StateMetadata
+from reslice._state.sizes import SizedLeaf, divisibility_limits
 from reslice._state.specs import LeafSpec, specs_per_leaf
 
 
@@ -38,6 +39,11 @@ class ArrayLeaf:
     @property
     def description(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+    @property
+    def spans_slices(self) -> bool:
+        """If so, no other slice holds a slice's part of it."""
+        return self.raw.size > 0 and SLICE_AXIS in jax.tree.leaves(tuple(self.raw.sharding.spec))
 
 
 @dataclass(frozen=True)
@@ -82,11 +88,15 @@ class Layout:
         self.treedef, self.ties, self.paths, self.initial_values, offloaded = traced
         _require_stable_paths(self.paths)
         shapes = [self.initial_values[i] if i in self.initial_values else next(arrays) for i in range(len(self.paths))]
-        self.arrays = [
-            self._array_leaf(position, shapes[position], spec, position in offloaded)
-            for position, spec in enumerate(specs_per_leaf(specs, self.treedef.unflatten(shapes)))
-            if position not in self.initial_values
+        leaf_specs = specs_per_leaf(specs, self.treedef.unflatten(shapes))
+        positions = [position for position in range(len(shapes)) if position not in self.initial_values]
+        self.sized_leaves = [
+            SizedLeaf(self.paths[i], shapes[i].shape, shapes[i].dtype.itemsize, leaf_specs[i], i in offloaded)
+            for i in positions
         ]
+        self.size_limits = divisibility_limits(self.sized_leaves, mesh)
+        UnfitState.check(len(mesh.devices), self.size_limits)
+        self.arrays = [self._array_leaf(i, shapes[i], leaf_specs[i], i in offloaded) for i in positions]
         self.initial_metadata = StateMetadata(values=self._encode(self.initial_values))
         self.nbytes = sum(math.prod(leaf.raw.shape) * leaf.raw.dtype.itemsize for leaf in self.arrays)
         """Counted from the logical shapes, so it is the same on every runtime and at every size."""
@@ -100,12 +110,16 @@ class Layout:
         return ArrayLeaf(position, path, shaped.shape, shaped.dtype, raw)
 
     @property
-    def cross_slice_leaf(self) -> str | None:
-        """A leaf that is sharded across slices, and so has no copy that survives the loss of one."""
-        return next(
-            (leaf.path for leaf in self.arrays if SLICE_AXIS in jax.tree.leaves(tuple(leaf.raw.sharding.spec))),
-            None,
-        )
+    def sharded_leaf(self) -> str | None:
+        """A leaf that `specs` shards across slices, if there is one. At some sizes it may be replicated instead."""
+        return next((leaf.path for leaf in self.sized_leaves if leaf.may_span_slices), None)
+
+    def sharding_on(self, mesh: Mesh, like: jax.ShapeDtypeStruct) -> NamedSharding | None:
+        """The sharding that a leaf with this shape and sharding would get on a mesh of another size."""
+        for sized, leaf in zip(self.sized_leaves, self.arrays, strict=True):
+            if leaf.shape == like.shape and leaf.raw.sharding.is_equivalent_to(like.sharding, len(like.shape)):
+                return sized.spec.sharding(leaf.path, leaf.shape, mesh).with_memory_kind(like.sharding.memory_kind)
+        return None
 
     def describe(self) -> dict[str, str]:
         described = {self.paths[position]: "a Python value" for position in self.initial_values}

@@ -19,11 +19,15 @@ class LeafSpec:
     for_one_leaf: bool
     """False if it covers a subtree of several leaves, such as a whole optimizer state."""
 
+    def is_optional(self, shape: tuple[int, ...]) -> bool:
+        """Optimizers also hold small vectors, which a shared spec need not fit."""
+        return not self.for_one_leaf and math.prod(shape) <= _MAX_REPLICATED_ELEMENTS
+
     def sharding(self, path: str, shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
-        """The spec is cut to the leaf's rank. Optimizers also hold small vectors, which a shared spec need not fit."""
+        """The spec is cut to the leaf's rank. If it is optional, a side that does not divide is replicated."""
         try:
             sharding = NamedSharding(mesh, PartitionSpec(*tuple(self.spec)[: len(shape)]))
-            if not self.for_one_leaf and math.prod(shape) <= _MAX_REPLICATED_ELEMENTS:
+            if self.is_optional(shape):
                 fitting = (
                     None if size % math.prod(mesh.shape[name] for name in jax.tree.leaves(axes)) else axes
                     for size, axes in zip(shape, sharding.spec, strict=False)

@@ -86,6 +86,7 @@ def _node(pod: Pod, by_pool: bool) -> Node | None:
         pod.node.name,
         pod.node.uid,
         place=pod.node.pool if by_pool else pod.node.name,
+        rack=pod.node.rack,
         unreachable=pod.node.ready == "Unknown",
         failure=signals.failure_of(pod.node, pod),
     )

@@ -9,6 +9,7 @@ from reslice_operator.api.model import Json, parse_time
 
 _MAINTENANCE_TIME = "cloud.google.com/scheduled-maintenance-time"
 _MAINTENANCE_STATE = "cloud.google.com/active-node-maintenance"
+_RACK = "cloud.google.com/gce-topology-subblock"
 _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 
 
@@ -24,6 +25,7 @@ class Node:
     """When each taint appeared; None if it was already there when the operator first looked."""
     maintenance_at: float | None = None
     in_maintenance: bool = False
+    rack: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +103,7 @@ def node(body: Json, earlier: Node | None, now: float) -> Node:
         name=metadata["name"],
         uid=metadata["uid"],
         pool=labels.get(POOL_LABEL),
+        rack=labels.get(_RACK),
         ready=ready.get("status", "Unknown"),
         shutting_down=ready.get("status") == "False" and "node is shutting down" in ready.get("message", ""),
         network_down=_holds(conditions, "NetworkUnavailable"),

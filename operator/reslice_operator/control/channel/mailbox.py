@@ -24,6 +24,8 @@ def _decisive(report: Report) -> tuple[object, ...]:
         report.fault,
         report.finished,
         report.divides,
+        report.size_limits or None,
+        report.protection,
         report.save,
         report.save_error,
         report.notices,

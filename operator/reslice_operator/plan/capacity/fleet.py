@@ -42,7 +42,8 @@ def is_needed(status: Status, record: Slice) -> bool:
     if status.members:
         return True  # The new members may be fetching the state from it.
     saved = status.checkpoint is not None and status.checkpoint.step >= status.step
-    return not saved and not any(other.healthy and other.trained for other in status.slices)
+    has_replica = not status.control.sharded and any(other.healthy and other.trained for other in status.slices)
+    return not saved and not has_replica
 
 
 def end_all(status: Status, state: SliceState, reason: str) -> Status:

@@ -6,10 +6,11 @@ from reslice._text import shorten
 from reslice_operator.api.epoch import Names, Saving
 from reslice_operator.api.resize import Resize
 from reslice_operator.api.status import Status
-from reslice_operator.plan.epochs import triggers
+from reslice_operator.plan.epochs import faults, triggers
 from reslice_operator.plan.epochs.transitions import Begin, EndHandover, EpochEvent, OrderSave, stopping, transition
 from reslice_operator.plan.epochs.triggers import Trigger
 from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.sizes import state_misfit
 
 _MAX_DETAIL = 300
 
@@ -70,15 +71,24 @@ def _follow_handover(inputs: PlanInputs, status: Status) -> Status:
 
 
 def _savers(inputs: PlanInputs, status: Status) -> Names:
-    """The slices that checkpoint before the job stops or waits. Any that has the state will do, a warned one too."""
+    """The slices that checkpoint before the job stops or waits. Any that has the state will do, a warned one too.
+
+    There may be fewer than `min`, but the state must fit them. The others serve their parts of it.
+    """
     reports = inputs.current_reports(status, status.members)
-    if isinstance(status.control.epoch, Saving) and reports and all(report.phase == "paused" for report in reports):
-        return ()
+    if isinstance(status.control.epoch, Saving):
+        out_of_memory = any(fault.kind == "memory" for _, fault in faults.reported(inputs, status))
+        if out_of_memory or (reports and all(report.phase == "paused" for report in reports)):
+            return ()
     holders = tuple(record.name for record in status.slices if record.alive and record.holds_state)
     # A controller's mesh need not be made of the members, so it may still be whole when all of them are lost.
     mesh_is_whole = any(r.expendable is not None and r.step is not None and not r.mesh_broken for r in reports)
     others = tuple(record.name for record in status.slices if record.alive) if mesh_is_whole else ()
-    return _alive(status, status.members) or holders or others
+    members = _alive(status, status.members)
+    able = members or holders or others
+    if able and state_misfit(status.control, len(able)):  # An idle slice may make up a size that fits.
+        able = tuple(dict.fromkeys([*members, *holders, *(record.name for record in status.slices if record.healthy)]))
+    return able[: max((n for n in range(len(able) + 1) if not state_misfit(status.control, n)), default=0)]
 
 
 def _resize(inputs: PlanInputs, status: Status, trigger: Trigger) -> Resize | None:

@@ -9,7 +9,7 @@ from reslice_operator.plan.epochs.triggers import Trigger
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Host
 
-_PRECEDENCE = ("error", "nonfinite", "indivisible", "crash", "hang", "link")
+_PRECEDENCE = ("error", "nonfinite", "indivisible", "unfit", "memory", "crash", "hang", "link")
 """One trainer's fault breaks the others' collectives, so the first kind here that is present is the cause."""
 
 
@@ -33,6 +33,11 @@ def judge(
     """Until `no_member_lost` is certain, the fault may be only the effect of a slice that has failed."""
     if fault.kind == "indivisible":
         return status, Trigger("BatchSize", fault.message)
+    if fault.kind == "memory":
+        too_few = max(len(status.members), status.control.too_few or 0)
+        status = replace(status, control=replace(status.control, too_few=too_few))
+    if fault.kind in ("unfit", "memory"):
+        return status, Trigger("StateSize", fault.message)
     if fault.kind == "nonfinite":
         if no_member_lost or not _is_starting_well(status):
             return _roll_back(inputs, status, fault)

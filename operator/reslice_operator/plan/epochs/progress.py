@@ -15,7 +15,7 @@ MAX_RESIZES = 50
 
 
 def record(inputs: PlanInputs, status: Status) -> Status:
-    status = _record_checkpoints(inputs, _record_steps(inputs, status))
+    status = _record_checkpoints(inputs, _record_steps(inputs, _record_size_limits(inputs, status)))
     if inputs.heard:  # An operator that restarts may find nothing but an exit code.
         confirms = all(heard.report.confirms_finish for heard in inputs.heard) or None
         status = replace(status, control=replace(status.control, confirms_finish=confirms))
@@ -35,6 +35,14 @@ def _copy(transfer: Transfer, time: float) -> Copy:
         gigabytes=round(transfer.gigabytes, 6),
         gigabytes_per_second=round(transfer.rate, 3),
     )
+
+
+def _record_size_limits(inputs: PlanInputs, status: Status) -> Status:
+    for heard in inputs.heard:
+        if (report := heard.report).epoch == status.epoch and report.size_limits is not None:
+            control = replace(status.control, sharded=report.sharded or None, size_limits=report.size_limits or None)
+            return replace(status, control=control)
+    return status
 
 
 def _record_steps(inputs: PlanInputs, status: Status) -> Status:

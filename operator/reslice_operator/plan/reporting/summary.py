@@ -1,7 +1,6 @@
 """Describes the job for people: each slice's state, the phase and message, the conditions and the timeline."""
 
 from dataclasses import replace
-from typing import Literal
 
 from reslice_operator.api.epoch import Saving, Starting, Training
 from reslice_operator.api.status import Condition, Phase, Slice, SliceState, Status, Transition
@@ -9,8 +8,12 @@ from reslice_operator.api.wording import counted
 from reslice_operator.plan.capacity.fleet import holds_only_copy
 from reslice_operator.plan.epochs.triggers import reason_to_stop
 from reslice_operator.plan.health import backoff
+from reslice_operator.plan.health.groups import short_reason
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Obstacle
+from reslice_operator.plan.reporting import fit
+from reslice_operator.plan.reporting.protection import Fact, protection
+from reslice_operator.plan.sizes import misfit
 
 MAX_TRANSITIONS = 256
 _OBSTACLE_AFTER = 60.0
@@ -51,7 +54,7 @@ def _label(inputs: PlanInputs, status: Status, record: Slice) -> Slice:
         return replace(record, state="Settling", reason="it joins at the next resize")
     if slices.sizes and larger not in slices.sizes:
         return replace(record, state="Parked", reason=f"spec.slices.sizes does not list {larger}")
-    return replace(record, state="Parked", reason=f"the batch does not divide over {larger} slices; try pad=True")
+    return replace(record, state="Parked", reason=short_reason(misfit(status.control, larger) or ""))
 
 
 def _obstacle(inputs: PlanInputs, status: Status) -> Obstacle | None:
@@ -95,7 +98,7 @@ def _phase(inputs: PlanInputs, status: Status) -> tuple[Phase, str]:
         return "Pending", f"starting on {counted(size, 'slice')}"
 
     if not inputs.sizes(status):
-        return "Waiting", f"no size that spec.slices allows divides {control.divides}, as the batch requires"
+        return "Waiting", fit.why_no_size(inputs, status)
     ready = sum(record.healthy for record in status.slices)
     message = f"{ready} of the {inputs.sizes(status)[0]} slices needed are ready; "
     held_up = (
@@ -103,6 +106,8 @@ def _phase(inputs: PlanInputs, status: Status) -> tuple[Phase, str]:
         or any(host.unschedulable for host in inputs.observed.hosts)
         or any(record.state == "Queued" for record in status.slices)
     )
+    if ready >= inputs.spec.slices.min and (reason := misfit(control, ready)):
+        message += f"{reason}; "
     return "Waiting" if status.epoch or held_up else "Pending", message + _shortfall(inputs, status)
 
 
@@ -133,10 +138,15 @@ def _conditions(inputs: PlanInputs, status: Status) -> tuple[Condition, ...]:
     if save_error or status.checkpoint:
         facts["Checkpointed"] = (not save_error, "SaveFailed" if save_error else "Saved", save_error or "")
 
+    stated: dict[str, Fact] = {
+        kind: ("True" if holds else "False", reason, message) for kind, (holds, reason, message) in facts.items()
+    }
+    if protected := protection(inputs, status):
+        stated["Protected"] = protected
+
     since = {(c.type, c.status): c.last_transition_time for c in status.conditions}
     conditions = []
-    for kind, (holds, reason, message) in facts.items():
-        value: Literal["True", "False"] = "True" if holds else "False"
+    for kind, (value, reason, message) in stated.items():
         conditions.append(
             Condition(
                 type=kind,

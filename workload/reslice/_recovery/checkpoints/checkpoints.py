@@ -12,7 +12,7 @@ from etils import epath
 from reslice._errors import ResliceError
 from reslice._recovery.checkpoints import arrays
 from reslice._recovery.checkpoints.loading import Loader
-from reslice._recovery.checkpoints.problems import first_problem, in_background, problem_of
+from reslice._recovery.checkpoints.problems import first_problem, problem_of
 from reslice._recovery.checkpoints.read_back import read_back
 from reslice._recovery.checkpoints.saving import Saver
 from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver, Term
@@ -21,6 +21,7 @@ from reslice._settings import Settings
 from reslice._state import inspection
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout
+from reslice._threads import in_background
 
 
 def _term(settings: Settings, epoch: int) -> Term:

@@ -19,7 +19,7 @@ from reslice._log import log
 from reslice._recovery.checkpoints import arrays, pending
 from reslice._recovery.checkpoints.manifest import Manifest
 from reslice._recovery.checkpoints.pending import PendingSave
-from reslice._recovery.checkpoints.problems import first_problem, in_background, problem_of, shows_damage
+from reslice._recovery.checkpoints.problems import first_problem, problem_of, shows_damage
 from reslice._recovery.checkpoints.read_back import read_back
 from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver
 from reslice._runtimes.base import World
@@ -28,6 +28,7 @@ from reslice._state.encoding import digest_of_json
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout
 from reslice._state.monitor import format_paths
+from reslice._threads import in_background
 from reslice.protocol import Transfer
 
 

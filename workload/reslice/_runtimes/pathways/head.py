@@ -19,7 +19,7 @@ from reslice._runtimes.pathways.exit_report import ExitReporter
 from reslice._runtimes.pathways.probe import Prober
 from reslice._runtimes.pathways.selection import rank, select, select_for_copy
 from reslice._settings import Settings
-from reslice.protocol import DRAIN_SECONDS, Directive, Fault
+from reslice.protocol import DRAIN_SECONDS, Directive, Fault, SizeLimit
 
 _PROBE_SECONDS = 0.5
 _TICK_SECONDS = 0.1
@@ -46,6 +46,10 @@ class Head:
         """The last epoch that the loop ran in. A copy before a drain does not count."""
         self._holders: set[int] = set()
         """The slices that have the newest snapshot."""
+        self._holders_needed = 1
+        self._size_limits: tuple[SizeLimit, ...] = ()
+        self._is_copy = False
+        """The loop was last entered only to copy the state before a drain."""
         self._paused_at_step: int | None = None
         self._terminated_at: float | None = None
         if threading.current_thread() is threading.main_thread():
@@ -88,6 +92,10 @@ class Head:
             self._holders, self._paused_at_step = set(self.mesh), None
         elif isinstance(event, events.Entered) and event.phase == "paused":
             self._paused_at_step = self.progress.current.step
+        elif isinstance(event, events.StateSized):
+            self._size_limits = event.limits
+        elif isinstance(event, events.ProtectionChanged) and event.protection.reason != "Copying":
+            self._holders_needed = len(self.mesh) - event.protection.slices
         self.progress.apply(event)
 
     def _probe(self, indexes: Collection[int]) -> set[int]:
@@ -137,7 +145,7 @@ class Head:
             return True
         if directive.epoch == self._epoch:
             return False
-        if directive.draining or select(directive, self._ranked(directive)) != self.mesh:
+        if directive.draining or select(directive, self._ranked(directive), self._size_limits) != self.mesh:
             return True
         self._epoch = directive.epoch
         self.progress.adopt(
@@ -168,8 +176,8 @@ class Head:
                 overdue = bool(directive.slices) and time.monotonic() - paused_since > _DRAIN_TIMEOUT
                 if directive.draining and not directive.save and not overdue:
                     if mesh := self._prepare_for_drain(directive, ranked):
-                        return self._enter(update_directive(directive, save=True), mesh)
-                elif mesh := select(directive, ranked):
+                        return self._enter(update_directive(directive, save=True), mesh, is_copy=True)
+                elif mesh := select(directive, ranked, self._size_limits):
                     if directive.epoch == self._epoch:
                         self.progress.announce(ahead=True)
                         log.warning("the operator has not answered; continuing with slices %s", list(mesh))
@@ -184,12 +192,16 @@ class Head:
         """
         save = self.progress.current.save
         checkpointed = self._paused_at_step in (directive.checkpoint_step, save.step if save else 0)
-        expendable = len(self._prober.slices) if checkpointed or not self._holders else len(self._holders) - 1
+        expendable = max(0, len(self._holders) - self._holders_needed)
+        if checkpointed or not self._holders:
+            expendable = len(self._prober.slices)
         self.progress.announce(expendable=expendable)
-        return () if expendable >= directive.draining else select_for_copy(directive, ranked)
+        mesh = () if expendable >= directive.draining else select_for_copy(directive, ranked, self._size_limits)
+        # A state that is sharded across slices may still not survive the drain. Another copy would not change that.
+        return () if self._is_copy and set(mesh) == self._holders else mesh
 
-    def _enter(self, directive: Directive, mesh: tuple[int, ...]) -> Directive:
-        self.mesh, self._prober.busy = mesh, frozenset(mesh)
+    def _enter(self, directive: Directive, mesh: tuple[int, ...], *, is_copy: bool = False) -> Directive:
+        self.mesh, self._prober.busy, self._is_copy = mesh, frozenset(mesh), is_copy
         reached = max(directive.reached, self.progress.last_step)
         self.progress.announce(expendable=0)
         self.progress.begin(first_start=not reached)

@@ -15,7 +15,7 @@ from pathwaysutils.elastic import elastic, manager
 
 from reslice._control import events
 from reslice._entry import enter
-from reslice._errors import IndivisibleBatch, NonFiniteLoss, fault_of
+from reslice._errors import NonFiniteLoss, WrongSize, fault_of
 from reslice._log import log
 from reslice._runtimes.base import World
 from reslice._runtimes.pathways.cleanup import is_data_loss
@@ -74,7 +74,7 @@ class _Controller:
         self._script = dataclasses.replace(script, main=functools.partial(head.cleanup.call, script.main))
         self._head = head
         self._slices = elastic.get_slice_to_devices(jax.devices())
-        self._snapshots = PinnedSnapshots(script.settings.snapshot_copies)
+        self._snapshots = PinnedSnapshots(script.settings.snapshot_copies, script.settings.snapshot_redundancy)
         self._lost = False
         self._unexplained = 0
         head.attach(self._slices)
@@ -107,7 +107,7 @@ class _Controller:
             return enter(self._script, PathwaysWorld(self._head, self._directive, slices, self._snapshots))
         except manager.ScaleUpSignalError:
             raise
-        except (NonFiniteLoss, IndivisibleBatch) as error:
+        except (NonFiniteLoss, WrongSize) as error:
             self._head.progress.apply(events.Faulted(fault=fault_of(error)))
             raise manager.ScaleUpSignalError from None
         except Exception as error:

@@ -4,9 +4,9 @@ Pathways' slice IDs need not match the indexes of the Jobs. So the operator is r
 and only the probe can say which.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 
-from reslice.protocol import Directive
+from reslice.protocol import Directive, SizeLimit
 
 
 def rank(directive: Directive, answering: Set[int], holders: Set[int], lost_at: Mapping[int, float]) -> list[int]:
@@ -22,13 +22,20 @@ def rank(directive: Directive, answering: Set[int], holders: Set[int], lost_at: 
     return sorted(answering, key=preference)
 
 
-def select(directive: Directive, ranked: list[int]) -> tuple[int, ...]:
+def _fitting(most: int, limits: Sequence[SizeLimit]) -> list[int]:
+    return [size for size in range(1, most + 1) if all(size in limit.sizes for limit in limits)]
+
+
+def select(directive: Directive, ranked: list[int], limits: Sequence[SizeLimit] = ()) -> tuple[int, ...]:
     """The mesh for this directive. It is empty if too few slices answer."""
-    count = min(len(directive.slices), len(ranked))
-    size = count if directive.save else max((size for size in directive.sizes if size <= count), default=0)
-    return tuple(sorted(ranked[:size]))
+    sizes = _fitting(min(len(directive.slices), len(ranked)), limits)
+    return tuple(sorted(ranked[: max((n for n in sizes if directive.save or n in directive.sizes), default=0)]))
 
 
-def select_for_copy(directive: Directive, ranked: list[int]) -> tuple[int, ...]:
-    """A mesh so large that one slice survives the drain, whichever slices go. It is empty if too few answer."""
-    return tuple(sorted(ranked[: directive.draining + 1])) if len(ranked) > directive.draining else ()
+def select_for_copy(directive: Directive, ranked: list[int], limits: Sequence[SizeLimit] = ()) -> tuple[int, ...]:
+    """A mesh so large that one slice survives the drain, whichever slices go. It is empty if too few answer.
+
+    If the state fits no such size, it is the largest that it does fit, which can still write a checkpoint.
+    """
+    sizes = _fitting(len(ranked), limits) if len(ranked) > directive.draining else []
+    return tuple(sorted(ranked[: min((n for n in sizes if n > directive.draining), default=max(sizes, default=0))]))

@@ -39,7 +39,7 @@ class AgentLoop:
         self._inputs: queue.SimpleQueue[inputs.Input | None] = queue.SimpleQueue()
         """None means that the channel has changed. This kind of queue is safe to use in a signal handler."""
         self._channel = Channel(settings, lambda: self._inputs.put(None))
-        self._slots = [SnapshotSlot() for _ in range(settings.snapshot_copies)]
+        self._slots = [SnapshotSlot() for _ in range(settings.snapshot_copies * (1 + settings.snapshot_redundancy))]
         self._server = PeerServer(settings.pod_ip, self._slots, self._secret)
         self._leader = LeaderRequests(self._inputs.put)
         self._children: dict[int, Child] = {}

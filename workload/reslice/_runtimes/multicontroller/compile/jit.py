@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import jax
@@ -53,7 +55,7 @@ class ElasticJit:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         while self._to_store and self._background:  # At the second call, so that the first step is not slowed.
-            self._background.submit(self._store_and_compile_ahead, *self._to_store.pop())
+            self._background.submit(copy_context().run, partial(self._store_and_compile_ahead, *self._to_store.pop()))
         if self._use_plain_jit:
             return self._jitted(*args, **kwargs)
         tried = self._last
@@ -131,6 +133,8 @@ class ElasticJit:
         if not can_compile_while_training(mesh.devices.flat[0]):
             return
         smaller = [n for n in self._sizes if n < len(mesh.devices) and all(shape.fits(n) for shape in shapes)]
+        if layout := self._context.layout():
+            smaller = [n for n in smaller if all(n in limit.sizes for limit in layout.size_limits)]
         try:
             if smaller:
                 self._compile_for(Mesh(mesh.devices[: max(smaller)], mesh.axis_names, mesh.axis_types), abstract)
@@ -139,7 +143,7 @@ class ElasticJit:
 
     def _compile_for(self, mesh: Mesh, abstract: Arguments) -> None:
         """Ranks are renumbered for each epoch, so the first slices stand for whichever ones survive."""
-        size = len(self._context.mesh.devices)
+        size, layout = len(self._context.mesh.devices), self._context.layout()
 
         def shrink(leaf: jax.ShapeDtypeStruct) -> Any:
             if leaf.sharding is None:
@@ -149,7 +153,8 @@ class ElasticJit:
                 if shape[:1] == (batch.rows(size),) and leaf.sharding.spec == batch.sharding(mesh).spec:
                     shape = (batch.rows(len(mesh.devices)), *shape[1:])
                     break
-            return leaf.update(shape=shape, sharding=leaf.sharding.update(mesh=mesh))
+            of_state = layout.sharding_on(mesh, leaf) if layout and layout.sharded_leaf else None
+            return leaf.update(shape=shape, sharding=of_state or leaf.sharding.update(mesh=mesh))
 
         args, kwargs = jax.tree.map(shrink, abstract)
         with jax.set_mesh(mesh):

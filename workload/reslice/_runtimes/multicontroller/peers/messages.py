@@ -8,9 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader
+from reslice._runtimes.multicontroller.peers.moves import Region
+from reslice._runtimes.multicontroller.peers.slots import Contents, SnapshotHeader
+from reslice.protocol import Address
 
-VERSION = 5
+VERSION = 6
 
 
 class PeerMessage(BaseModel):
@@ -63,13 +65,20 @@ class ListSnapshots(PeerMessage):
     epoch: int
 
 
-class Metadata(PeerMessage):
-    text: str
+class Holder(PeerMessage):
+    """One share or backup of a snapshot, and the agent that has it."""
+
+    agent: Address
+    header: SnapshotHeader
 
 
-class GetMetadata(PeerMessage):
-    reply: ClassVar[type[Metadata]] = Metadata
-    op: Literal["get-metadata"] = "get-metadata"
+class SnapshotContents(PeerMessage):
+    contents: Contents
+
+
+class GetContents(PeerMessage):
+    reply: ClassVar[type[SnapshotContents]] = SnapshotContents
+    op: Literal["get-contents"] = "get-contents"
     header: SnapshotHeader
 
 
@@ -77,14 +86,13 @@ class Checksum(PeerMessage):
     xxh3: int
 
 
-class GetChunk(PeerMessage):
-    """The reply is followed by the raw bytes, and then by a `Checksum`."""
+class GetRegions(PeerMessage):
+    """The reply is followed by the raw bytes of each region, and then by one `Checksum`."""
 
     reply: ClassVar[type[Done]] = Done
-    op: Literal["get-chunk"] = "get-chunk"
+    op: Literal["get-regions"] = "get-regions"
     header: SnapshotHeader
-    start: int
-    end: int
+    regions: list[Region]
 
 
 class ExecutableStatus(PeerMessage):
@@ -130,8 +138,8 @@ class DropExecutable(PeerMessage):
 Request = Annotated[
     ReadTopic
     | ListSnapshots
-    | GetMetadata
-    | GetChunk
+    | GetContents
+    | GetRegions
     | FindExecutable
     | GetExecutable
     | PutExecutable

@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, assert_never
 
+import numpy as np
+import xxhash
+
 from reslice._runtimes.multicontroller.peers import messages
 from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError
 from reslice._runtimes.multicontroller.peers.executable_store import ExecutableStore, receive_executable
 from reslice._runtimes.multicontroller.peers.rendezvous import Reader, Rendezvous
-from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot, headers_of
+from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot, headers_of, slot_with
 from reslice.protocol import Address
 
 _HANDSHAKE_SECONDS = 10.0
@@ -56,10 +59,12 @@ class PeerServer:
             case messages.ListSnapshots(epoch=epoch):
                 is_final = self.rendezvous.has_reached(epoch, _LIST_WAIT_SECONDS)
                 connection.send(messages.SnapshotList(headers=headers_of(self._slots) if is_final else None))
-            case messages.GetMetadata(header=header):
-                connection.send(messages.Metadata(text=self._slot_with(header).metadata(header).decode()))
-            case messages.GetChunk():
-                self._send_chunk(connection, request)
+            case messages.GetContents(header=header):
+                if (contents := self._slot_with(header).contents(header)) is None:
+                    raise _overwritten(header)
+                connection.send(messages.SnapshotContents(contents=contents))
+            case messages.GetRegions():
+                self._send_regions(connection, request)
             case messages.FindExecutable(key=key):
                 connection.send(self.executables.status(key))
             case messages.GetExecutable(key=key):
@@ -91,16 +96,28 @@ class PeerServer:
         self.rendezvous.read(epoch, request.topic, Reader(request.min_posts, answer))
 
     def _slot_with(self, header: SnapshotHeader) -> SnapshotSlot:
-        for slot in self._slots:
-            if slot.header == header:
-                return slot
-        raise PeerError(f"this host no longer holds step {header.step}")
+        if (slot := slot_with(self._slots, header)) is None:
+            raise _overwritten(header)
+        return slot
 
-    def _send_chunk(self, connection: Connection, request: messages.GetChunk) -> None:
-        header, start = request.header, request.start
-        slot, end = self._slot_with(header), min(request.end, header.size)
+    def _send_regions(self, connection: Connection, request: messages.GetRegions) -> None:
+        slot, checksum = self._slot_with(request.header), xxhash.xxh3_64()
+        try:
+            views = [region.view(slot.view(request.header.size)) for region in request.regions]
+        except (TypeError, ValueError) as error:
+            raise PeerError(f"a region is not within the share: {error}") from error
         connection.send(messages.Done())
-        slot.send(connection.socket.fileno(), start, end)
-        checksum = slot.checksum(header.size, start, end)
-        self._slot_with(header)  # Raises if a trainer began to overwrite the slot meanwhile.
-        connection.send(messages.Checksum(xxh3=checksum))
+        for region, view in zip(request.regions, views, strict=True):
+            packed = np.ascontiguousarray(view)
+            if packed is view:
+                slot.send(connection.socket.fileno(), region.offset, region.offset + region.nbytes)
+            else:
+                connection.send_bytes(packed.reshape(-1).data)
+            checksum.update(packed.data)
+        if slot.header != request.header:  # A trainer began to overwrite the slot meanwhile.
+            raise _overwritten(request.header)
+        connection.send(messages.Checksum(xxh3=checksum.intdigest()))
+
+
+def _overwritten(header: SnapshotHeader) -> PeerError:
+    return PeerError(f"this host no longer holds step {header.step}")

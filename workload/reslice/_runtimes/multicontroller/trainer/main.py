@@ -5,7 +5,7 @@ from typing import Any
 
 from reslice._control import events
 from reslice._entry import enter
-from reslice._errors import IndivisibleBatch, NonFiniteLoss, ResliceError, clipped, fault_of
+from reslice._errors import NonFiniteLoss, ResliceError, WrongSize, clipped, fault_of
 from reslice._log import log
 from reslice._runtimes.multicontroller.assignment import DESCRIPTORS
 from reslice._runtimes.multicontroller.early_backend import refuse_early_backend
@@ -57,7 +57,7 @@ def train(script: Script) -> Any:
         log.warning("%s", error)
         link.emit(events.Faulted(fault=Fault(kind="crash", message=clipped(str(error)))))
         wait_to_be_killed()
-    except (NonFiniteLoss, IndivisibleBatch) as error:
+    except (NonFiniteLoss, WrongSize) as error:
         link.emit(events.Faulted(fault=fault_of(error)))
         wait_to_be_killed()
     except SystemExit as stop:

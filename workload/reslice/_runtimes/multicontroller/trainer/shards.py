@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,11 +10,30 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from reslice._state.layout import Layout
+from reslice._runtimes.multicontroller.peers.geometry import Block, Geometry, Leaf, Share, Split, spans_slices
+from reslice._state.layout import ArrayLeaf, Layout
 
-_ALIGNMENT = 64
 _PARALLEL_FROM = 8 << 20
 _THREADS = 4
+
+
+def geometry_of(layout: Layout) -> Geometry:
+    """Unless a leaf spans slices, this leaves their number out, so that a share is the same at every size."""
+    leaves = tuple(Leaf(leaf.raw.shape, leaf.raw.dtype.itemsize, _split(leaf)) for leaf in layout.arrays)
+    slices, *others = layout.mesh.axis_sizes
+    return Geometry(
+        model=hashlib.sha256(repr([(leaf.path, leaf.description) for leaf in layout.arrays]).encode()).hexdigest()[:16],
+        axis_sizes=(slices if any(spans_slices(leaf.split) for leaf in leaves) else 1, *others),
+        leaves=leaves,
+    )
+
+
+def _split(leaf: ArrayLeaf) -> Split:
+    sharding = leaf.raw.sharding
+    split = [tuple(map(sharding.mesh.axis_names.index, jax.tree.leaves(axes))) for axes in sharding.spec]
+    while split and not split[-1]:
+        split.pop()
+    return tuple(split) if leaf.raw.size else ()
 
 
 @dataclass(frozen=True)
@@ -25,10 +45,6 @@ class _Shard:
     devices: list[jax.Device]
     """The local devices that hold it. It is stored once."""
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
     def view(self, buffer: memoryview | np.ndarray) -> np.ndarray:
         return np.ndarray(self.shape, self.dtype, buffer, self.offset)
 
@@ -36,19 +52,20 @@ class _Shard:
 class Shards:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self.geometry = geometry = geometry_of(layout)
+        local, count = set(layout.mesh.local_devices), math.prod(geometry.axis_sizes)
+        positions = {device: n % count for n, device in enumerate(layout.mesh.devices.flat) if device in local}
+        self.positions = tuple(sorted(set(positions.values())))
+        self.share = Share(geometry, self.positions)
+        holders = {split: defaultdict[Block, list[jax.Device]](list) for split in geometry.block_sizes}
+        for split, blocks in holders.items():
+            for device, position in positions.items():
+                blocks[geometry.block_at(split, position)].append(device)
         self._shards: list[_Shard] = []
-        self.size = 0
-        digest = hashlib.sha256()
-        for number, leaf in enumerate(layout.arrays):
-            raw, holders = leaf.raw, dict[tuple[int, ...], list[jax.Device]]()
-            for device, index in raw.sharding.addressable_devices_indices_map(raw.shape).items():
-                holders.setdefault(tuple(part.start or 0 for part in index), []).append(device)
-            shape = raw.sharding.shard_shape(raw.shape)
-            for corner in sorted(holders):
-                self._shards.append(_Shard(number, self.size, shape, raw.dtype, holders[corner]))
-                self.size += -(-self._shards[-1].nbytes // _ALIGNMENT) * _ALIGNMENT
-            digest.update(repr((leaf.path, leaf.description, shape, sorted(holders))).encode())
-        self.digest = digest.hexdigest()[:16]
+        for number, (leaf, offset) in enumerate(zip(layout.arrays, geometry.offsets, strict=True)):
+            shape = leaf.raw.sharding.shard_shape(leaf.raw.shape)
+            for block, devices in holders[geometry.leaves[number].split].items():
+                self._shards.append(_Shard(number, self.share.offsets[block] + offset, shape, leaf.raw.dtype, devices))
 
     def store(self, arrays: Sequence[jax.Array], buffer: memoryview) -> None:
         local = [{shard.device: shard.data for shard in array.addressable_shards} for array in arrays]

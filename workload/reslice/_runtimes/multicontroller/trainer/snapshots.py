@@ -1,48 +1,54 @@
 """Snapshots in the agent's slots, and the agreement on which of them an epoch resumes from."""
 
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
-from reslice._runtimes.base import RestoreFilter, Snapshots, slot_to_overwrite
+from reslice._runtimes.base import RestoreFilter, Snapshots
 from reslice._runtimes.multicontroller.assignment import Assignment
-from reslice._runtimes.multicontroller.peers import transfer
 from reslice._runtimes.multicontroller.peers.connection import PeerError
-from reslice._runtimes.multicontroller.peers.messages import PeerMessage
+from reslice._runtimes.multicontroller.peers.geometry import Geometry
+from reslice._runtimes.multicontroller.peers.messages import Holder
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
-from reslice._runtimes.multicontroller.peers.selection import Holding, Offer, select_snapshot
-from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot, headers_of
+from reslice._runtimes.multicontroller.peers.selection import Holding, Member, Offer, select_snapshot
+from reslice._runtimes.multicontroller.peers.slots import Contents, SnapshotHeader, SnapshotSlot, headers_of, slot_with
+from reslice._runtimes.multicontroller.peers.transfer import Peers
+from reslice._runtimes.multicontroller.trainer.backups import Backups
+from reslice._runtimes.multicontroller.trainer.generations import Generations
 from reslice._runtimes.multicontroller.trainer.shards import Shards
 from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.layout import Layout
-from reslice.protocol import Source
-
-
-class _Vote(PeerMessage):
-    layout: str
-    holding: Holding
-
-
-def _is_same_snapshot(one: SnapshotHeader, other: SnapshotHeader) -> bool:
-    """Their metadata may differ from host to host, as a timestamp does."""
-    return replace(one, metadata_size=other.metadata_size) == other
+from reslice._threads import in_background
+from reslice.protocol import Address, Source
 
 
 class SlotSnapshots(Snapshots):
     memory_advice = "shard the state over more hosts, or set spec.snapshot.copies to 1"
+    in_this_container = True
 
     def __init__(
-        self, slots: Sequence[SnapshotSlot], assignment: Assignment, rendezvous: RendezvousClient, on_cpu: bool
+        self,
+        slots: Sequence[SnapshotSlot],
+        assignment: Assignment,
+        rendezvous: RendezvousClient,
+        *,
+        on_cpu: bool,
+        redundancy: int,
     ) -> None:
-        self._slots, self._assignment, self._rendezvous, self._on_cpu = slots, assignment, rendezvous, on_cpu
+        self._directive = directive = assignment.directive
+        self._rendezvous, self._on_cpu = rendezvous, on_cpu
+        self._generations = Generations(slots, redundancy)
+        self._peers = Peers(assignment.agent, slots, directive.secret, max(1.0, directive.deadlines.heartbeat))
+        self._backups = Backups(directive, rendezvous, self._peers)
         self._shards: Shards | None = None
-        self._offer: Offer | None = None
+        self._offer: Offer = []
         self._failed_steps: set[int] = set()
+        self._in_flight: Future[None] | None = None
 
     def _shards_of(self, layout: Layout) -> Shards:
         self._shards = self._shards or Shards(layout)
@@ -50,92 +56,147 @@ class SlotSnapshots(Snapshots):
 
     def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
         """JAX makes one more copy in host memory when it reads from an accelerator or writes a checkpoint."""
-        return self._shards_of(layout).size * (len(self._slots) + (checkpoints or not self._on_cpu))
+        return self._shards_of(layout).share.size * (len(self._generations.all) + (checkpoints or not self._on_cpu))
 
-    def _slot_for(self, *, suspect: bool) -> SnapshotSlot:
-        return self._slots[slot_to_overwrite([slot.header for slot in self._slots], suspect=suspect)]
+    def _header(self, shards: Shards, step: int, *, suspect: bool) -> SnapshotHeader:
+        return SnapshotHeader(
+            step=step,
+            epoch=self._directive.epoch,
+            geometry=shards.geometry.digest,
+            positions=shards.positions,
+            size=shards.share.size,
+            suspect=suspect,
+            rollback_epoch=self._directive.rollback_epoch,
+            acknowledged=not shards.geometry.spans_slices,
+        )
 
     def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
-        shards, slot = self._shards_of(layout), self._slot_for(suspect=flat.is_suspect)
-        metadata = flat.metadata.model_dump_json().encode()
-        header = SnapshotHeader(
-            step=flat.step,
-            layout=shards.digest,
-            size=shards.size,
-            metadata_size=len(metadata),
-            suspect=flat.is_suspect,
-            rollback_epoch=self._assignment.directive.rollback_epoch,
-        )
-        slot.clear()
-        shards.store(flat.arrays, slot.data(shards.size))
-        slot.seal(header, metadata)
-        done()
+        self.wait()
+        shards, generation = self._shards_of(layout), self._generations.to_overwrite(suspect=flat.is_suspect)
+        header = self._header(shards, flat.step, suspect=flat.is_suspect)
+        contents = Contents(shards.geometry.encoded, flat.metadata.model_dump_json())
+        generation.clear()
+        shards.store(flat.arrays, generation.own.data(header.size))
+        generation.own.seal(header, contents)
+        if header.acknowledged:
+            done()
+            return
+
+        def back_up() -> None:
+            self._backups.exchange(generation, shards.geometry, header, contents)
+            done()
+
+        self._in_flight = in_background(back_up)
 
     def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         shards = Shards(layout)
-        buffer = memoryview(bytearray(shards.size))
+        buffer = memoryview(bytearray(shards.share.size))
         shards.store(arrays, buffer)
         return shards.load(buffer)
 
     def prepare(self) -> None:
-        """Maps every slot in the background, so that no snapshot waits for its pages."""
-        if shards := self._shards:
-            for slot in self._slots:
-                threading.Thread(target=slot.data, args=(shards.size,), daemon=True).start()
+        """Maps the slots of this host's share in the background, so that no snapshot waits for its pages."""
+        if (shards := self._shards) and headers_of(self._peers.slots):
+            for generation in self._generations.all:
+                in_background(partial(generation.own.data, shards.share.size))
 
     def wait(self) -> None:
-        """The copy is made inside `take`."""
+        """Raises if the backups failed. Hosts that cannot reach each other cannot train together either."""
+        if self._in_flight:
+            self._in_flight.result()
 
     def newest(self, layout: Layout, allowed: RestoreFilter) -> int | None:
-        digest = self._shards_of(layout).digest
-        own = _Vote(layout=digest, holding=Holding(agent=self._assignment.agent, headers=headers_of(self._slots)))
-        offer = self._rendezvous.agree("snapshots", own, partial(self._decide, allowed), part=digest)
-        self._offer = Offer.model_validate(offer) if offer else None
-        return self._offer.header.step if self._offer else None
+        shards = self._shards_of(layout)
+        own = Member(agent=self._peers.agent, headers=headers_of(self._peers.slots), positions=shards.positions)
+        decide = partial(self._decide, shards.geometry, allowed)
+        offer: Any = self._rendezvous.agree("snapshots", own, decide, part=str(self._directive.rank))
+        self._offer = [Holder.model_validate(holder) for holder in offer or ()]
+        return self._offer[0].header.step if self._offer else None
 
-    def _decide(self, allowed: RestoreFilter, votes: list[Any]) -> dict[str, Offer]:
-        directive, members = self._assignment.directive, [_Vote.model_validate(vote) for vote in votes]
-        ask = partial(
-            transfer.list_snapshots, secret=directive.secret, epoch=directive.epoch, timeout=self._peer_timeout
-        )
+    def _decide(self, geometry: Geometry, allowed: RestoreFilter, votes: list[Any]) -> dict[str, Offer]:
+        directive = self._directive
+
+        def ask(donor: Address) -> Holding:
+            return Holding(agent=donor, headers=self._peers.list_snapshots(donor, directive.epoch))
+
+        def allows(header: SnapshotHeader) -> bool:
+            # A host that took no part in a rollback may still hold steps that it abandoned.
+            is_current = allowed.max_restore_step is not None or header.rollback_epoch == directive.rollback_epoch
+            return is_current and allowed.allows(header.step, header.suspect)
+
+        def read_geometry(holders: Sequence[Holder]) -> Geometry | None:
+            contents = self._peers.read_contents(holders)
+            return Geometry.model_validate_json(contents.geometry) if contents else None
+
         with ThreadPoolExecutor(32) as threads:
-            answers = zip(directive.donors, threads.map(ask, directive.donors), strict=True)
-            donors = [Holding(agent=agent, headers=headers) for agent, headers in answers]
-        holdings = [*(member.holding for member in members), *donors]
-        history = directive.rollback_epoch if allowed.max_restore_step is None else None
-        return select_snapshot({member.layout for member in members}, holdings, allowed.allows, history)
+            donors = list(threads.map(ask, directive.donors))
+        members = [Member.model_validate(vote) for vote in votes]
+        offers = select_snapshot(geometry, members, donors, allows=allows, read_geometry=read_geometry)
+        return {str(rank): offer for rank, offer in enumerate(offers)}
 
-    @property
-    def _peer_timeout(self) -> float:
-        return max(1.0, self._assignment.directive.deadlines.heartbeat)
-
-    def load(self, layout: Layout, step: int) -> tuple[FlatState, Source] | None:
-        assert self._offer is not None
-        shards, directive, header = self._shards_of(layout), self._assignment.directive, self._offer.header
-        held = [s for s in self._slots if (own := s.header) and _is_same_snapshot(own, header)]
-        slot, source = (held[0], "snapshot") if held else (self._slot_for(suspect=header.suspect), "peer")
-        if not held:
-            first = (directive.rank or 0) // directive.hosts_per_slice % len(self._offer.donors)
-            donors = self._offer.donors[first:] + self._offer.donors[:first]  # New slices start at different donors.
-            if not transfer.pull(slot, header, donors, directive.secret, self._peer_timeout):
-                source = "lost"
+    def load(self, layout: Layout, step: int, done: Callable[[], None] | None) -> tuple[FlatState, Source] | None:
+        shards, found = self._shards_of(layout), self._offer[0].header
+        if done is None:  # There may be no room for the new share beside both of the old ones.
+            for generation in self._generations.all:
+                if not generation.holds(found):
+                    generation.free()
+        is_recut = shards.geometry.spans_slices or found.geometry != shards.geometry.digest
+        contents = self._peers.read_contents(self._offer)
+        buffer, source = (self._recut if is_recut else self._replica)(shards, contents) if contents else (None, "lost")
         # This is also a barrier: no donor overwrites a slot until every pull is over.
         sources = self._rendezvous.agree("fetched", source, lambda all_: sorted(set(all_)))
-        if "lost" in sources:
+        if "lost" in sources or buffer is None or contents is None:
             if step in self._failed_steps:  # Its donors are alive, yet cannot deliver.
                 raise PeerError(f"the snapshot of step {step} cannot be fetched from any peer")
             self._failed_steps.add(step)
             return None
-        for other in self._slots:
-            if other is not slot and (own := other.header) and own.step >= step:
-                other.clear()
-        header = slot.header or header
-        metadata = slot.metadata(header)
-        if header.rollback_epoch != directive.rollback_epoch:  # The new history begins with this snapshot.
-            slot.seal(replace(header, rollback_epoch=directive.rollback_epoch), metadata)
-        flat = FlatState(step, shards.load(slot.data(shards.size)), StateMetadata.model_validate_json(metadata))
+        self._generations.rewind_to(found, self._directive.rollback_epoch)
+        flat = FlatState(step, shards.load(buffer), StateMetadata.model_validate_json(contents.metadata))
+        if done and is_recut:
+            contents = Contents(shards.geometry.encoded, contents.metadata)
+            self._in_flight = in_background(partial(self._keep, shards, found, buffer, contents, done))
+        elif done:
+            done()
         return flat, "peer" if "peer" in sources else "snapshot"
 
+    def _replica(self, shards: Shards, contents: Contents) -> tuple[memoryview, str]:
+        """Every slice has the same shares. A host that lacks its own pulls it into a slot, as part of that snapshot."""
+        header = replace(self._offer[0].header, positions=shards.positions, size=shards.share.size)
+        if slot := slot_with(self._peers.slots, header):
+            return slot.data(header.size), "snapshot"
+        slot = self._generations.to_overwrite(suspect=header.suspect).own
+        slot.clear()
+        source = self._pull(slot.data(header.size), shards, shards.geometry)
+        if source != "lost":
+            slot.seal(header, contents)
+        return slot.data(header.size), source
+
+    def _recut(self, shards: Shards, contents: Contents) -> tuple[memoryview, str]:
+        """The new share goes to new memory, so that a failure meanwhile finds every slot as it was."""
+        buffer = np.empty(shards.share.size, np.uint8).data
+        return buffer, self._pull(buffer, shards, Geometry.model_validate_json(contents.geometry))
+
+    def _pull(self, buffer: memoryview, shards: Shards, old: Geometry) -> str:
+        orders = self._peers.orders_for(shards.share, shards.geometry, old, self._offer)
+        if not self._peers.pull(buffer, orders):
+            return "lost"
+        return "snapshot" if all(holder.agent == self._peers.agent for holder in self._offer) else "peer"
+
+    def _keep(
+        self, shards: Shards, old: SnapshotHeader, buffer: memoryview, contents: Contents, done: Callable[[], None]
+    ) -> None:
+        """Snapshots the restored state in its new pieces. The old ones stay until the new ones are acknowledged."""
+        generation = self._generations.to_overwrite(suspect=old.suspect)
+        header = self._header(shards, old.step, suspect=old.suspect)
+        generation.clear()
+        np.copyto(np.frombuffer(generation.own.data(header.size), np.uint8), np.frombuffer(buffer, np.uint8))
+        generation.own.seal(header, contents)
+        self._backups.exchange(generation, shards.geometry, header, contents)
+        for other in self._generations.all:
+            if other is not generation and other.holds(old):
+                other.clear()
+        done()
+
     def clear(self) -> None:
-        for slot in self._slots:
-            slot.clear()
+        for generation in self._generations.all:
+            generation.free()

@@ -37,7 +37,9 @@ class TrainerWorld(World):
         self._stop = StopAgreement(self._rendezvous)
         joined = join(assignment, self._rendezvous, kind)
         self.slices = joined.slices
-        self.snapshots = self._snapshots = SlotSnapshots(slots, assignment, self._rendezvous, on_cpu=kind == "cpu")
+        self.snapshots = self._snapshots = SlotSnapshots(
+            slots, assignment, self._rendezvous, on_cpu=kind == "cpu", redundancy=script.settings.snapshot_redundancy
+        )
         self._executables = Executables(assignment, self._rendezvous, joined.stores, joined.topology, link.emit)
         self.background = ThreadPoolExecutor(1, "reslice-compile") if self.is_leader else None
         self._early_exit = EarlyExitWatch(self._rendezvous, assignment.directive, link.emit)
@@ -79,6 +81,8 @@ class TrainerWorld(World):
         self._boundaries += 1
         if self._boundaries == 1 and not self._rendezvous.is_under_way(proposed=True):
             wait_to_be_killed()
+        if self._boundaries == 1 and self.directive.donors:  # The first commit releases them, and their backups.
+            self._snapshots.wait()
         if self._boundaries == 2:  # Earlier, it would slow the first step, which a recovery waits for.
             self._snapshots.prepare()
         return self._stop.reached(step)

@@ -1,0 +1,34 @@
+"""Tells the user which of the sizes that they allow the script cannot use, and why."""
+
+from reslice._text import shorten
+from reslice.protocol import Notice
+from reslice_operator.api.status import Status
+from reslice_operator.api.wording import counted
+from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.sizes import allowed_sizes, misfit, state_misfit
+
+
+def _allowed(inputs: PlanInputs) -> tuple[int, ...]:
+    slices = inputs.spec.slices
+    return allowed_sizes(slices.min, slices.max, slices.sizes)
+
+
+def why_no_size(inputs: PlanInputs, status: Status) -> str:
+    control, allowed = status.control, _allowed(inputs)
+    dividing = [size for size in allowed if not control.divides or control.divides % size == 0]
+    if not dividing:
+        return "no allowed number of slices divides the batch; pass pad=True to run.batches"
+    reason = state_misfit(control, dividing[-1]) or misfit(control, dividing[-1])
+    return f"the script can use no size that spec.slices allows; {reason}"
+
+
+def notices(inputs: PlanInputs, status: Status) -> list[Notice]:
+    """Warns before any failure that the job would wait for slices sooner than `min` says."""
+    usable, fewest = inputs.sizes(status), min(_allowed(inputs), default=0)
+    if not usable or usable[0] == fewest:
+        return []
+    message = (
+        f"spec.slices allows {counted(fewest, 'slice')}, but the job will wait if it has fewer than {usable[0]},"
+        f" because {misfit(status.control, fewest)}"
+    )
+    return [Notice(reason="MinUnreachable", message=shorten(message))]

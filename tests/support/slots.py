@@ -1,0 +1,13 @@
+"""MultiController's snapshots in this process."""
+
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
+from reslice._runtimes.multicontroller.trainer.snapshots import SlotSnapshots
+from reslice.protocol import Directive
+
+
+def alone(server, slots, **orders):
+    """The snapshots of an epoch's only host."""
+    directive = Directive(secret="secret", leader=server.address, rank=0, slices=(0,), **orders)
+    assignment = Assignment(directive=directive, agent=server.address)
+    return SlotSnapshots(slots, assignment, RendezvousClient(directive), on_cpu=True, redundancy=0)

@@ -1,0 +1,48 @@
+"""Groups an agent's slots. A generation holds one snapshot: this host's share, and its backups of other slices'."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from reslice._runtimes.base import slot_to_overwrite
+from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot, headers_of
+
+
+@dataclass(frozen=True)
+class Generation:
+    own: SnapshotSlot
+    backups: Sequence[SnapshotSlot]
+
+    @property
+    def slots(self) -> list[SnapshotSlot]:
+        return [self.own, *self.backups]
+
+    def holds(self, snapshot: SnapshotHeader) -> bool:
+        return any(header.identity == snapshot.identity for header in headers_of(self.slots))
+
+    def clear(self) -> None:
+        for slot in self.slots:
+            slot.clear()
+
+    def free(self) -> None:
+        for slot in self.slots:
+            slot.free()
+
+
+class Generations:
+    def __init__(self, slots: Sequence[SnapshotSlot], redundancy: int) -> None:
+        each = 1 + redundancy
+        self.all = [Generation(slots[first], slots[first + 1 : first + each]) for first in range(0, len(slots), each)]
+
+    def to_overwrite(self, *, suspect: bool) -> Generation:
+        return self.all[slot_to_overwrite([generation.own.header for generation in self.all], suspect=suspect)]
+
+    def rewind_to(self, snapshot: SnapshotHeader, rollback_epoch: int) -> None:
+        """Drops what is not older than the snapshot that was restored. After a rollback, that begins a new history."""
+        for generation in self.all:
+            for slot in generation.slots:
+                if (header := slot.header) is None or header.step < snapshot.step:
+                    continue
+                if header.identity != snapshot.identity:
+                    slot.clear()
+                elif header.rollback_epoch != rollback_epoch and (contents := slot.contents(header)):
+                    slot.seal(replace(header, rollback_epoch=rollback_epoch), contents)
