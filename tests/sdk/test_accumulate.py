@@ -1,5 +1,7 @@
 """The same gradient at every size."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ from tests.support.worlds import Epoch
 RANDOM = np.random.default_rng(0)
 DATA = {"x": RANDOM.normal(size=(70, 5, 16)).astype("f"), "mask": RANDOM.integers(0, 2, (70, 5)).astype("f")}
 PARAMS = {"a": RANDOM.normal(size=(16, 32)).astype("f") / 4, "b": RANDOM.normal(size=32).astype("f")}
+ACROSS = jax.P(("slice", "fsdp"))
 
 
 def by_token(params, rows):
@@ -60,15 +63,34 @@ def train(sizes, *, exact, specs):
     return result
 
 
-@pytest.mark.parametrize("specs", [None, jax.P("fsdp")])
+@pytest.mark.parametrize("specs", [None, jax.P("fsdp"), ACROSS])
 def test_exact_gives_the_same_bits_after_any_resizes(specs):
     assert train([4, 3, 1, 2], exact=True, specs=specs).tobytes() == train([4], exact=True, specs=specs).tobytes()
 
 
-def test_without_exact_only_rounding_differs_even_with_dropout():
-    np.testing.assert_allclose(
-        train([4, 3, 2], exact=False, specs=None), train([4], exact=False, specs=None), atol=1e-5
-    )
+@pytest.mark.parametrize("specs", [None, ACROSS])
+def test_without_exact_only_rounding_differs_even_with_dropout(specs):
+    resized, plain = train([4, 3, 2], exact=False, specs=specs), train([4], exact=False, specs=None)
+    np.testing.assert_allclose(resized, plain, atol=1e-5)
+
+
+def test_no_slice_keeps_a_whole_running_sum_of_a_state_that_is_sharded_across_slices():
+    def loss_fn(layers, rows):
+        return functools.reduce(lambda x, layer: jnp.tanh(x @ layer), layers, rows).mean(1)
+
+    def step_with(gradient):
+        return jax.jit(lambda layers, batch: jax.tree.map(jnp.subtract, layers, gradient(layers, batch)[1]))
+
+    def main(run):
+        layers = run.restore(lambda: [jnp.eye(256)] * 8, ACROSS)
+        batch = next(run.batches(np.ones((32, 256), "f"), global_batch=32, steps=1))
+        gradients = reslice.accumulate(loss_fn, microbatch=2), jax.value_and_grad(lambda *all_: loss_fn(*all_).mean())
+        return [
+            step_with(each).lower(layers, batch).compile().memory_analysis().temp_size_in_bytes for each in gradients
+        ]
+
+    accumulating, plain = Epoch(8, per_slice=1).run(main)
+    assert accumulating - plain < 0.6 * 8 * 256 * 256 * 4
 
 
 @pytest.mark.parametrize("exact", [False, True])

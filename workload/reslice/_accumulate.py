@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.shard_alike import shard_alike
 from jax.sharding import PartitionSpec as P
 
 from reslice._data.batches import batch_axes
 from reslice._errors import ResliceError
-from reslice._mesh import SLICE_AXIS
+from reslice._mesh import SLICE_AXIS, state_is_sharded
 
 Sums = tuple[jax.Array, jax.Array, Any]
 """The sums of the weighted losses, the weights and the gradients."""
@@ -44,11 +46,22 @@ def accumulate(
 
         names = batch_axes(jax.sharding.get_abstract_mesh(), None if exact else axes)
         work = _to_microbatches(batch, weights, microbatch, names, in_order=exact)
-        loss, weight, grads = (_sum_in_order if exact else _sum_in_any_order)(weighted, params, work, names)
+        summing = _sum_in_order if exact else _sum_at_each_turn if state_is_sharded.get() else _sum_in_any_order
+        loss, weight, grads = summing(weighted, params, work, names)
         weight = jnp.where(weight > 0, weight, 1)
-        return loss / weight, jax.tree.map(lambda grad, like: (grad / weight).astype(like.dtype), grads, params)
+        grads = jax.tree.map(lambda grad, like: (grad / weight).astype(like.dtype), grads, params)
+        return loss / weight, _kept_whole(grads, names) if exact else grads
 
     return value_and_grad
+
+
+def _kept_whole(grads: Any, names: tuple[str, ...]) -> Any:
+    """Keeps the optimizer's sharding from reaching back into the gradients, where it would change the rounding.
+
+    The compiler would sum a global norm shard by shard, and merge two divisions only if no slicing is between them.
+    """
+    grads = jax.lax.optimization_barrier(grads)
+    return jax.lax.with_sharding_constraint(grads, P()) if names else grads
 
 
 def _weigh(result: Any, row_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -110,17 +123,30 @@ def _scan_sum(add_turn: Callable[[Any, Any], Any], turn: Callable[[Any], Any], w
     return jax.lax.scan(lambda total, part: (jax.tree.map(add_turn, total, turn(part)), None), zeros, work)[0]
 
 
+def _over_devices(weighted: Callable[..., Any], params: Any, part: Any) -> tuple[jax.Array, jax.Array]:
+    losses, weights = jax.vmap(weighted, (None, 0))(params, part)
+    return losses.sum(), weights.sum()
+
+
+def _sum_at_each_turn(weighted: Callable[..., Any], params: Any, work: Any, _names: tuple[str, ...]) -> Sums:
+    """The running sum is sharded as the parameters are. No slice may have room for a whole gradient of its own."""
+
+    def turn(part: Any) -> Any:
+        loss, weight, grads = _sums(partial(_over_devices, weighted), params, part)
+        grads = jax.tree.map(lambda grad, like: shard_alike(grad, like)[0], grads, params)
+        return jax.tree.map(lambda array: array[None], (loss, weight, grads))
+
+    sums: Sums = _scan_sum(lambda total, new: total + new[0], turn, work)
+    return sums
+
+
 def _sum_in_any_order(weighted: Callable[..., Any], params: Any, work: Any, names: tuple[str, ...]) -> Sums:
     """Each slice sums its own turns, so gradients cross the slow links between slices only once."""
     slices = _devices(names[:1]) if SLICE_AXIS in names else 1
 
-    def one_slice(params: Any, part: Any) -> tuple[jax.Array, jax.Array]:
-        losses, weights = jax.vmap(weighted, (None, 0))(params, part)
-        return losses.sum(), weights.sum()
-
     def turn(part: Any) -> Any:
         by_slice = jax.tree.map(lambda array: array.reshape(slices, -1, *array.shape[1:]), part)
-        sums = jax.vmap(lambda own: _sums(one_slice, params, own))(by_slice)
+        sums = jax.vmap(lambda own: _sums(partial(_over_devices, weighted), params, own))(by_slice)
         return jax.tree.map(lambda array: _on_own_slice(array, names)[None], sums)
 
     totals = _scan_sum(lambda total, new: total + new[0], turn, work)
