@@ -7,7 +7,19 @@ import os
 from rich.console import Console
 from rich.table import Table
 
-NAMES = ("recovery", "pathways", "goodput", "loop", "exact", "memory", "operator_load", "scaling", "launch")
+NAMES = (
+    "recovery",
+    "pathways",
+    "goodput",
+    "loop",
+    "exact",
+    "memory",
+    "operator_load",
+    "scaling",
+    "sharded",
+    "sharded_scaling",
+    "launch",
+)
 
 
 def main() -> None:

@@ -20,13 +20,15 @@ from reslice._mesh import build_mesh
 from reslice._runtimes.base import RestoreFilter
 from reslice._runtimes.multicontroller.assignment import Assignment
 from reslice._runtimes.multicontroller.peers import transfer
+from reslice._runtimes.multicontroller.peers.messages import Holder
+from reslice._runtimes.multicontroller.peers.moves import whole
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice._runtimes.multicontroller.peers.server import PeerServer
-from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot
+from reslice._runtimes.multicontroller.peers.slots import Contents, SnapshotHeader, SnapshotSlot
 from reslice._runtimes.multicontroller.trainer.snapshots import SlotSnapshots
 from reslice._state import inspection
 from reslice._state.layout import Layout
-from reslice.protocol import Directive
+from reslice.protocol import Address, Directive
 
 SIZE, LEAVES, COPIES = 512 * 10**6, 32, 2
 
@@ -45,7 +47,7 @@ class Host:
         directive = Directive(epoch=1, secret="secret", leader=self._server.address, rank=0, slices=(0,))
         release = Assignment(directive=directive, agent=self._server.address)
         self._snapshots, self._step = (
-            SlotSnapshots(self.slots, release, RendezvousClient(directive), on_cpu=True),
+            SlotSnapshots(self.slots, release, RendezvousClient(directive), on_cpu=True, redundancy=0),
             0,
         )
 
@@ -56,7 +58,8 @@ class Host:
         self._snapshots.take(self.layout, flat, lambda: None)
 
     def restore(self) -> object:
-        found = self._snapshots.load(self.layout, self._snapshots.newest(self.layout, RestoreFilter()) or 0)
+        step = self._snapshots.newest(self.layout, RestoreFilter()) or 0
+        found = self._snapshots.load(self.layout, step, lambda: None)
         return found and jax.block_until_ready(self.layout.from_flat(found[0]))
 
     def close(self) -> None:
@@ -69,7 +72,7 @@ def _donor(pipe: Connection) -> None:
     """Another process, which serves the same bytes as an agent and over a bare socket."""
     slot = SnapshotSlot()
     slot.data(SIZE)[:] = os.urandom(SIZE)
-    slot.seal(SnapshotHeader(step=1, layout="layout", size=SIZE, metadata_size=2), b"{}")
+    slot.seal(SnapshotHeader(step=1, epoch=1, geometry="", positions=(0,), size=SIZE), Contents("{}", "{}"))
     with socket.create_server(("127.0.0.1", 0)) as bare:
         pipe.send((PeerServer("127.0.0.1", [slot], lambda: "secret").address, slot.header, bare.getsockname()))
         while True:
@@ -89,7 +92,8 @@ def _transfer() -> Row:
             connection.recv_into(slot.data(SIZE), SIZE, socket.MSG_WAITALL)
 
     def pull() -> None:
-        if not transfer.pull(slot, header, [address], "secret", 15):
+        order = transfer.Order([transfer.Source(Holder(agent=address, header=header), 0)], [whole(SIZE)])
+        if not transfer.Peers(Address(host="here", port=1), [], "secret", 15).pull(slot.data(SIZE), [order]):
             raise RuntimeError("the pull failed")
 
     pulled, raw = medians(pull, bare)

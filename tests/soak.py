@@ -1,8 +1,9 @@
-"""`make soak`: seeded random faults at one job on each runtime, which must still be the same experiment."""
+"""`make soak`: seeded random faults at a replicated and a sharded job on each runtime. No result may change."""
 
 import argparse
 import collections
 import dataclasses
+import itertools
 import os
 import random
 import signal
@@ -22,11 +23,13 @@ from reslice_sandbox import SandboxError
 from reslice_sandbox.faults import process_id, set_power, signal_pod
 from reslice_sandbox.sandbox import Sandbox
 from tests.support.sandbox_trial import SandboxTrial
+from tests.support.trial import protection
 
 TRACE = Path(__file__).parents[2] / "shared" / "data" / "traces" / "bamboo-p3.csv"
 TRACE_SPEEDUP = 1000
 SLICES, SNAPSHOT_EVERY, CHECKPOINT_EVERY = 3, 5, 20
 MOMENTS = ("step", "snapshot", "save", "compile", "restore", "growth")
+SHARDED_MOMENTS = (*MOMENTS, "backup", "fetch")
 
 
 def running_slices(job):
@@ -81,6 +84,10 @@ def operator_kill(job, pods):
 FAULTS = (sigkill, sigstop, eviction, node_loss, several_slices, every_slice, operator_kill)
 
 
+def await_protection(job):
+    job.until(lambda status: protection(status).status == "True", "the state to be protected")
+
+
 def reach(job, moment, draw):
     """Brings the job to that moment and holds it there. Returns the point at which it is held."""
     if moment == "step":
@@ -90,18 +97,22 @@ def reach(job, moment, draw):
     if moment == "growth":
         job.cordon()
         job.resize(lambda: job.kill(draw.randrange(SLICES)))
+        await_protection(job)
         job.hold(point)
         job.cordon(False)
     else:
         job.hold(point)
-    if moment in ("compile", "restore"):  # These need a resize to be under way.
+    if moment in ("compile", "restore", "fetch"):  # These need a resize to be under way.
         job.kill(draw.randrange(SLICES))
         job.until(lambda status: status.phase == "Resizing")
     job.await_held(point)
+    if moment == "compile":
+        await_protection(job)
     return point
 
 
 def strike(job, fault, moment, draw):
+    await_protection(job)
     point = reach(job, moment, draw)
     pods = running_slices(job)
     draw.shuffle(pods)
@@ -115,8 +126,10 @@ def strike(job, fault, moment, draw):
     job.until(lambda status: status.resize_count > before, "a resize")
 
 
-def may_take_every_copy(fault, moment):
-    """Reaching the last three moments costs a slice, so only two are left with the state."""
+def may_take_every_copy(fault, moment, *, sharded):
+    """Reaching some moments costs a slice. Two are then left, and in a restore they have no new backups yet."""
+    if sharded:
+        return fault in (every_slice, several_slices) or (fault is not eviction and moment in ("restore", "fetch"))
     return fault is every_slice or (fault is several_slices and moment in ("compile", "restore", "growth"))
 
 
@@ -180,7 +193,8 @@ def assert_levels_off(samples):
         assert late <= 1.15 * early + 6, f"{name} keeps growing: {series}"
 
 
-def soak(runtime, count, seed, directory):
+def soak(runtime, count, seed, directory, *, sharded):
+    name = f"{runtime}, sharded," if sharded else runtime
     draw, sandbox = random.Random(f"{seed}/{runtime}"), Sandbox.up(directory / "sandbox", slices=0)
     try:
         job = SandboxTrial(
@@ -188,7 +202,7 @@ def soak(runtime, count, seed, directory):
             directory,
             runtime=runtime,
             slices=(2, SLICES),
-            options={"exact": True, "pad": True, "batch": 22},
+            options={"exact": True, "pad": True, "batch": 22, "sharding": "everywhere" if sharded else None},
             snapshot={"everySteps": SNAPSHOT_EVERY},
             checkpoint={"everySteps": CHECKPOINT_EVERY},
             timeouts={"heartbeatSeconds": 4},
@@ -198,10 +212,10 @@ def soak(runtime, count, seed, directory):
         done, samples, resizes = 0, [], {}
         if TRACE.exists():
             done = replay_trace(job, max(1, count // 10))
-            print(f"{runtime} {done}/{count}: reclaims from {TRACE.name}", flush=True)
+            print(f"{name} {done}/{count}: reclaims from {TRACE.name}", flush=True)
         else:
             print(f"{TRACE.name} is not here, so all faults are random")
-        pairs = [(fault, moment) for fault in FAULTS for moment in MOMENTS]
+        pairs = [(fault, moment) for fault in FAULTS for moment in (SHARDED_MOMENTS if sharded else MOMENTS)]
         schedule = [pair for _ in range(count // len(pairs) + 1) for pair in draw.sample(pairs, len(pairs))]
 
         def check_new_resizes(*, may_use_checkpoint):
@@ -211,16 +225,16 @@ def soak(runtime, count, seed, directory):
 
         check_new_resizes(may_use_checkpoint=True)  # The trace's reclaims come in bursts.
         for number, (fault, moment) in enumerate(schedule[: count - done], done + 1):
-            print(f"{runtime} {number}/{count}: {fault.__name__} during {moment}", flush=True)
+            print(f"{name} {number}/{count}: {fault.__name__} during {moment}", flush=True)
             strike(job, fault, moment, draw)
-            check_new_resizes(may_use_checkpoint=may_take_every_copy(fault, moment))
+            check_new_resizes(may_use_checkpoint=may_take_every_copy(fault, moment, sharded=sharded))
             samples.append(usage_at_rest(job))
         status = job.finish()
         job.assert_same_experiment()
         assert_levels_off(samples)
         sources = dict(collections.Counter(resize.restored_from for resize in resizes.values()))
         print(
-            f"{runtime}: {count} of {count} faults survived; {status.step} steps, bit for bit with exact=True;"
+            f"{name} has survived {count} of {count} faults; {status.step} steps, bit for bit with exact=True;"
             f" restored from {sources}"
         )
     finally:
@@ -229,15 +243,20 @@ def soak(runtime, count, seed, directory):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100, help="for each runtime")
+    parser.add_argument("--faults", type=int, default=100, help="for each job")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runtime", choices=["MultiController", "Pathways"], action="append")
+    parser.add_argument("--state", choices=["replicated", "sharded"], action="append")
     arguments = parser.parse_args()
     if arguments.faults < 4:
         parser.error("--faults must be at least 4")
-    for runtime in arguments.runtime or ["MultiController", "Pathways"]:
+    runtimes, states = (
+        arguments.runtime or ["MultiController", "Pathways"],
+        arguments.state or ["replicated", "sharded"],
+    )
+    for runtime, state in itertools.product(runtimes, states):
         with tempfile.TemporaryDirectory(prefix="reslice-soak-") as directory:
-            soak(runtime, arguments.faults, arguments.seed, Path(directory))
+            soak(runtime, arguments.faults, arguments.seed, Path(directory), sharded=state == "sharded")
 
 
 if __name__ == "__main__":

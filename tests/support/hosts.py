@@ -88,12 +88,14 @@ class Hosts:
     def all_report(self, condition):
         return self.until(lambda reports: all(report.epoch == self.epoch and condition(report) for report in reports))
 
-    def order(self, **fields):
-        """Changes the directive of the current epoch."""
+    def order(self, members=None, **fields):
+        """Changes the directive of the current epoch. A host that is no member drops its snapshots."""
         reports = self.until(lambda reports: all(report.address for report in reports))
-        common = {"epoch": self.epoch, "secret": "secret", "leader": reports[0].address, "holds_state": True}
+        members = members or list(range(len(reports)))
+        common = {"epoch": self.epoch, "secret": "secret", "leader": reports[members[0]].address, "slices": members}
         for host in range(len(reports)):
-            directive = Directive(rank=host, slices=tuple(range(len(reports))), **common, **fields)
+            rank = members.index(host) if host in members else None
+            directive = Directive(rank=rank, holds_state=rank is not None, **common, **fields)
             _replace(self.directory / f"directive-{host}.json", directive)
 
     def next_epoch(self, **fields):
