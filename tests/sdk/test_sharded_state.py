@@ -1,5 +1,8 @@
 """State that is sharded across slices, with Pathways' snapshots: what survives, and which sizes it fits."""
 
+import threading
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +14,16 @@ from jax.sharding import PartitionSpec as P
 import reslice
 from reslice._errors import TooFewSlices, UnfitState, fault_of
 from reslice._mesh import build_mesh
+from reslice._recovery.checkpoints.saving import Saver
 from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
+from reslice._runtimes.multicontroller.trainer import snapshots as slot_snapshots
 from reslice._runtimes.multicontroller.trainer.shards import Shards
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
+from reslice._runtimes.pathways.spanning import SpanningSnapshot
 from reslice._state.layout import Layout
 from reslice._state.sizes import shares
 from tests.support.slots import alone
-from tests.support.worlds import Epoch, saved
+from tests.support.worlds import Epoch, Paused, saved
 
 EVERYWHERE = P(("slice", "fsdp"))
 SPECS = {
@@ -208,3 +214,37 @@ class TestHostMemory:
     def test_with_no_checkpoints_a_size_with_no_room_is_ruled_out(self, run):
         first = run(4, 1, 130_000, checkpoints=False, stop_at=2)
         assert (first.emitted("state-sized")[0].limits[-1].sizes[0], first.warnings()) == (4, [])
+
+
+def test_a_checkpoint_commits_only_after_the_backups_of_its_step(tmp_path, monkeypatch):
+    back_up, may_back_up, validated = SpanningSnapshot.back_up, threading.Event(), []
+    monkeypatch.setattr(SpanningSnapshot, "back_up", lambda *all_: may_back_up.wait(60) and back_up(*all_))
+    monkeypatch.setattr(Saver, "validate_up_to", lambda _, step: validated.append(step))
+
+    def main(run):
+        may_back_up.set()
+        state = run.restore(small, EVERYWHERE)
+        snapshots.wait()
+        may_back_up.clear()
+        for _ in range(7):
+            run.commit(state)
+        may_back_up.set()
+        snapshots.wait()
+        run.commit(state)
+
+    snapshots = PinnedSnapshots(2)
+    Epoch(2, snapshots=snapshots).run(main, checkpoint_directory=str(tmp_path), checkpoint_every_steps=4)
+    assert validated[-4:] == [3, 3, 3, 7]
+
+
+@pytest.mark.parametrize("is_handover_first", [False, True])
+def test_the_only_copy_is_recut_only_if_no_planned_resize_can_end_the_trainer_meanwhile(
+    serve, monkeypatch, is_handover_first
+):
+    monkeypatch.setattr(slot_snapshots, "wait_to_be_killed", mock.Mock(side_effect=Paused))
+    server, main = serve(slot := SnapshotSlot()), count_to(1, small, EVERYWHERE)
+    Epoch(4, snapshots=alone(server, [slot], epoch=1)).run(main)
+    if is_handover_first:
+        server.rendezvous.post(2, "under way", 0, False)
+    Epoch(3, snapshots=alone(server, [slot], epoch=2), reached=1).run(main)
+    assert (slot.header.step, slot.header.epoch) == (1, 1 if is_handover_first else 2)

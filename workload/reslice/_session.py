@@ -133,9 +133,8 @@ class Session:
         if first or due or stop:
             self._losses.check()
             jax.block_until_ready(state)
-        if manager.checkpoints:
-            # The loss of step k is computed from the state of step k - 1, so that is the state which it validates.
-            manager.checkpoints.saver.validate_up_to(step - 1 if due or loss is None else step - 2)
+        # The loss of step k is computed from the state of step k - 1, so that is the state which it validates.
+        manager.validate_up_to(step - 1 if due or loss is None else step - 2)
         self._advance(lifecycle.StepCommitted())
         world.emit(events.Committed(step=step, loss=self._losses.latest, replayed=step <= self.reached))
         if world.is_leader and (first or self._losses.points is not old_curve):

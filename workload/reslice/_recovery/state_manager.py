@@ -74,9 +74,6 @@ class StateManager:
         flat, source = found
         jax.block_until_ready(flat.arrays)
         self._report_transfer("load", flat.step, started)
-        if source == "checkpoint" and flat.step < reached and max_restore_step is None and self._has_backups:
-            lost = f"resuming from the checkpoint of step {flat.step}, although step {reached} was reached"
-            self._world.warn("SnapshotLost", f"{lost}: {self._too_many_failures}")
         return self._resume(flat, source, checkpoint_step), source
 
     def _find(self, allowed: RestoreFilter, reached: int, checkpoint_step: int) -> tuple[FlatState, Source] | None:
@@ -88,6 +85,9 @@ class StateManager:
             if checkpoints and (flat := checkpoints.load(allowed, newer_than=step, has_trained=reached > 0)):
                 if snapshots:
                     snapshots.clear()
+                if step is None and flat.step < reached and allowed.max_restore_step is None and self._has_backups:
+                    lost = f"resuming from the checkpoint of step {flat.step}, although step {reached} was reached"
+                    self._world.warn("SnapshotLost", f"{lost}: {self._too_many_failures}")
                 return flat, "checkpoint"
             if snapshots is None or step is None:
                 return None
@@ -149,14 +149,13 @@ class StateManager:
 
     @property
     def _has_backups(self) -> bool:
-        return self._snapshots is not None and self.layout.sharded_leaf is not None and not self._capacity.shortfall
+        return self._snapshots is not None and self.layout.sharded_leaf is not None
 
     @property
     def _too_many_failures(self) -> str:
         return (
-            "the state is sharded across slices, and a part of it was lost with all of its backups."
-            f" spec.snapshot.redundancy is {self._settings.snapshot_redundancy}, and a resize must protect the state"
-            " again before it covers another failure"
+            "the state is sharded across slices, and no snapshot has all of its pieces. spec.snapshot.redundancy is"
+            f" {self._settings.snapshot_redundancy}, which is how many slices may be lost before it is protected again"
         )
 
     def _warn_of_missing_snapshots(self) -> None:
@@ -189,6 +188,13 @@ class StateManager:
     def is_checkpoint_due(self, step: int) -> bool:
         due = step % self._settings.checkpoint_every_steps == 0 or step == self._catch_up_step
         return due and self.checkpoints is not None
+
+    def validate_up_to(self, step: int) -> None:
+        """A checkpoint commits only after its snapshot's backups. Or a failure in between would restore from disk."""
+        if self._snapshots and self._has_backups and self._snapshots.is_copying:
+            step = min(step, (self._snapshot_step or 0) - 1)
+        if self.checkpoints:
+            self.checkpoints.saver.validate_up_to(step)
 
     def save(self, step: int, capture: Callable[[], Captured], *, checkpoint: bool) -> None:
         """Examines the step's state, snapshots it, and starts its checkpoint if asked. No step is saved twice."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
@@ -59,6 +60,7 @@ class Snapshots(ABC):
     """Advice for the error that says that the container's memory limit is too low."""
     in_this_container: ClassVar[bool]
     """Whether the snapshots count against this container's memory limit."""
+    _in_flight: Future[None] | None = None
 
     @abstractmethod
     def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
@@ -87,9 +89,14 @@ class Snapshots(ABC):
     def clear(self) -> None:
         """Drops every snapshot."""
 
-    @abstractmethod
+    @property
+    def is_copying(self) -> bool:
+        return self._in_flight is not None and not self._in_flight.done()
+
     def wait(self) -> None:
         """Blocks until no snapshot is being copied."""
+        if self._in_flight:
+            self._in_flight.result()
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,8 @@ class Layout:
             SizedLeaf(self.paths[i], shapes[i].shape, shapes[i].dtype.itemsize, leaf_specs[i], i in offloaded)
             for i in positions
         ]
+        self.sharded_leaf = next((leaf.path for leaf in self.sized_leaves if leaf.may_span_slices), None)
+        """A leaf that `specs` shards across slices, if there is one. At some sizes it may be replicated instead."""
         self.size_limits = divisibility_limits(self.sized_leaves, mesh)
         UnfitState.check(len(mesh.devices), self.size_limits)
         self.arrays = [self._array_leaf(i, shapes[i], leaf_specs[i], i in offloaded) for i in positions]
@@ -108,11 +110,6 @@ class Layout:
         sharding = sharding.with_memory_kind("pinned_host") if offloaded else sharding
         raw = jax.ShapeDtypeStruct(raw.shape, raw.dtype, sharding=sharding)
         return ArrayLeaf(position, path, shaped.shape, shaped.dtype, raw)
-
-    @property
-    def sharded_leaf(self) -> str | None:
-        """A leaf that `specs` shards across slices, if there is one. At some sizes it may be replicated instead."""
-        return next((leaf.path for leaf in self.sized_leaves if leaf.may_span_slices), None)
 
     def sharding_on(self, mesh: Mesh, like: jax.ShapeDtypeStruct) -> NamedSharding | None:
         """The sharding that a leaf with this shape and sharding would get on a mesh of another size."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,7 +93,6 @@ class PinnedSnapshots(Snapshots):
         self._redundancy = redundancy
         self._slots, self._scratch = [_Slot() for _ in range(copies)], _Slot()
         self._copies = ThreadPoolExecutor(1, "reslice-snapshot")
-        self._in_flight: Future[None] | None = None
 
     def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
         """Snapshots stay on the workers. A checkpoint passes through the head, unless the workers write it."""
@@ -122,10 +121,6 @@ class PinnedSnapshots(Snapshots):
             return loaded
         finally:
             self._scratch.empty()
-
-    def wait(self) -> None:
-        if self._in_flight:
-            self._in_flight.result()
 
     def newest(self, layout: Layout, allowed: RestoreFilter) -> int | None:
         self.wait()

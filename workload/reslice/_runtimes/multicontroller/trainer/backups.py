@@ -24,7 +24,10 @@ class Backups:
         self._directive, self._rendezvous, self._peers = directive, rendezvous, peers
 
     def exchange(self, generation: Generation, geometry: Geometry, header: SnapshotHeader, contents: Contents) -> None:
-        """All ranks must call this together, with their own shares sealed. It returns once every backup is made."""
+        """All ranks must call this together, with their own shares sealed. It returns once every backup is made.
+
+        It raises if one cannot be, since hosts that cannot reach each other cannot train together either.
+        """
         own, assign = Holder(agent=self._peers.agent, header=header), partial(self._assign, len(generation.backups))
         assigned: Any = self._rendezvous.agree("sealed", own, assign, part=str(self._directive.rank))
         owners = [Holder.model_validate(owner) for owner in assigned]

@@ -1,7 +1,7 @@
 """Snapshots in the agent's slots, and the agreement on which of them an epoch resumes from."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice._runtimes.multicontroller.peers.selection import Holding, Member, Offer, select_snapshot
 from reslice._runtimes.multicontroller.peers.slots import Contents, SnapshotHeader, SnapshotSlot, headers_of, slot_with
 from reslice._runtimes.multicontroller.peers.transfer import Peers
+from reslice._runtimes.multicontroller.trainer.agent_link import wait_to_be_killed
 from reslice._runtimes.multicontroller.trainer.backups import Backups
 from reslice._runtimes.multicontroller.trainer.generations import Generations
 from reslice._runtimes.multicontroller.trainer.shards import Shards
@@ -48,7 +49,6 @@ class SlotSnapshots(Snapshots):
         self._shards: Shards | None = None
         self._offer: Offer = []
         self._failed_steps: set[int] = set()
-        self._in_flight: Future[None] | None = None
 
     def _shards_of(self, layout: Layout) -> Shards:
         self._shards = self._shards or Shards(layout)
@@ -100,11 +100,6 @@ class SlotSnapshots(Snapshots):
             for generation in self._generations.all:
                 in_background(partial(generation.own.data, shards.share.size))
 
-    def wait(self) -> None:
-        """Raises if the backups failed. Hosts that cannot reach each other cannot train together either."""
-        if self._in_flight:
-            self._in_flight.result()
-
     def newest(self, layout: Layout, allowed: RestoreFilter) -> int | None:
         shards = self._shards_of(layout)
         own = Member(agent=self._peers.agent, headers=headers_of(self._peers.slots), positions=shards.positions)
@@ -153,8 +148,7 @@ class SlotSnapshots(Snapshots):
         self._generations.rewind_to(found, self._directive.rollback_epoch)
         flat = FlatState(step, shards.load(buffer), StateMetadata.model_validate_json(contents.metadata))
         if done and is_recut:
-            contents = Contents(shards.geometry.encoded, contents.metadata)
-            self._in_flight = in_background(partial(self._keep, shards, found, buffer, contents, done))
+            self._keep(shards, found, buffer, Contents(shards.geometry.encoded, contents.metadata), done)
         elif done:
             done()
         return flat, "peer" if "peer" in sources else "snapshot"
@@ -185,17 +179,26 @@ class SlotSnapshots(Snapshots):
     def _keep(
         self, shards: Shards, old: SnapshotHeader, buffer: memoryview, contents: Contents, done: Callable[[], None]
     ) -> None:
-        """Snapshots the restored state in its new pieces. The old ones stay until the new ones are acknowledged."""
+        """Snapshots the restored state in its new pieces. Given two copies, the old ones stay until that is done."""
         generation = self._generations.to_overwrite(suspect=old.suspect)
         header = self._header(shards, old.step, suspect=old.suspect)
-        generation.clear()
-        np.copyto(np.frombuffer(generation.own.data(header.size), np.uint8), np.frombuffer(buffer, np.uint8))
-        generation.own.seal(header, contents)
-        self._backups.exchange(generation, shards.geometry, header, contents)
-        for other in self._generations.all:
-            if other is not generation and other.holds(old):
-                other.clear()
-        done()
+
+        def keep() -> None:
+            generation.clear()
+            np.copyto(np.frombuffer(generation.own.data(header.size), np.uint8), np.frombuffer(buffer, np.uint8))
+            generation.own.seal(header, contents)
+            self._backups.exchange(generation, shards.geometry, header, contents)
+            for other in self._generations.all:
+                if other is not generation and other.holds(old):
+                    other.clear()
+            done()
+
+        if not generation.holds(old):
+            self._in_flight = in_background(keep)
+        elif self._rendezvous.is_under_way(proposed=True):  # So no planned resize kills this trainer halfway.
+            keep()
+        else:
+            wait_to_be_killed()
 
     def clear(self) -> None:
         for generation in self._generations.all:
