@@ -65,7 +65,11 @@ def test_1000_slot_snapshots_and_50_resizes_leave_nothing_behind():
         server.rendezvous.advance(epoch)
         directive = Directive(epoch=epoch, secret="secret", leader=server.address, rank=0, slices=(0,))
         return SlotSnapshots(
-            slots, Assignment(directive=directive, agent=server.address), RendezvousClient(directive), on_cpu=True
+            slots,
+            Assignment(directive=directive, agent=server.address),
+            RendezvousClient(directive),
+            on_cpu=True,
+            redundancy=0,
         )
 
     assert_levels_off(snapshots_for)
