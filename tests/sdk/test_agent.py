@@ -234,7 +234,7 @@ def test_a_host_that_exits_alone_is_named_but_the_leader_may_export_after_the_ot
     fault = hosts.until(lambda reports: reports[1].epoch == 2 and reports[1].fault)[1].fault
     assert (fault.kind, fault.message) == (
         "error",
-        "the script exited with code 0 before main() had returned, after step 3",
+        "the script exited with code 0 before main() had returned, after step 6",  # The first three were rescued.
     )
 
     (tmp_path / "how").write_text("export")
@@ -262,7 +262,7 @@ def main(run, directory):
     state, step = run.restore(lambda: jnp.zeros(())), run.jit(lambda state: state + 1)
     for _ in range(2):
         run.commit(state := step(state))
-    run._world.background.submit(int).result()
+    run._world._compiler.background._worker.submit(int).result()
     with run.phase("waiting"):
         time.sleep(600)
 

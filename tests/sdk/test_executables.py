@@ -14,8 +14,14 @@ from jax.experimental.layout import Format, Layout
 from reslice._mesh import build_mesh, place
 from reslice._runtimes.base import JitContext
 from reslice._runtimes.multicontroller.assignment import Assignment
-from reslice._runtimes.multicontroller.compile import jit
-from reslice._runtimes.multicontroller.compile.executables import Executables, executable_key, topology_fingerprint
+from reslice._runtimes.multicontroller.compile import ahead, jit
+from reslice._runtimes.multicontroller.compile.background import Background
+from reslice._runtimes.multicontroller.compile.executables import (
+    Executables,
+    Program,
+    executable_key,
+    topology_fingerprint,
+)
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Directive
 
@@ -80,7 +86,7 @@ def test_an_executable_that_does_not_load_means_compiling(executables):
     key, lowered = lower(lambda a, b: a + b)
     executables.store(key, b"not an executable")
     assert executables.stored(key)
-    assert executables.load(key, lowered) is None
+    assert executables.load(Program(key, lowered.out_tree), lowered.in_tree) is None
 
 
 def test_an_executable_runs_on_a_mesh_that_reorders_its_devices_as_on_a_tpu(executables):
@@ -89,14 +95,23 @@ def test_an_executable_runs_on_a_mesh_that_reorders_its_devices_as_on_a_tpu(exec
     lowered = jax.jit(jnp.cumsum).lower(rows)
     key = executable_key(lowered, mesh, None)
     executables.store(key, serialize_executable.serialize(lowered.compile())[0])
-    compiled, _ = executables.load(key, lowered, mesh)
+    compiled, _ = executables.load(Program(key, lowered.out_tree), lowered.in_tree, mesh)
     assert compiled(rows).tolist() == [0, 1, 3, 6, 10, 15, 21, 28]
+
+
+@contextlib.contextmanager
+def finished_background():
+    yield (background := Background())
+    background.start()
+    background.close(finish=True)
 
 
 def elastic_jit(function, executables, background=None):
     mesh = build_mesh([jax.devices()[:2], jax.devices()[2:4]], {"data": -1})
     context = JitContext(mesh, [], contextlib.nullcontext)
-    return mesh, jit.ElasticJit(function, {"donate_argnums": 0}, context, executables, (1, 2), background)
+    return mesh, jit.ElasticJit(
+        function, {"donate_argnums": 0}, context, jit.Compiler(executables, background or Background(), (1, 2))
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,7 +127,7 @@ def test_run_jit_takes_whatever_state_jax_jit_takes_both_compiled_and_loaded(exe
         return frozen, total + jax.device_put(frozen, jax.memory.Space.Device).astype("f").sum()
 
     for _ in ("compiled", "loaded"):
-        with ThreadPoolExecutor(1) as background:
+        with finished_background() as background:
             mesh, train_step = elastic_jit(step, executables, background)
             sharding = jax.NamedSharding(mesh, jax.P("data"), memory_kind=memory_kind)
             state = place(np.ones((4, 6), jnp.dtype(dtype)), sharding), np.float32(0)
@@ -135,10 +150,11 @@ def test_run_jit_takes_an_argument_that_is_laid_out_or_placed_in_its_own_way(exe
 
 @pytest.mark.parametrize(("platform", "kept"), [("tpu", 2), ("gpu", 1)])
 def test_nothing_is_compiled_ahead_on_a_gpu_that_trains(executables, monkeypatch, platform, kept):
-    keys, may_compile = [], jit.can_compile_while_training
-    monkeypatch.setattr(jit, "can_compile_while_training", lambda _: may_compile(SimpleNamespace(platform=platform)))
+    keys, may_compile = [], ahead.can_compile_while_training
+    monkeypatch.setattr(ahead, "can_compile_while_training", lambda _: may_compile(SimpleNamespace(platform=platform)))
     monkeypatch.setattr(executables, "store", lambda key, _: keys.append(key))
-    with ThreadPoolExecutor(1) as background:
+    monkeypatch.setattr(jit.Trace, "keep", lambda *_: None)
+    with finished_background() as background:
         mesh, double = elastic_jit(lambda x: 2 * x, executables, background)
         double(double(place(np.ones(4, "f"), jax.NamedSharding(mesh, jax.P()))))
     assert len(set(keys)) == kept
@@ -155,7 +171,7 @@ def test_an_executable_that_failed_on_one_host_is_dropped_by_all_and_its_success
 
     def load():
         with ThreadPoolExecutor(2) as threads:
-            return list(threads.map(lambda rank: rank.load(key, lowered), ranks))
+            return list(threads.map(lambda rank: rank.load(Program(key, lowered.out_tree), lowered.in_tree), ranks))
 
     executable = serialize_executable.serialize(lowered.compile())[0]
     ranks[0].store(key, executable)
@@ -168,7 +184,7 @@ def test_an_executable_that_failed_on_one_host_is_dropped_by_all_and_its_success
 
 def test_a_counter_that_began_as_a_python_number_finds_its_executable_after_a_restore(executables, monkeypatch):
     def two_steps(count):
-        with ThreadPoolExecutor(1) as background:
+        with finished_background() as background:
             mesh, step = elastic_jit(lambda weights, count: (weights * 2, count + 1), executables, background)
             with jax.set_mesh(mesh):
                 return step(*step(jnp.ones(4), count))[1]

@@ -110,7 +110,7 @@ def run(tmp_path, script):
 
 def test_every_resize_unwinds_main_in_bounded_time_and_a_planned_exit_runs_atexit_handlers(tmp_path):
     result, note = run(tmp_path, RESIZES)
-    closed = ["closed at step 2 on 2", "closed at step 3 on 1", "closed at step 4 on 2"]
+    closed = ["closed at step 2 on 2", "closed at step 3 on 1", "closed at step 6 on 2"]  # Step 3 was rescued.
     assert (result.stdout.splitlines(), result.returncode, note) == ([*closed, "atexit"], TERMINATED, ""), result.stderr
     assert result.stderr.count("held up the resize") == 2
     chatter = [line for line in result.stderr.splitlines() if line.startswith("I") and "resuming at step" not in line]

@@ -80,6 +80,7 @@ def test_every_second_of_a_crash_is_accounted_for():
         "resume": 3,
         "ahead": False,
         "rewind": None,
+        "rescue": None,
     }
 
 

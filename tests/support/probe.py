@@ -103,7 +103,7 @@ def add_holds_inside_copies(directory):
 
         return call
 
-    Shards.store, Snapshotter.save = held(Shards.store, "snapshot"), held(Snapshotter.save, "snapshot")
+    Shards.write, Snapshotter.save = held(Shards.write, "snapshot"), held(Snapshotter.save, "snapshot")
     Backups.exchange, SpanningSnapshot.back_up = (
         held(Backups.exchange, "backup"),
         held(SpanningSnapshot.back_up, "backup"),
@@ -116,7 +116,6 @@ def train(run, directory, options):
     hold = functools.partial(wait_if_held, directory)
 
     def init():
-        hold("restore")
         weights = np.random.default_rng(1).normal(size=(WIDTH + 1, WIDTH)).astype(np.float32) / 4
         return {
             "params": {"w": jnp.asarray(weights[1:]), "v": jnp.asarray(weights[0])},
@@ -165,7 +164,12 @@ def train(run, directory, options):
 
     everywhere = {"w": P(None, ("slice", "fsdp")), "v": P(("slice", "fsdp"))}
     params = {"fsdp": P("fsdp"), "across": P("slice"), "everywhere": everywhere, None: P()}[options.sharding]
-    state = run.restore(init, {"params": params, "uses": P(), "key": P(), "half": P(), "count": P()})
+
+    def specs(_shapes):
+        hold("restore")
+        return {"params": params, "uses": P(), "key": P(), "half": P(), "count": P()}
+
+    state = run.restore(init, specs)
     train_step = run.jit(step, donate_argnums=0)
     if options.stream:
         batches = map(run.shard, run.track("data", Stream(options.batch)))

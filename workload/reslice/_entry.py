@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from reslice._control import events
-from reslice._errors import TooFewSlices
+from reslice._errors import Crowded, TooFewSlices, is_out_of_memory
 from reslice._run import Run
 from reslice._runtimes.base import World
 from reslice._script import Script
@@ -28,13 +28,12 @@ def enter(script: Script, world: World) -> Any:
             session.finish()
         except BaseException as error:
             session.abort(error)
+            if session.live and session.live.crowds_devices and is_out_of_memory(error):
+                raise Crowded(f"the devices ran out of memory beside an extra copy of the state: {error}") from error
             has_shrunk = len(world.slices) < world.directive.trained_size
-            if has_shrunk and not session.has_committed and _is_out_of_memory(error):
+            if has_shrunk and not session.has_committed and is_out_of_memory(error):
                 raise TooFewSlices(f"the devices of a job of this size run out of memory: {error}") from error
             raise
+    world.rescue = None  # The rest of the script may need the memory that it holds.
     world.emit(events.Entered(phase="returned"))
     return result
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)

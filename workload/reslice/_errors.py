@@ -23,10 +23,26 @@ class NonFiniteLoss(ResliceError):
         self.step = step
 
 
-class WrongSize(ResliceError):
-    """The job cannot train on this many slices. The operator answers with another size, or waits for one."""
+class NeedsNewEpoch(ResliceError):
+    """The script is not at fault. The operator answers with an epoch in which this cannot happen again."""
 
-    kind: ClassVar[Literal["indivisible", "unfit", "memory"]]
+    kind: ClassVar[Literal["indivisible", "unfit", "memory", "crowded", "stale"]]
+
+
+class Crowded(NeedsNewEpoch):
+    """The devices ran out of memory while they held an extra copy of the state."""
+
+    kind = "crowded"
+
+
+class StaleProgram(NeedsNewEpoch):
+    """What an earlier epoch had traced was used again, and is not what the script's code gives now."""
+
+    kind = "stale"
+
+
+class WrongSize(NeedsNewEpoch):
+    """The job cannot train on this many slices. The operator chooses another size, or waits for one."""
 
 
 class IndivisibleBatch(WrongSize):
@@ -53,10 +69,14 @@ class TooFewSlices(WrongSize):
     kind = "memory"
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
+
+
 def fault_of(error: BaseException) -> Fault:
     if isinstance(error, NonFiniteLoss):
         return Fault(kind="nonfinite", message=str(error), step=error.step)
-    if isinstance(error, WrongSize):
+    if isinstance(error, NeedsNewEpoch):
         return Fault(kind=error.kind, message=clipped(str(error)))
     return Fault(kind="error", message=clipped(describe(error)))
 

@@ -12,9 +12,11 @@ from reslice._data.batches import BatchShape, Rows
 from reslice._data.keys import StepKeys
 from reslice._data.shapes import TrainingShapes
 from reslice._errors import ResliceError
+from reslice._recovery.donation import SparingJit, donated_arguments
 from reslice._runtimes.base import JitContext, World
 from reslice._script import Script
 from reslice._session import Session
+from reslice._state.tracing import in_init
 
 T = TypeVar("T")
 
@@ -57,7 +59,7 @@ class Run:
         """Returns the state from the newest snapshot or checkpoint. Only a first start uses `init()`.
 
         `specs` is a pytree prefix of `PartitionSpec`s, or a function from the state's shapes to one. State is
-        replicated by default. `init` is traced each time `main` is entered, so it must work under `jax.jit`.
+        replicated by default. `init` is traced, so it must work under `jax.jit`.
 
             params, opt_state = run.restore(init_state, P("fsdp"))
         """
@@ -67,8 +69,16 @@ class Run:
         return state
 
     def jit(self, function: Callable[..., T], **options: Any) -> Callable[..., T]:
-        """`jax.jit`. On MultiController it also keeps executables across resizes, and compiles the next size early."""
-        context = JitContext(self._mesh, self._shapes.known, self._session.compiling, lambda: self._session.layout)
+        """`jax.jit`. Where the devices have room, the committed state is not donated, so that a crash costs no step.
+
+        On MultiController it also keeps executables across resizes, and compiles the next size early.
+        """
+        session = self._session
+        context = JitContext(
+            self._mesh, self._shapes.known, session.compiling, lambda: session.layout, lambda: session.is_resuming
+        )
+        if donated_arguments(function, options):
+            return SparingJit(function, options, self._world, context, lambda: session.live)
         return self._world.jit(function, options, context)
 
     def batches(
@@ -109,7 +119,7 @@ class Run:
     def key(self) -> jax.Array:
         """A PRNG key that depends on the seed and the step alone."""
         key = self._keys.at(self.step)
-        if isinstance(key, jax.core.Tracer) and self._session.phase != "restore":
+        if isinstance(key, jax.core.Tracer) and not in_init.get():
             raise ResliceError("run.key() under jit would be compiled in as a constant; pass the key as an argument")
         return key
 
@@ -122,6 +132,8 @@ class Run:
     def phase(self, name: str, *, timeout: float | None = None) -> Iterator[None]:
         """Marks slow work, such as an evaluation. It counts as a hang only after `timeout` seconds, if given."""
         with self._session.in_phase(events.Entered(phase="user", name=name[:100], timeout=timeout)):
+            if self._session.has_committed:  # What follows may well export a result.
+                self._world.confirm_programs()
             yield
 
     def commit(self, state: Any, *, loss: Any = None) -> None:

@@ -15,8 +15,9 @@ from reslice._data.loops import LoopEnd
 from reslice._data.tracking import Tracker
 from reslice._errors import NonFiniteLoss, ResliceError, UnfitState
 from reslice._mesh import build_mesh, state_is_sharded
+from reslice._recovery.live_state import LiveState
 from reslice._recovery.losses import LossTracker
-from reslice._recovery.state_manager import Captured, StateManager
+from reslice._recovery.state_manager import Captured, Extras, StateManager
 from reslice._runtimes.base import World
 from reslice._script import Script
 from reslice._state.layout import Commit, Layout
@@ -43,6 +44,7 @@ class Session:
         """Replaces `_commit` from the end of a `run.batches` loop until the next commit."""
         self._loops_ended = 0
         self._losses, self._loss_is_in_state = LossTracker(), False
+        self.live: LiveState | None = None
 
     def _advance(self, event: lifecycle.Event) -> None:
         result = lifecycle.transition(self._lifecycle, event)
@@ -57,6 +59,10 @@ class Session:
     @property
     def has_committed(self) -> bool:
         return self.step > self._first_step
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.step == self._first_step > 0 and self.phase != "user"
 
     @property
     def layout(self) -> Layout | None:
@@ -93,25 +99,34 @@ class Session:
         world = self._world
         with self.in_phase(events.Entered(phase="restore")):
             try:
-                layout = Layout(init, specs, self.mesh)
+                layout = Layout(init, specs, self.mesh, world.trace_state(init, self.mesh))
                 manager = self._manager = StateManager(world, self._script.settings, layout)
             except UnfitState as unfit:
                 world.emit(events.StateSized(limits=unfit.limits, sharded=True))
                 raise
             state_is_sharded.set(layout.sharded_leaf is not None)
-            from_operator = world.directive.reached, world.directive.checkpoint_step, world.directive.save
-            self.reached, checkpoint_step, save_only = world.agree("directive", from_operator, _highest_of_each)
+            live, directive = LiveState(world, self._script.settings, manager), world.directive
+            orders = directive.reached, directive.checkpoint_step, directive.save
+            agreed = world.agree(
+                "directive", (*orders, world.rescued_step or 0, not live.is_possible), _highest_of_each
+            )
+            self.reached, checkpoint_step, save_only, rescued, no_rescue = agreed
             flat, source = manager.restore(self.reached, checkpoint_step) or (None, None)
             metadata = flat.metadata if flat else layout.initial_metadata
             state = layout.from_flat(flat) if flat else layout.initial()
             self._commit, self._losses = Commit(state), LossTracker(metadata.losses)
             self.step = self._first_step = flat.step if flat else 0
+            if 0 < rescued == self.step == self.reached - 1:
+                self.reached = rescued  # The step after it was committed but never finished, so it is no replay.
             if self.step:
                 self.experiment.resume(self.step, metadata.experiment, same_job=self.reached > 0)
             # With several hosts, an unseeded shuffle was already caught when they first compared their streams.
             recheck = source == "checkpoint" or jax.process_count() == 1
             self.tracker.restore(self.step, metadata.tracked, metadata.experiment.streams, recheck=recheck)
-            self._save(checkpoint=False)
+            if not flat:
+                self._save(checkpoint=False)
+            live.begin(self._commit, possible_everywhere=not no_rescue)
+            self.live = live
             world.emit(events.Restored(step=self.step, source=source))
             self._advance(lifecycle.Restored())
         if save_only:
@@ -119,17 +134,21 @@ class Session:
         return state
 
     def commit(self, state: Any, loss: Any) -> None:
-        manager, world = self.require_restored(), self._world
+        manager, world, live = self.require_restored(), self._world, self.live
+        assert live is not None
         self.step, self._commit, self._loop_end = self.step + 1, Commit(state), None
         step, old_curve = self.step, self._losses.points
-        first, due, stop = step == self._first_step + 1, manager.is_save_due(step), world.should_stop(step)
+        first, due = step == self._first_step + 1, manager.is_save_due(step)
         if first:
             leaves = manager.layout.flatten(state)
             manager.monitor.on_first_commit(leaves)
             self._loss_is_in_state = any(leaf is loss for leaf in leaves.values if isinstance(leaf, jax.Array))
         self.tracker.on_commit()
         # The loss is read one step late. If it is part of the state, it will have been donated by then.
-        self._losses.add(step, jnp.copy(loss) if self._loss_is_in_state and loss is not None else loss)
+        loss = jnp.copy(loss) if self._loss_is_in_state and loss is not None else loss
+        self._losses.add(step, loss)
+        live.add(step, self._commit, loss, self._extras)
+        stop = world.should_stop(step)
         if first or due or stop:
             self._losses.check()
             jax.block_until_ready(state)
@@ -137,15 +156,19 @@ class Session:
         manager.validate_up_to(step - 1 if due or loss is None else step - 2)
         self._advance(lifecycle.StepCommitted())
         world.emit(events.Committed(step=step, loss=self._losses.latest, replayed=step <= self.reached))
+        if first:
+            live.announce()
         if world.is_leader and (first or self._losses.points is not old_curve):
             world.emit(events.LossCurve(points=tuple(self._losses.points)))
         if stop:
             self._save_before_resize(checkpoint=manager.is_checkpoint_due(step), in_batch=world.in_batch)
         elif due:
             with self.in_phase(_SAVING):
-                if checkpoint := manager.is_checkpoint_due(step):
+                if manager.is_checkpoint_due(step):
                     self.tracker.compare_hosts()
-                self._save(checkpoint=checkpoint)
+                    self._save(checkpoint=True)
+                else:
+                    manager.snapshot(step, self._capture, hold=live.lend_to_snapshot())
 
     def batches(self, rows: Rows, shape: BatchShape, steps: int) -> Iterator[Any]:
         remaining = range(self.step, steps)
@@ -185,15 +208,21 @@ class Session:
             self._save(checkpoint=trained and self._loops_ended == 1)
             if self._loops_ended == 1:
                 manager.wait()
+        if self.live:
+            self.live.release(self.step)
+        self._loop_end = LoopEnd.at(steps, leaves, self._loop_end.tracked)  # Now only the script refers to its leaves.
 
     def _save(self, *, checkpoint: bool) -> None:
         self.require_restored().save(self.step, self._capture, checkpoint=checkpoint)
 
     def _capture(self) -> Captured:
         end = self._loop_end
-        return Captured(
-            leaves=end.leaves if end else self.require_restored().layout.flatten_commit(self._commit),
-            tracked=end.tracked if end else self.tracker.committed_states(),
+        leaves = end.leaves if end else self.require_restored().layout.flatten_commit(self._commit)
+        return Captured(leaves, self._extras())
+
+    def _extras(self) -> Extras:
+        return Extras(
+            tracked=self._loop_end.tracked if self._loop_end else self.tracker.committed_states(),
             losses=self._losses.points,
             experiment=self.experiment.current.updated(streams=dict(self.tracker.first_items)),
         )
@@ -208,6 +237,8 @@ class Session:
             if world.agree("save", needed, lambda votes: any(votes) or world.should_save()):
                 self._save(checkpoint=True)
             manager.wait()
+        if self.live:
+            self.live.release(self.step)
         self._advance(lifecycle.SavedForResize(in_batch))
 
     def finish(self) -> None:

@@ -27,6 +27,7 @@ class Settings(BaseSettings):
     snapshot_every_steps: int = Field(default=10, ge=1)
     snapshot_copies: int = Field(default=2, ge=1, le=2)
     snapshot_redundancy: int = Field(default=1, ge=0, le=MAX_REDUNDANCY)
+    snapshot_rescue: Literal["Auto", "Always", "Never"] = "Auto"
     checkpoint_directory: str | None = None
     checkpoint_every_steps: int = Field(default=1000, ge=1)
     checkpoint_keep: int = Field(default=3, ge=1)

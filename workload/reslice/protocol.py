@@ -5,7 +5,7 @@ lost message or a restarted operator needs no repair. Unknown fields are ignored
 upgrade of the operator.
 """
 
-from typing import Annotated, Final, Literal
+from typing import Annotated, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -63,10 +63,27 @@ class Deadlines(Message):
 class Fault(Message):
     """Why a trainer stopped. The operator decides what follows, because only it knows whether a member was lost."""
 
-    kind: Literal["error", "crash", "link", "hang", "nonfinite", "indivisible", "unfit", "memory"]
-    """A batch is `indivisible`, a state is `unfit` by its `size_limits`, and a step may lack `memory` at a new size."""
+    kind: Literal["error", "crash", "link", "hang", "nonfinite", "indivisible", "unfit", "memory", "crowded", "stale"]
+    """A batch is `indivisible`, a state is `unfit` by its `size_limits`, and a step may lack `memory` at a new size.
+
+    Devices are `crowded` if they ran out of memory beside an extra copy of the state. A program is `stale` if it was
+    reused without tracing, and the trace has then shown that it has changed.
+    """
     message: Text
     step: Count = 0
+
+
+class Rescue(Message):
+    """What became of a host's live state when its epoch broke off."""
+
+    step: Count | None = None
+    """The newest finished step that it saved."""
+    failure: Text | None = None
+    """Why it saved none."""
+
+    @classmethod
+    def too_late(cls, seconds: float) -> Self:
+        return cls(failure=f"it was not saved within {seconds:.3g} s")
 
 
 class Resumed(Message):
@@ -84,6 +101,7 @@ class Resumed(Message):
     """A Pathways head recovered before the operator knew of the failure, and has kept training since."""
     rewind: tuple[Count, Count] | None = None
     """The epoch and step of this host's last restore from a checkpoint. The operator may have missed that epoch."""
+    rescue: Rescue | None = None
 
 
 class Transfer(Message):
@@ -218,6 +236,10 @@ class Directive(Message):
     """After a non-finite loss: restore nothing newer than this step."""
     rollback_epoch: int = 0
     """The epoch that began the latest rollback. Copies from before it may belong to the history that was abandoned."""
+    crowded: bool = False
+    """The job has had a fault of this kind, so the devices must hold no extra copy of the state."""
+    stale: bool = False
+    """The job has had a fault of this kind, so every program must be traced before it runs."""
 
 
 class Poll(Message):

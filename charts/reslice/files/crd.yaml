@@ -155,7 +155,8 @@ spec:
                 default: {}
                 properties:
                   everySteps:
-                    description: Steps between snapshots. A crash loses at most this many, plus the copy in flight.
+                    description: Steps between snapshots. A crash with no rescue loses at most this many, plus the
+                      copy in flight.
                     type: integer
                     minimum: 1
                     maximum: 2147483647
@@ -174,6 +175,15 @@ spec:
                     minimum: 0
                     maximum: 16
                     default: 1
+                  rescue:
+                    description: 'Whether a crash saves the survivors'' live state, which takes another copy on
+                      the devices. `Auto`: if it fits.'
+                    type: string
+                    enum:
+                    - Auto
+                    - Always
+                    - Never
+                    default: Auto
               checkpoint:
                 description: Orbax checkpoints, from which the job resumes when no snapshot survives.
                 type: object
@@ -772,6 +782,8 @@ spec:
                       - NonFiniteLoss
                       - BatchSize
                       - StateSize
+                      - DeviceMemory
+                      - StaleProgram
                     detail:
                       description: The cause, in a sentence.
                       type: string
@@ -782,6 +794,12 @@ spec:
                       - snapshot
                       - peer
                       - checkpoint
+                    rescued:
+                      description: 'After a failure: whether training resumed from the survivors'' live state.'
+                      type: boolean
+                    rescueFailure:
+                      description: Why a host's live state was not rescued.
+                      type: string
                     stepsLost:
                       description: Committed steps that had to be taken again.
                       type: integer

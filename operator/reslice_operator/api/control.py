@@ -63,6 +63,10 @@ class Control(Record):
     size_limits: tuple[SizeLimit, ...] | None = None
     too_few: int | None = None
     """The devices ran out of memory on this many slices, although the job had trained on more."""
+    crowded: bool | None = None
+    """The devices have run out of memory beside an extra copy of the state, so they get none any more."""
+    stale: bool | None = None
+    """A program that was reused without tracing has turned out to be stale, so none is reused that way any more."""
 
     serial: int = 0
     """How many names have been given out for slices and controllers."""

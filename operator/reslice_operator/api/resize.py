@@ -19,6 +19,8 @@ Cause = Literal[
     "NonFiniteLoss",
     "BatchSize",
     "StateSize",
+    "DeviceMemory",
+    "StaleProgram",
 ]
 
 
@@ -52,6 +54,10 @@ class Resize(Record):
     """The cause, in a sentence."""
     restored_from: Source | None = None
     """Where the state came from; `peer` if any host fetched it from another."""
+    rescued: bool | None = None
+    """After a failure: whether training resumed from the survivors' live state."""
+    rescue_failure: str | None = None
+    """Why a host's live state was not rescued."""
     steps_lost: int | None = None
     """Committed steps that had to be taken again."""
     seconds: ResizeSeconds | None = None

@@ -36,11 +36,13 @@ class Slices(Model):
 
 class Snapshot(Model):
     every_steps: Positive = 10
-    """Steps between snapshots. A crash loses at most this many, plus the copy in flight."""
+    """Steps between snapshots. A crash with no rescue loses at most this many, plus the copy in flight."""
     copies: int = Field(default=2, ge=1, le=2)
     """1 halves host memory, but frees the old snapshot first: a loss just then can rewind to the checkpoint."""
     redundancy: int = Field(default=1, ge=0, le=MAX_REDUNDANCY)
     """How many slices may be lost at once without losing state that is sharded across slices. 0 uses checkpoints."""
+    rescue: Literal["Auto", "Always", "Never"] = "Auto"
+    """Whether a crash saves the survivors' live state, which takes another copy on the devices. `Auto`: if it fits."""
 
 
 class Checkpoint(Model):

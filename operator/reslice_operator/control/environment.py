@@ -44,6 +44,7 @@ def sdk_variables(spec: Spec, uid: str, created: float, endpoint: Endpoint, toke
         "SNAPSHOT_EVERY_STEPS": spec.snapshot.every_steps,
         "SNAPSHOT_COPIES": spec.snapshot.copies,
         "SNAPSHOT_REDUNDANCY": spec.snapshot.redundancy,
+        "SNAPSHOT_RESCUE": spec.snapshot.rescue,
     }
     if spec.checkpoint:
         settings |= {f"CHECKPOINT_{name.upper()}": value for name, value in spec.checkpoint}

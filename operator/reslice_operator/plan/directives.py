@@ -65,6 +65,8 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
         trained_size=control.size,
         ceiling=control.max_restore_step,
         rollback_epoch=control.rollback_epoch or 0,
+        crowded=bool(control.crowded),
+        stale=bool(control.stale),
     )
 
     def uids(names: list[str]) -> frozenset[str]:

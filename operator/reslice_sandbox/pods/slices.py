@@ -1,6 +1,6 @@
 """Makes groups of CPU devices behave like Pathways slices.
 
-When a worker dies, every array with a shard on its slice is deleted, snapshots included, and using one raises
+When a worker dies, every shard on its slice is deleted, snapshots included, and using an array that had one raises
 the error that Pathways raises. While a worker is frozen, a `pmap` on its slice hangs. The real Manager, health
 checker and Snapshotter run on top of that unchanged.
 """
@@ -72,7 +72,9 @@ class _Slices:
         for array in jax.live_arrays() if indexes else ():
             if not array.is_deleted() and self.touches(array, indexes) and id(array) not in self.probe_results:
                 self._lost_arrays[id(array)] = array
-                array.delete()
+                for shard in array.addressable_shards:  # The others may have aliases, which live on.
+                    if self.index_of(shard.device) in indexes:
+                        shard.data.delete()
         self._to_delete -= indexes
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from reslice.protocol import Fault, Message, Notice, Phase, Protection, SizeLimit, Source, Transfer
+from reslice.protocol import Fault, Message, Notice, Phase, Protection, Rescue, SizeLimit, Source, Transfer
 
 
 class Entered(Message):
@@ -101,6 +101,20 @@ class TryingExecutable(Message):
     key: str
 
 
+class RescueReady(Message):
+    """From now on, the loop holds its last finished state, and can save it within this time."""
+
+    type: Literal["rescue-ready"] = "rescue-ready"
+    seconds: float
+
+
+class RescueEnded(Message):
+    """The live state has been saved, or will not be."""
+
+    type: Literal["rescue-ended"] = "rescue-ended"
+    rescue: Rescue
+
+
 class Unwinding(Message):
     """The state is saved, and the script's `with` and `finally` blocks are running before a planned resize."""
 
@@ -122,6 +136,8 @@ Event = Annotated[
     | HostUnfit
     | StartFailed
     | TryingExecutable
+    | RescueReady
+    | RescueEnded
     | Unwinding,
     Field(discriminator="type"),
 ]

@@ -10,7 +10,7 @@ from typing import NamedTuple, Unpack
 
 from reslice._control import events
 from reslice._control.updates import ReportChanges, update_report, update_resumed
-from reslice.protocol import Activity, Deadlines, Fault, Phase, Report, Resumed
+from reslice.protocol import Activity, Deadlines, Fault, Phase, Report, Rescue, Resumed
 
 _EPOCHS_KEPT = 8
 _NOTICES_KEPT = 8
@@ -43,6 +43,8 @@ class Progress:
         """The restore that the next commit will report as `Report.resumed`."""
         self._last_commit: _Commit | None = None
         self._rewind: tuple[int, int] | None = None
+        self.rescue: Rescue | None = None
+        """It is kept until the first commit of a later epoch, which reports it."""
         self._detect_seconds: float | None = None
         self._first_start = False
         self._idle_until_joined = False
@@ -138,6 +140,8 @@ class Progress:
                     self.announce(save=transfer, save_error=None)
                 case events.Transferred(transfer=transfer):
                     self._set(load=transfer)
+                case events.RescueEnded():
+                    self.rescue = event.rescue
                 case events.SaveFailed():
                     self.announce(save_error=event.message)
                 case events.Noticed() if event.notice not in self.current.notices:
@@ -202,6 +206,8 @@ class Progress:
                 detect=self._detect_seconds or 0,
                 resume=now - self._main_entered_at,
                 rewind=self._rewind,
+                rescue=self.rescue,
             )
+            self.rescue = None
             self.announce(resumed=resumed)
         self._last_commit, self._detect_seconds, self._restored = _Commit(event.step, now), None, None

@@ -25,13 +25,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Captured:
-    """A step's state, and what is saved along with it."""
+class Extras:
+    """What is saved along with a step's state."""
 
-    leaves: Leaves
     tracked: dict[str, Any]
     losses: list[tuple[int, float]]
     experiment: Experiment
+
+
+@dataclass(frozen=True)
+class Captured:
+    leaves: Leaves
+    extras: Extras
 
 
 class StateManager:
@@ -112,7 +117,7 @@ class StateManager:
             if flat.step // checkpoint_every > checkpoint_step // checkpoint_every:
                 self._catch_up_step = (flat.step // snapshot_every + 1) * snapshot_every
         elif self._snapshots:
-            self._take_snapshot(self._snapshots, flat)
+            self._snapshots.take(self.layout, flat, self._begin_snapshot(flat.step))
         return flat
 
     def _move_to_checkpoint(self, snapshots: Snapshots, flat: FlatState) -> None:
@@ -153,10 +158,8 @@ class StateManager:
 
     @property
     def _too_many_failures(self) -> str:
-        return (
-            "the state is sharded across slices, and no snapshot has all of its pieces. spec.snapshot.redundancy is"
-            f" {self._settings.snapshot_redundancy}, which is how many slices may be lost before it is protected again"
-        )
+        redundancy = self._settings.snapshot_redundancy
+        return f"spec.snapshot.redundancy is {redundancy}, and more slices were lost before new backups were made"
 
     def _warn_of_missing_snapshots(self) -> None:
         if self._capacity.shortfall and self._world.snapshots:
@@ -198,32 +201,57 @@ class StateManager:
 
     def save(self, step: int, capture: Callable[[], Captured], *, checkpoint: bool) -> None:
         """Examines the step's state, snapshots it, and starts its checkpoint if asked. No step is saved twice."""
+        self._world.confirm_programs()
         snapshots = self._snapshots if self._snapshot_step != step else None
         saver = self.checkpoints.saver if self.checkpoints and checkpoint else None
         saver = None if saver and saver.is_saved(step) else saver
         # Even with nothing to save, the monitor must see init's state, to learn which infinities are intended.
-        if not (snapshots or saver or (self.checkpoints and not self.monitor.has_baseline)):
+        if not (snapshots or saver or (self.checkpoints and self.monitor.health is None)):
             return
-        captured = capture()
-        self.monitor.check_static_data(captured.leaves)
-        flat = self.layout.to_flat(step, captured.leaves)
-        jax.block_until_ready(flat.arrays)
-        metadata = flat.metadata.updated(
-            tracked=captured.tracked,
-            losses=captured.losses,
-            experiment=captured.experiment,
-            health=self.monitor.examine(flat),
-            lineage=self._lineage,
-        )
-        flat = replace(flat, metadata=metadata)
+        flat = self.monitor.examine(self._to_examine(step, capture()))
         if snapshots:
-            self._take_snapshot(snapshots, flat)
+            snapshots.take(self.layout, flat, self._begin_snapshot(step))
         if saver:
             saver.save(flat)
 
-    def _take_snapshot(self, snapshots: Snapshots, flat: FlatState) -> None:
+    def snapshot(self, step: int, capture: Callable[[], Captured], *, hold: bool) -> None:
+        """A regular snapshot, which nothing waits for. With `hold`, its arrays may stay in use for a while."""
+        if not (self._snapshots and self._snapshots.copies_in_background):
+            self.save(step, capture, checkpoint=False)
+            return
+        flat = self._to_examine(step, capture())
+        examined = self.monitor.start_examining(flat)
+
+        def confirmed() -> FlatState:
+            self._world.confirm_programs()
+            return examined()
+
+        self._snapshots.take_later(self.layout, flat.arrays, confirmed, self._begin_snapshot(step), hold=hold)
+
+    def _to_examine(self, step: int, captured: Captured) -> FlatState:
+        if self._snapshots and self._snapshots.copies_in_background:
+            self._snapshots.wait()  # The monitor sees one state at a time.
+        self.monitor.check_static_data(captured.leaves)
+        flat = self.to_flat(self.layout, step, captured)
+        jax.block_until_ready(flat.arrays)
+        return flat
+
+    def to_flat(self, layout: Layout, step: int, captured: Captured) -> FlatState:
+        """It has the health of the last state that was examined."""
+        flat = layout.to_flat(step, captured.leaves)
+        metadata = flat.metadata.updated(
+            tracked=captured.extras.tracked,
+            losses=captured.extras.losses,
+            experiment=captured.extras.experiment,
+            health=self.monitor.health,
+            lineage=self._lineage,
+        )
+        return replace(flat, metadata=metadata)
+
+    def _begin_snapshot(self, step: int) -> Callable[[], None]:
+        """Returns what is to be called when the snapshot is complete."""
         self._has_snapshot_failed()
-        step, started = flat.step, time.perf_counter()
+        started = time.perf_counter()
         self._snapshot_step, self._snapshot_incomplete = step, True
 
         def done() -> None:
@@ -231,7 +259,7 @@ class StateManager:
             self._report_transfer("snapshot", step, started)
             self._report_protection(copied=True)
 
-        snapshots.take(self.layout, flat, done)
+        return done
 
     def is_in_memory(self) -> bool:
         """Whether a snapshot holds the step that was saved last."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 
 import jax
+from jax.sharding import Mesh
+from jax.stages import Compiled
 
 from reslice._control import events
 from reslice._control.updates import update_transfer
@@ -15,7 +17,8 @@ from reslice._errors import clipped
 from reslice._log import log
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout
-from reslice.protocol import Directive, Notice, Source, Transfer
+from reslice._state.tracing import TracedState, trace
+from reslice.protocol import Directive, Notice, Rescue, Source, Transfer
 
 if TYPE_CHECKING:
     from reslice._data.batches import BatchShape
@@ -60,6 +63,8 @@ class Snapshots(ABC):
     """Advice for the error that says that the container's memory limit is too low."""
     in_this_container: ClassVar[bool]
     """Whether the snapshots count against this container's memory limit."""
+    copies_in_background: ClassVar[bool] = False
+    """Whether `take_later` is any quicker than `take`."""
     _in_flight: Future[None] | None = None
 
     @abstractmethod
@@ -69,6 +74,30 @@ class Snapshots(ABC):
     @abstractmethod
     def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
         """When this returns, the arrays may be donated. `done` is called once every copy has been made."""
+
+    def take_later(
+        self,
+        layout: Layout,
+        arrays: Sequence[jax.Array],
+        examined: Callable[[], FlatState],
+        done: Callable[[], None],
+        *,
+        hold: bool,
+    ) -> None:
+        """`take`, for a state that is still being examined. With `hold`, the arrays may stay in use for a while."""
+        self.take(layout, examined(), done)
+
+    def steps_to_hold(self, layout: Layout) -> int:
+        """How many finished steps a host must hold, so that all that survive a failure have one in common."""
+        return 1
+
+    def detach(self, layout: Layout, leaves: list[Any]) -> list[tuple[Mesh, list[Any]]]:
+        """Views of a replicated state's leaves, of which one can still be read after any slice has failed."""
+        return [(layout.mesh, leaves)]
+
+    @abstractmethod
+    def keep_rescued(self, layout: Layout, flat: FlatState) -> None:
+        """Adds a snapshot with no help from another slice. It replaces none but an older one that was rescued."""
 
     @abstractmethod
     def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -103,12 +132,14 @@ class Snapshots(ABC):
 class JitContext:
     """What a runtime's `jit` needs from the run."""
 
-    mesh: jax.sharding.Mesh
+    mesh: Mesh
     batch_shapes: Sequence["BatchShape"]
     compiling: Callable[[], AbstractContextManager[object]]
     """Wraps a compilation, so that it gets the compile deadline and not the step deadline."""
     layout: Callable[[], Layout | None] = lambda: None
     """The state's, once it has been restored."""
+    is_resuming: Callable[[], bool] = lambda: False
+    """Whether the loop is on its way from a restore to its first step."""
 
 
 class World(ABC):
@@ -121,6 +152,10 @@ class World(ABC):
     snapshots: Snapshots | None = None
     in_batch: bool = False
     """True while the body of a `run.batches` loop is running."""
+    rescued_step: int | None = None
+    """The newest step that this host rescued when the last epoch broke off."""
+    rescue: Callable[[], Rescue] | None = None
+    """Set while the loop holds its live state. The runtime calls it, from any thread, when the epoch breaks off."""
 
     @abstractmethod
     def emit(self, event: events.Event) -> None:
@@ -148,13 +183,35 @@ class World(ABC):
     def jit(self, function: Callable[..., Any], options: dict[str, Any], context: JitContext) -> Callable[..., Any]:
         return jax.jit(function, **options)
 
-    def device_memory(self) -> int | None:
-        """The bytes that one device may allocate. CPUs do not tell."""
+    def compiled(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compiled:
+        """The executable that this call of a result of `jit` would run."""
+        compiled: Compiled = jitted.lower(*args, **kwargs).compile()
+        return compiled
+
+    def trace_state(self, init: Callable[[], Any], mesh: Mesh) -> TracedState:
+        return trace(init)
+
+    def confirm_programs(self) -> None:
+        """Blocks until all that `jit` and `trace_state` took from an earlier epoch is known to be the script's own.
+
+        It raises `StaleProgram` otherwise. Call it, from any thread, before any result is kept.
+        """
+        return
+
+    @property
+    def own_device(self) -> jax.Device:
         local = set(jax.local_devices())
-        own = next(device for devices in self.slices for device in devices if device in local)
+        return next(device for devices in self.slices for device in devices if device in local)
+
+    def memory_stats(self) -> dict[str, int]:
+        """What one device says of its memory. CPUs say nothing."""
         with suppress(jax.errors.JaxRuntimeError):
-            return (own.memory_stats() or {}).get("bytes_limit")
-        return None
+            return self.own_device.memory_stats() or {}
+        return {}
+
+    def device_memory(self) -> int | None:
+        """The bytes that one device may allocate."""
+        return self.memory_stats().get("bytes_limit")
 
     def is_peer_failure(self, error: BaseException) -> bool:
         """Whether another member's failure may have caused the error. If so, do not wait for the pending save."""

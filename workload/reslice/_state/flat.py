@@ -71,7 +71,7 @@ class MetadataChanges(TypedDict, total=False):
     weak: list[int]
     tracked: dict[str, Any]
     losses: list[tuple[int, float]]
-    health: Health
+    health: Health | None
     experiment: Experiment
     lineage: list[str]
 
@@ -108,10 +108,12 @@ class FlatState:
     step: int
     arrays: Sequence[jax.Array]
     metadata: StateMetadata
+    examined: bool = True
+    """If not, it may have a non-finite leaf that `metadata.health` does not list."""
 
     @property
     def is_suspect(self) -> bool:
-        return is_suspect(self.step, self.metadata)
+        return not self.examined or is_suspect(self.step, self.metadata)
 
 
 def is_suspect(step: int, metadata: StateMetadata) -> bool:

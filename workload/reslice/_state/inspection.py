@@ -5,7 +5,7 @@ Every device reads its own copy, so all hosts must call these together, and all 
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,13 +20,43 @@ from reslice._state.layout import ArrayLeaf
 _ARRAYS_PER_PROGRAM = 64
 """The most arrays in one program. Compile time grows faster than linearly with their number."""
 _KINDS: dict[int, NonFinite] = {1: "infinity", 2: "NaN"}
+_Started = list[tuple[list[int], jax.Array]]
+"""Groups of arrays by their indexes, each with a result that the devices may still be computing."""
 
 
 def non_finite(leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array]) -> dict[str, NonFinite]:
     """Maps the path of each non-finite array to its kind. An array with both kinds counts as NaN."""
+    levels = _measure(_worst_values, leaves, arrays, _suspects(_start_sums(leaves, arrays)))
+    return _kinds(leaves, levels)
+
+
+class Search:
+    """`non_finite` without waiting for the devices. The arrays may be donated at once, and any thread may read it.
+
+    Telling NaN from infinity and from a sum that overflows takes a second pass, which only the `known` leaves get.
+    """
+
+    def __init__(self, leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array], known: Collection[str]) -> None:
+        self._leaves, self._sums = leaves, _start_sums(leaves, arrays)
+        self._levels = _start(_worst_values, leaves, arrays, [i for i, leaf in enumerate(leaves) if leaf.path in known])
+
+    def result(self) -> tuple[dict[str, NonFinite], set[str]]:
+        """The known leaves that are not finite, and the other leaves that may not be."""
+        levels = _read(self._levels)
+        unknown = {self._leaves[index].path for index in _suspects(self._sums) if index not in levels}
+        return _kinds(self._leaves, levels), unknown
+
+
+def _start_sums(leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array]) -> _Started:
     inexact = [index for index, leaf in enumerate(leaves) if jnp.issubdtype(leaf.raw.dtype, jnp.inexact)]
-    suspects = [index for index, found in _measure(_non_finite_sums, leaves, arrays, inexact).items() if found]
-    levels = _measure(_worst_values, leaves, arrays, suspects)
+    return _start(_non_finite_sums, leaves, arrays, inexact)
+
+
+def _suspects(sums: _Started) -> list[int]:
+    return [index for index, found in _read(sums).items() if found]
+
+
+def _kinds(leaves: Sequence[ArrayLeaf], levels: dict[int, np.ndarray]) -> dict[str, NonFinite]:
     return {leaves[index].path: _KINDS[int(level)] for index, level in sorted(levels.items()) if level}
 
 
@@ -63,12 +93,22 @@ def host_checksum(array: np.ndarray) -> int:
 def _measure(
     measure: Callable[..., jax.Array], leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array], indexes: Sequence[int]
 ) -> dict[int, np.ndarray]:
+    return _read(_start(measure, leaves, arrays, indexes))
+
+
+def _start(
+    measure: Callable[..., jax.Array], leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array], indexes: Sequence[int]
+) -> _Started:
     """`measure` takes a group of arrays, and has an entry for each. Empty arrays are left out."""
     results = []
     for group in _groups(leaves, [index for index in indexes if leaves[index].raw.size]):
         shardings = [leaves[index].raw.sharding for index in group]
         specs = tuple(sharding.spec for sharding in shardings)
         results.append((group, _on_each_device(measure, shardings[0].mesh, specs, tuple(arrays[i] for i in group))))
+    return results
+
+
+def _read(results: _Started) -> dict[int, np.ndarray]:
     return {index: entry for group, result in results for index, entry in zip(group, np.asarray(result), strict=True)}
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Number
@@ -12,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.tree_util import KeyPath, PyTreeDef
+from jax.tree_util import PyTreeDef
 
 from reslice._errors import ResliceError, UnfitState
 from reslice._mesh import SLICE_AXIS, place
@@ -21,6 +20,7 @@ from reslice._state.encoding import decode, encode_exactly
 from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.sizes import SizedLeaf, divisibility_limits
 from reslice._state.specs import LeafSpec, specs_per_leaf
+from reslice._state.tracing import TracedState, call_init, is_array, name_of, narrowed, trace
 
 
 @dataclass(frozen=True)
@@ -63,31 +63,22 @@ class Commit:
         self.treedef: Any
         self.values, self.treedef = jax.tree.flatten(state)
 
+    def with_values(self, values: list[Any]) -> Self:
+        other = copy.copy(self)
+        other.values = values
+        return other
+
 
 class Layout:
-    def __init__(self, init: Callable[[], Any], specs: Any, mesh: Mesh) -> None:
-        """Traces `init` for the shapes, and refuses a leaf that cannot be saved. It runs for real only in `initial`."""
-        traced: list[Any] = []
-
-        def init_arrays() -> list[Any]:
-            pairs, treedef, ties = sharing.flatten(init())
-            paths, leaves = [_name(path) for path, _ in pairs], [leaf for _, leaf in pairs]
-            for path, leaf in zip(paths, leaves, strict=True):
-                if isinstance(leaf, np.ndarray):
-                    _narrowed(path, leaf)
-            others = {position: leaf for position, leaf in enumerate(leaves) if not _is_array(leaf)}
-            offloaded = {position for position, leaf in enumerate(leaves) if _is_offloaded(leaf)}
-            traced[:] = treedef, ties, paths, others, offloaded
-            return [leaf for leaf in leaves if _is_array(leaf)]
-
-        self.mesh, self._init_arrays = mesh, init_arrays
-        arrays = iter(jax.eval_shape(init_arrays))
-        self.treedef: PyTreeDef
-        self.initial_values: dict[int, Any]
+    def __init__(self, init: Callable[[], Any], specs: Any, mesh: Mesh, traced: TracedState | None = None) -> None:
+        """`traced` is the result of `trace(init)`, if the caller has it. `init` runs for real only in `initial`."""
+        self.mesh, self._init = mesh, init
+        traced = traced or trace(init)
+        self.treedef, self.ties, self.paths, offloaded = traced.treedef, traced.ties, traced.paths, traced.offloaded
+        self.initial_values = traced.values
         """The leaves that are not arrays, by position."""
-        self.treedef, self.ties, self.paths, self.initial_values, offloaded = traced
-        _require_stable_paths(self.paths)
-        shapes = [self.initial_values[i] if i in self.initial_values else next(arrays) for i in range(len(self.paths))]
+        leaves = traced.values | {i: jax.ShapeDtypeStruct(s, d, weak_type=w) for i, (s, d, w) in traced.arrays.items()}
+        shapes = [leaves[position] for position in range(len(self.paths))]
         leaf_specs = specs_per_leaf(specs, self.treedef.unflatten(shapes))
         positions = [position for position in range(len(shapes)) if position not in self.initial_values]
         self.sized_leaves = [
@@ -130,6 +121,28 @@ class Layout:
         ]
         return other
 
+    def on_mesh(self, mesh: Mesh) -> Self:
+        """The layout of a replicated state on some of the slices."""
+        other = copy.copy(self)
+        other.mesh = mesh
+        other.arrays = [
+            replace(leaf, raw=leaf.raw.update(sharding=leaf.raw.sharding.update(mesh=mesh))) for leaf in self.arrays
+        ]
+        return other
+
+    def drifted_leaf(self, leaves: Leaves) -> str | None:
+        """A leaf that is not sharded as its spec says, so that `to_flat` would have to move it between devices."""
+        for leaf in self.arrays:
+            value, wanted = leaves.values[leaf.position], leaf.raw.sharding
+            if isinstance(value, jax.Array) and not value.is_fully_addressable:
+                own = value.sharding.with_memory_kind(wanted.memory_kind)
+                if not own.is_equivalent_to(wanted, value.ndim):
+                    return leaf.path
+        return None
+
+    def _init_arrays(self) -> list[Any]:
+        return [leaf for leaf in jax.tree.leaves(call_init(self._init)) if is_array(leaf)]
+
     def initial(self) -> Any:
         arrays = jax.jit(self._init_arrays, out_shardings=[leaf.raw.sharding for leaf in self.arrays])()
         return self._assemble(arrays, self.initial_values, self.ties)
@@ -151,13 +164,13 @@ class Layout:
     def flatten(self, state: Any) -> Leaves:
         """Refuses a state that does not have the structure, shapes and types that `init` made."""
         pairs, treedef, ties = sharing.flatten(state)
-        if treedef != self.treedef and (paths := [_name(path) for path, _ in pairs]) != self.paths:
+        if treedef != self.treedef and (paths := [name_of(path) for path, _ in pairs]) != self.paths:
             odd = sorted(set(paths) ^ set(self.paths)) or ["the order of its leaves"]
             raise ResliceError(f"run.commit: the state differs from what run.restore returned, in {odd[0]}")
         values = [value for _, value in pairs]
         for leaf in self.arrays:
             value = values[leaf.position]
-            kind = jax.typeof(value) if _is_array(value) or isinstance(value, np.generic | Number) else None
+            kind = jax.typeof(value) if is_array(value) or isinstance(value, np.generic | Number) else None
             if kind is None or (kind.shape, kind.dtype) != (leaf.shape, leaf.dtype):
                 found = f"a {type(value).__name__}" if kind is None else f"{kind.dtype}{list(kind.shape)}"
                 raise ResliceError(f"run.commit: {leaf.path} is {found}, but init made it {leaf.description}")
@@ -174,7 +187,7 @@ class Layout:
         for index, leaf in enumerate(self.arrays):
             value, sharding = leaves.values[leaf.position], leaf.raw.sharding
             if not isinstance(value, jax.Array):
-                narrow = _narrowed(leaf.path, np.asarray(value))
+                narrow = narrowed(leaf.path, np.asarray(value))
                 if isinstance(value, np.ndarray) and (narrow is value or np.array_equal(narrow, value, True)):
                     as_numpy[leaf.path] = value.dtype.name
                 else:  # JAX would round it or change its type, so it is kept as a value too.
@@ -239,36 +252,6 @@ class Layout:
     @property
     def _replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
-
-
-def _name(path: KeyPath[Any]) -> str:
-    return jax.tree_util.keystr(path) or "state"
-
-
-def _is_array(leaf: Any) -> bool:
-    """A NumPy scalar is kept as a value, since JAX would narrow it to 32 bits."""
-    return isinstance(leaf, jax.Array | np.ndarray)
-
-
-def _is_offloaded(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
-
-
-def _require_stable_paths(paths: list[str]) -> None:
-    """Another process finds each leaf by its path, so paths must be unique and must not contain an address."""
-    for path, count in Counter(paths).items():
-        if count > 1 or " at 0x" in path:
-            why = "names several leaves" if count > 1 else "has a key that will print differently in another process"
-            raise ResliceError(f"{path} in the state {why}; use strings or numbers as keys")
-
-
-def _narrowed(path: str, value: np.ndarray) -> np.ndarray:
-    if type(value) is np.ma.MaskedArray or (not jnp.issubdtype(value.dtype, jnp.number) and value.dtype != bool):
-        raise ResliceError(f"{path} in the state is not a plain array of numbers; keep it with run.track")
-    narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
-    if narrow is not value and jnp.issubdtype(value.dtype, jnp.integer) and not np.array_equal(narrow, value):
-        raise ResliceError(f"{path} in the state has values that do not fit {narrow.dtype}; keep it with run.track")
-    return narrow
 
 
 def _placed(array: jax.Array, sharding: NamedSharding) -> jax.Array:

@@ -1,6 +1,7 @@
 """Warns, once for each case, of non-finite leaves, untied weights and static data that a resume would reset."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,11 +24,14 @@ class StateMonitor:
     def __init__(self, layout: Layout, warn: Callable[[str, str], None]) -> None:
         self._layout, self._warn = layout, warn
         self._health: Health | None = None
+        self._unexplained: set[str] = set()
+        """The leaves whose sums have not been finite, in a search that could not tell why."""
         self._static: Any = None
 
     @property
-    def has_baseline(self) -> bool:
-        return self._health is not None
+    def health(self) -> Health | None:
+        """As of the last state that was examined."""
+        return self._health
 
     def resume(self, flat: FlatState) -> Health:
         self._health = flat.metadata.health or self._health_of_format_1(flat)
@@ -41,9 +45,27 @@ class StateMonitor:
         from_init = inspection.non_finite([layout.arrays[index] for index in indexes], arrays)
         return Health(from_init=from_init | self._non_finite_values(layout.initial_metadata))
 
-    def examine(self, flat: FlatState) -> Health:
+    def examine(self, flat: FlatState) -> FlatState:
         """All hosts must call this together. Unless the run has resumed, the first state must be `init`'s."""
-        found = self._non_finite(flat)
+        return self._with_health(flat, self._non_finite(flat))
+
+    def start_examining(self, flat: FlatState) -> Callable[[], FlatState]:
+        """Like `examine`, but only the function that it returns waits for the devices. Call that before the next.
+
+        A leaf that has newly become non-finite makes this state suspect, and is reported with the next one.
+        """
+        known = {*self._unexplained, *(self._health.from_init | self._health.since if self._health else ())}
+        search = inspection.Search(self._layout.arrays, flat.arrays, known)
+
+        def examined() -> FlatState:
+            found, unexplained = search.result()
+            self._unexplained |= unexplained
+            found |= self._non_finite_values(flat.metadata)
+            return replace(self._with_health(flat, found), examined=not unexplained)
+
+        return examined
+
+    def _with_health(self, flat: FlatState, found: dict[str, NonFinite]) -> FlatState:
         before = self._health or Health(from_init=found)
         self._health = before.after(flat.step, found)
         reported = set(before.reported)
@@ -54,7 +76,7 @@ class StateMonitor:
                 f"by step {flat.step}, {format_paths(new)} in the state had turned to {kinds}. Training continues,"
                 " and if there is a checkpoint from before that, the last one is never pruned",
             )
-        return self._health
+        return replace(flat, metadata=flat.metadata.updated(health=self._health))
 
     def _non_finite(self, flat: FlatState) -> dict[str, NonFinite]:
         return inspection.non_finite(self._layout.arrays, flat.arrays) | self._non_finite_values(flat.metadata)

@@ -52,10 +52,12 @@ def divisibility_limits(leaves: Sequence[SizedLeaf], mesh: Mesh) -> list[SizeLim
         if not leaf.may_span_slices or leaf.spec.is_optional(leaf.shape):
             continue
         size, axes = next(side for side in leaf.sides if SLICE_AXIS in side[1])
-        parts, rest = divmod(size, math.prod(mesh.shape.get(name, 1) for name in axes if name != SLICE_AXIS))
+        ways = math.prod(mesh.shape.get(name, 1) for name in axes if name != SLICE_AXIS)
+        parts, rest = divmod(size, ways)
         if not rest and (parts % sizes).any():
             sizes = sizes[parts % sizes == 0]
             reason = f"{shorten(leaf.path, 200)} has a side of {size}, so the number of slices must divide {parts}"
+            reason += f" ({ways} devices share each slice's part)" * (ways > 1)
             limits.append(SizeLimit(sizes=sizes.tolist(), reason=reason))
     return limits
 

@@ -27,6 +27,8 @@ class LeafSpec:
         """The spec is cut to the leaf's rank. If it is optional, a side that does not divide is replicated."""
         try:
             sharding = NamedSharding(mesh, PartitionSpec(*tuple(self.spec)[: len(shape)]))
+            if not math.prod(shape):  # Any step returns an empty array as replicated.
+                return NamedSharding(mesh, PartitionSpec())
             if self.is_optional(shape):
                 fitting = (
                     None if size % math.prod(mesh.shape[name] for name in jax.tree.leaves(axes)) else axes

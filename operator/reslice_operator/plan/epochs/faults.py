@@ -9,7 +9,7 @@ from reslice_operator.plan.epochs.triggers import Trigger
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Host
 
-_PRECEDENCE = ("error", "nonfinite", "indivisible", "unfit", "memory", "crash", "hang", "link")
+_PRECEDENCE = ("stale", "crowded", "error", "nonfinite", "indivisible", "unfit", "memory", "crash", "hang", "link")
 """One trainer's fault breaks the others' collectives, so the first kind here that is present is the cause."""
 
 
@@ -31,6 +31,10 @@ def judge(
     inputs: PlanInputs, status: Status, host: Host, fault: Fault, *, no_member_lost: bool
 ) -> tuple[Status, Trigger | None]:
     """Until `no_member_lost` is certain, the fault may be only the effect of a slice that has failed."""
+    if fault.kind == "stale":
+        return replace(status, control=replace(status.control, stale=True)), Trigger("StaleProgram", fault.message)
+    if fault.kind == "crowded":
+        return replace(status, control=replace(status.control, crowded=True)), Trigger("DeviceMemory", fault.message)
     if fault.kind == "indivisible":
         return status, Trigger("BatchSize", fault.message)
     if fault.kind == "memory":

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from reslice._text import shorten
 from reslice.protocol import Resumed, Transfer
 from reslice_operator.api.epoch import Starting
 from reslice_operator.api.resize import Resize, ResizeSeconds
@@ -12,6 +13,11 @@ from reslice_operator.plan.epochs.transitions import FirstStep
 from reslice_operator.plan.inputs import PlanInputs
 
 MAX_RESIZES = 50
+_FAILURES = ("SliceLost", "Crash", "Hang", "DeviceMemory")
+_ROLLBACKS = ("NonFiniteLoss", "StaleProgram")
+_MAX_UNFINISHED = 2
+"""One host may have committed a step while another has yet to finish the one before."""
+_MAX_FAILURE = 200
 
 
 def record(inputs: PlanInputs, status: Status) -> Status:
@@ -114,10 +120,28 @@ def _with_cost(resize: Resize, reports: Sequence[Resumed], now: float) -> Resize
     detect, resume = round(min(timed.detect, total), 3), round(timed.resume, 3)
     swap = round(max(0.0, total - detect - resume), 3)
     reached = max(0 if timed.ahead else resize.step, *(report.reached for report in reports))
+    resize = replace(resize, step=step, steps_lost=max(0, reached - step))
+    broke_off = resize.cause in _FAILURES or (resize.steps_lost and resize.cause not in _ROLLBACKS)
+    return replace(
+        _with_rescue(resize, reports, reached) if broke_off else resize,
+        restored_from="checkpoint" if rewinds or any(r.source == "checkpoint" for r in reports) else reports[0].source,
+        seconds=ResizeSeconds(total=round(detect + swap + resume, 3), detect=detect, swap=swap, resume=resume),
+    )
+
+
+def _with_rescue(resize: Resize, reports: Sequence[Resumed], reached: int) -> Resize:
+    """A step is committed while it runs. If no host could rescue it, it had not finished, and so was not lost."""
+    rescues = [report.rescue for report in reports if report.rescue]
+    steps = [r.step for r in rescues if r.step is not None and r.step >= reached - _MAX_UNFINISHED]
+    failure = next((rescue.failure for rescue in rescues if rescue.failure), None)
+    rescued = bool(steps) and resize.step >= min(steps)
+    if not (rescued or failure or resize.steps_lost):
+        return resize
+    if not (rescued or failure):
+        failure = "the survivors did not have all of one step" if steps else "no trainer survived with a newer state"
     return replace(
         resize,
-        step=step,
-        restored_from="checkpoint" if rewinds or any(r.source == "checkpoint" for r in reports) else reports[0].source,
-        steps_lost=max(0, reached - step),
-        seconds=ResizeSeconds(total=round(detect + swap + resume, 3), detect=detect, swap=swap, resume=resume),
+        rescued=rescued,
+        rescue_failure=failure and shorten(failure, _MAX_FAILURE),
+        steps_lost=0 if rescued and not failure else resize.steps_lost,
     )

@@ -69,7 +69,8 @@ def _cost(resize: Resize) -> str:
     text = f"{resize.from_} to {resize.to} slices ({resize.cause})"
     if resize.seconds is None:
         return text
-    return (
-        f"{text} in {resize.seconds.total:.2f} s, from {resize.restored_from or 'the start'}"
+    text += (
+        f" in {resize.seconds.total:.2f} s, from {resize.restored_from or 'the start'}"
         f" at step {resize.step}, {counted(resize.steps_lost or 0, 'step')} lost"
     )
+    return f"{text} (no rescue: {resize.rescue_failure})" if resize.rescue_failure and resize.steps_lost else text

@@ -8,6 +8,8 @@ DESCRIPTORS = "RESLICE_AGENT_DESCRIPTORS"
 """The variable that lists a child's file descriptors: its socket to the agent, then the snapshot slots."""
 READY = b"ready\n"
 """What a standby sends to its agent once its imports are done."""
+RESCUE = b"rescue\n"
+"""What an agent sends to its trainer when the epoch has broken off."""
 
 
 class Assignment(Message):
@@ -17,6 +19,7 @@ class Assignment(Message):
     agent: Address
     attempt: int = 0
     """How many times the trainers of this epoch have failed to start JAX."""
+    rescued_step: int | None = None
 
 
 def is_child() -> bool:

@@ -15,14 +15,15 @@ from pathwaysutils.elastic import elastic, manager
 
 from reslice._control import events
 from reslice._entry import enter
-from reslice._errors import NonFiniteLoss, WrongSize, fault_of
+from reslice._errors import Crowded, NeedsNewEpoch, NonFiniteLoss, fault_of
 from reslice._log import log
 from reslice._runtimes.base import World
 from reslice._runtimes.pathways.cleanup import is_data_loss
 from reslice._runtimes.pathways.head import Head
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
 from reslice._script import Script
-from reslice.protocol import Directive
+from reslice._threads import in_background
+from reslice.protocol import Directive, Rescue
 
 _MAX_UNEXPLAINED_FAILURES = 3
 """DATA_LOSS while all slices answer may mean that one restarted quickly. This many in a row are retried."""
@@ -31,8 +32,23 @@ _MAX_UNEXPLAINED_FAILURES = 3
 class PathwaysWorld(World):
     def __init__(self, head: Head, directive: Directive, slices: Any, snapshots: PinnedSnapshots) -> None:
         self._head, self.directive, self.slices, self.snapshots = head, directive, slices, snapshots
+        self.rescued_step = head.progress.rescue.step if head.progress.rescue else None
+        self._snapshots, self._rescue_seconds = snapshots, 0.0
+
+    def rescue_in_time(self) -> None:
+        """Called once `main` has been left by a failure, and the slices that answer have run their queued steps."""
+        rescue, self.rescue = self.rescue, None
+        if rescue:
+            try:
+                outcome = in_background(rescue).result(self._rescue_seconds)
+            except TimeoutError:
+                self._snapshots.abandon_rescue()
+                outcome = Rescue.too_late(self._rescue_seconds)
+            self.emit(events.RescueEnded(rescue=outcome))
 
     def emit(self, event: events.Event) -> None:
+        if isinstance(event, events.RescueReady):
+            self._rescue_seconds = event.seconds
         self._head.emit(event)
 
     def should_stop(self, step: int) -> bool:
@@ -103,18 +119,24 @@ class _Controller:
         _release_last_attempt()
         self._lost = False
         slices = [self._slices[index] for index in self._head.mesh]
+        world = PathwaysWorld(self._head, self._directive, slices, self._snapshots)
         try:
-            return enter(self._script, PathwaysWorld(self._head, self._directive, slices, self._snapshots))
+            return enter(self._script, world)
         except manager.ScaleUpSignalError:
             raise
-        except (NonFiniteLoss, WrongSize) as error:
+        except (NonFiniteLoss, NeedsNewEpoch) as error:
+            if isinstance(error, Crowded):
+                world.rescue_in_time()
             self._head.progress.apply(events.Faulted(fault=fault_of(error)))
             raise manager.ScaleUpSignalError from None
         except Exception as error:
             self._lost = self._is_slice_failure(error)
             if self._lost:
+                world.rescue_in_time()
                 raise jax.errors.JaxRuntimeError(f"DATA_LOSS: a slice was lost: {error}") from None
             raise _ScriptError(error) from None
+        finally:
+            world.rescue = None  # It holds arrays of this mesh.
 
     def _is_slice_failure(self, error: Exception) -> bool:
         """Probes the slices, because the error's type does not show whether one was lost."""

@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
 from orbax.checkpoint.experimental.v1.training.pathways import Snapshotter
+from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
 
 from reslice._log import log
+from reslice._mesh import SLICE_AXIS
 from reslice._runtimes.base import RestoreFilter, Snapshots, slot_to_overwrite
 from reslice._runtimes.pathways.spanning import SpanningSnapshot
 from reslice._state.flat import FlatState, StateMetadata
@@ -24,7 +28,7 @@ class _SnapshotInfo:
     metadata: StateMetadata
 
 
-@dataclass
+@dataclass(eq=False)
 class _Slot:
     """A Snapshotter keeps its old snapshot until the new one is complete. Emptying it first bounds the memory."""
 
@@ -92,6 +96,7 @@ class PinnedSnapshots(Snapshots):
     def __init__(self, copies: int, redundancy: int = 1) -> None:
         self._redundancy = redundancy
         self._slots, self._scratch = [_Slot() for _ in range(copies)], _Slot()
+        self._rescued = _Slot()
         self._copies = ThreadPoolExecutor(1, "reslice-snapshot")
 
     def bytes_needed(self, layout: Layout, *, checkpoints: bool) -> int:
@@ -112,6 +117,37 @@ class PinnedSnapshots(Snapshots):
 
         self._in_flight = self._copies.submit(finish)
 
+    def detach(self, layout: Layout, leaves: list[Any]) -> list[tuple[Mesh, list[Any]]]:
+        """An array is lost whole with any of its slices. So each gets an alias on either half of the mesh."""
+        mesh, half = layout.mesh, len(layout.mesh.devices) // 2
+        on_mesh = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and _mesh_of(leaf) == mesh}
+        if not (half and on_mesh):
+            return [(mesh, leaves)]
+        keys = {n: leaves[n].dtype for n, leaf in on_mesh.items() if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)}
+        views = []
+        for part in split_by_mesh_axis(on_mesh | {n: jax.random.key_data(leaves[n]) for n in keys}, SLICE_AXIS, [half]):
+            part |= {n: jax.random.wrap_key_data(part[n], dtype=dtype) for n, dtype in keys.items()}
+            views.append(
+                (next(iter(part.values())).sharding.mesh, [part.get(n, leaf) for n, leaf in enumerate(leaves)])
+            )
+        return views
+
+    def keep_rescued(self, layout: Layout, flat: FlatState) -> None:
+        slot = self._rescued
+        slot.empty()
+        slot.start(layout, flat.step, flat.arrays)
+        if not slot.finish(flat.step, 0):
+            raise RuntimeError("it was not copied to host memory; the log has the error")
+        slot.held = _SnapshotInfo(flat.step, flat.is_suspect, flat.metadata)
+
+    def abandon_rescue(self) -> None:
+        """A rescue that is late may still finish. Its result must not turn up in a later epoch."""
+        self._rescued = _Slot()
+
+    @property
+    def _all(self) -> list[_Slot]:
+        return [*self._slots, self._rescued]
+
     def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         self._scratch.start(layout, 0, arrays)
         try:
@@ -124,27 +160,40 @@ class PinnedSnapshots(Snapshots):
 
     def newest(self, layout: Layout, allowed: RestoreFilter) -> int | None:
         self.wait()
-        held = [slot.held for slot in self._slots if slot.held]
+        held = [slot.held for slot in self._all if slot.held]
         return max((copy.step for copy in held if allowed.allows(copy.step, copy.suspect)), default=None)
 
     def load(self, layout: Layout, step: int, done: Callable[[], None] | None) -> tuple[FlatState, Source] | None:
-        slot, held = next((slot, slot.held) for slot in self._slots if slot.held and slot.held.step == step)
+        slot, held = next((slot, slot.held) for slot in self._all if slot.held and slot.held.step == step)
         if (arrays := slot.load(layout)) is None:
             slot.empty()
             return None
-        flat = FlatState(step, arrays, held.metadata)
+        flat = FlatState(step, arrays, held.metadata, examined=not held.suspect)
         # Copy it to the new mesh: a new slice then has a replica, and nothing refers to the old mesh.
-        for other in self._slots:
-            if other is not slot:
+        fallback = self._fallback_for(slot)
+        for other in self._all:
+            if other not in (slot, fallback):
                 other.empty()
         if done:
             self.take(layout, flat, done)
             self.wait()
-        if any(other.held for other in self._slots if other is not slot):
+        if any(other.held and other.held.step == step for other in self._slots if other is not slot):
             slot.empty()
         return flat, "snapshot"
 
+    def _fallback_for(self, loaded: _Slot) -> _Slot | None:
+        """A rescued state has not been examined, so the snapshot before it stays, for a rollback to go to."""
+        if loaded is not self._rescued or loaded.held is None:
+            return None
+        clean = {slot.held.step: slot for slot in self._slots if slot.held and not slot.held.suspect}
+        older = [step for step in clean if step < loaded.held.step]
+        return clean[max(older)] if older else None
+
     def clear(self) -> None:
         self.wait()
-        for slot in self._slots:
+        for slot in self._all:
             slot.empty()
+
+
+def _mesh_of(array: jax.Array) -> object:
+    return getattr(array.sharding, "mesh", None)

@@ -26,7 +26,7 @@ from reslice._runtimes.multicontroller.assignment import Assignment
 from reslice._runtimes.multicontroller.command import own_command
 from reslice._runtimes.multicontroller.early_backend import refuse_early_backend
 from reslice._runtimes.multicontroller.peers.server import PeerServer
-from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
+from reslice._runtimes.multicontroller.peers.slots import RESCUE_SLOTS, SnapshotSlot
 from reslice._settings import Settings
 
 _TICK_SECONDS = 0.1
@@ -39,7 +39,8 @@ class AgentLoop:
         self._inputs: queue.SimpleQueue[inputs.Input | None] = queue.SimpleQueue()
         """None means that the channel has changed. This kind of queue is safe to use in a signal handler."""
         self._channel = Channel(settings, lambda: self._inputs.put(None))
-        self._slots = [SnapshotSlot() for _ in range(settings.snapshot_copies * (1 + settings.snapshot_redundancy))]
+        slots = settings.snapshot_copies * (1 + settings.snapshot_redundancy) + RESCUE_SLOTS
+        self._slots = [SnapshotSlot() for _ in range(slots)]
         self._server = PeerServer(settings.pod_ip, self._slots, self._secret)
         self._leader = LeaderRequests(self._inputs.put)
         self._children: dict[int, Child] = {}
@@ -112,9 +113,14 @@ class AgentLoop:
             case effects.StartStandby(child):
                 self._start_standby(child)
             case effects.Assign(child, directive, attempt):
+                rescue, agent = self._channel.progress.rescue, self._server.address
+                step = rescue.step if rescue else None
                 self._children[child].assign(
-                    Assignment(directive=directive, agent=self._server.address, attempt=attempt)
+                    Assignment(directive=directive, agent=agent, attempt=attempt, rescued_step=step)
                 )
+            case effects.OrderRescue(child):
+                if child in self._children:
+                    self._children[child].order_rescue()
             case effects.SignalChild(child, number):
                 if child in self._children:
                     self._children[child].send_signal(number)

@@ -9,13 +9,14 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
+from jax.tree_util import PyTreeDef
 from jaxlib import version, xla_client
 
 from reslice._control import events
@@ -41,6 +42,13 @@ _COMPILER_SETTINGS = (
 )
 _DEVICE_TRAITS = ("id", "process_index", "device_kind", "slice_index", "coords", "core_on_chip", "compute_capability")
 _MAX_HOLDERS = 8
+
+
+class Program(NamedTuple):
+    """All that it takes from a trace to load its executable."""
+
+    key: str | None
+    out_tree: PyTreeDef
 
 
 class _Vote(messages.PeerMessage):
@@ -71,6 +79,20 @@ def topology_fingerprint(devices: Sequence[jax.Device]) -> str:
     return ""
 
 
+def platform_of(mesh: Mesh, topology: str) -> object:
+    """The devices and the compiler, as far as they decide an executable."""
+    devices = [[getattr(device, trait, None) for trait in _DEVICE_TRAITS] for device in mesh.devices.flat]
+    compiler = (
+        jax.__version__,
+        version.__version__,
+        mesh.devices.flat[0].client.platform_version,
+        *map(os.getenv, _COMPILER_VARIABLES),
+        *map(jax.config.values.get, _COMPILER_SETTINGS),
+        *(argument for argument in sys.argv if argument.startswith("--xla")),
+    )
+    return devices, topology, mesh.axis_names, compiler
+
+
 def executable_key(lowered: Lowered, mesh: Mesh, options: Any, topology: str = "") -> str | None:
     """None for a program that cannot be identified safely, or whose callbacks point into this process."""
     text = lowered.as_text()
@@ -85,18 +107,7 @@ def executable_key(lowered: Lowered, mesh: Mesh, options: Any, topology: str = "
     signature = [
         (leaf.shape, leaf.dtype, getattr(leaf, "weak_type", None)) for leaf in jax.tree.leaves(lowered.out_info)
     ]
-    devices = [[getattr(device, trait, None) for trait in _DEVICE_TRAITS] for device in mesh.devices.flat]
-    compiler = (
-        jax.__version__,
-        version.__version__,
-        mesh.devices.flat[0].client.platform_version,
-        *map(os.getenv, _COMPILER_VARIABLES),
-        *map(jax.config.values.get, _COMPILER_SETTINGS),
-        *(argument for argument in sys.argv if argument.startswith("--xla")),
-    )
-    return hashlib.sha256(
-        repr((signature, devices, topology, mesh.axis_names, compiler, options)).encode() + text.encode()
-    ).hexdigest()
+    return hashlib.sha256(repr((signature, platform_of(mesh, topology), options)).encode() + text.encode()).hexdigest()
 
 
 class Executables:
@@ -127,9 +138,9 @@ class Executables:
         with self._connect(holder) as connection:
             return receive_executable(connection, connection.call(messages.GetExecutable(key=key)).size, digest)
 
-    def load(self, key: str | None, lowered: Lowered, mesh: Mesh | None = None) -> tuple[Compiled, bytes] | None:
+    def load(self, program: Program, in_tree: PyTreeDef, mesh: Mesh | None = None) -> tuple[Compiled, bytes] | None:
         """All ranks must call this together. They all get an executable, or all get None."""
-        own = messages.ExecutableStatus(digest=None, rejected=False)
+        key, own = program.key, messages.ExecutableStatus(digest=None, rejected=False)
         if key is not None:
             own = self._ask_agent(messages.FindExecutable(key=key))
         choice = self._rendezvous.vote("executable", _Vote(key=key, agent=self._agent, status=own), _choose, _Choice)
@@ -145,7 +156,7 @@ class Executables:
             executable = self._fetch(self._agent if own.digest == choice.digest else holder, key, choice.digest)
             devices = jax.devices() if mesh is None else list(mesh.devices.flat)  # On TPUs, the orders differ.
             compiled = serialize_executable.deserialize_and_load(
-                executable, lowered.in_tree, lowered.out_tree, execution_devices=devices
+                executable, in_tree, program.out_tree, execution_devices=devices
             )
             loaded = compiled, executable
         except Exception as error:
@@ -159,6 +170,15 @@ class Executables:
         """The executable that this host's agent holds, if any."""
         digest = self._ask_agent(messages.FindExecutable(key=key)).digest
         return self._fetch(self._agent, key, digest) if digest else None
+
+    def stored_anywhere(self, key: str) -> bytes | None:
+        """Asks the agents in turn, beginning with another one on each rank. It waits for no other rank."""
+        first = (self._directive.rank or 0) % len(self._stores)
+        for store in (*self._stores[first:], *self._stores[:first]):
+            with suppress(PeerError), self._connect(store) as connection:
+                if digest := connection.call(messages.FindExecutable(key=key)).digest:
+                    return receive_executable(connection, connection.call(messages.GetExecutable(key=key)).size, digest)
+        return None
 
     def store(self, key: str, executable: bytes) -> None:
         digest = digest_of(executable)

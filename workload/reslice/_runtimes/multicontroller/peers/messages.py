@@ -12,7 +12,7 @@ from reslice._runtimes.multicontroller.peers.moves import Region
 from reslice._runtimes.multicontroller.peers.slots import Contents, SnapshotHeader
 from reslice.protocol import Address
 
-VERSION = 6
+VERSION = 7
 
 
 class PeerMessage(BaseModel):
@@ -135,6 +135,18 @@ class DropExecutable(PeerMessage):
     key: str
 
 
+class RelayAddress(PeerMessage):
+    address: Address
+
+
+class OpenRelay(PeerMessage):
+    """A trainer asks its own agent for a `Relay`, which lasts as long as this connection."""
+
+    reply: ClassVar[type[RelayAddress]] = RelayAddress
+    op: Literal["open-relay"] = "open-relay"
+    target: Address
+
+
 Request = Annotated[
     ReadTopic
     | ListSnapshots
@@ -143,6 +155,7 @@ Request = Annotated[
     | FindExecutable
     | GetExecutable
     | PutExecutable
-    | DropExecutable,
+    | DropExecutable
+    | OpenRelay,
     Field(discriminator="op"),
 ]

@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, assert_never
 
 import numpy as np
@@ -12,6 +12,7 @@ import xxhash
 from reslice._runtimes.multicontroller.peers import messages
 from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError
 from reslice._runtimes.multicontroller.peers.executable_store import ExecutableStore, receive_executable
+from reslice._runtimes.multicontroller.peers.relay import Relay
 from reslice._runtimes.multicontroller.peers.rendezvous import Reader, Rendezvous
 from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot, headers_of, slot_with
 from reslice.protocol import Address
@@ -77,6 +78,10 @@ class PeerServer:
             case messages.DropExecutable(key=key):
                 self.executables.drop(key)
                 connection.send(messages.Done())
+            case messages.OpenRelay(target=target):
+                with closing(Relay(target)) as relay:
+                    connection.send(messages.RelayAddress(address=relay.address))
+                    connection.socket.recv(1)
             case _:
                 assert_never(request)
 

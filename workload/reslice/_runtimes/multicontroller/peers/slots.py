@@ -16,6 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
+RESCUE_SLOTS = 2
+"""An agent has these after the slots of its snapshots."""
 _PREFIX = struct.Struct("=?I")
 """Whether the snapshot is acknowledged, and the length of its header."""
 _DATA_OFFSET = mmap.ALLOCATIONGRANULARITY

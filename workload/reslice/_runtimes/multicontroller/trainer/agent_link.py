@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reslice._control import events
-from reslice._runtimes.multicontroller.assignment import READY, Assignment
+from reslice._runtimes.multicontroller.assignment import READY, RESCUE, Assignment
 
 
 class AgentLink:
@@ -23,6 +23,10 @@ class AgentLink:
         if not line:  # The agent has died, and the kernel is about to kill this process too.
             wait_to_be_killed()
         return Assignment.model_validate_json(line)
+
+    def await_rescue_order(self) -> None:
+        if not self._socket.recv(len(RESCUE)):
+            wait_to_be_killed()
 
     def emit(self, event: events.Event) -> None:
         with self._lock:

@@ -23,13 +23,15 @@ class Backups:
     def __init__(self, directive: Directive, rendezvous: RendezvousClient, peers: Peers) -> None:
         self._directive, self._rendezvous, self._peers = directive, rendezvous, peers
 
-    def exchange(self, generation: Generation, geometry: Geometry, header: SnapshotHeader, contents: Contents) -> None:
-        """All ranks must call this together, with their own shares sealed. It returns once every backup is made.
+    def exchange(self, generation: Generation, geometry: Geometry, header: SnapshotHeader, contents: Contents) -> bool:
+        """All ranks must call this together, with their own shares sealed. It returns True once every backup is made.
 
         It raises if one cannot be, since hosts that cannot reach each other cannot train together either.
         """
         own, assign = Holder(agent=self._peers.agent, header=header), partial(self._assign, len(generation.backups))
         assigned: Any = self._rendezvous.agree("sealed", own, assign, part=str(self._directive.rank))
+        if assigned is None:
+            return False
         owners = [Holder.model_validate(owner) for owner in assigned]
         for unused in generation.backups[len(owners) :]:
             unused.free()
@@ -38,9 +40,16 @@ class Backups:
             raise PeerError(f"the snapshot of step {header.step} cannot be copied between the slices")
         for slot in generation.slots:
             slot.acknowledge()
+        return True
+
+    def skip(self) -> None:
+        """Takes the place of `exchange` on a rank that has no share. No rank then makes a backup."""
+        self._rendezvous.agree("sealed", None, partial(self._assign, 0), part=str(self._directive.rank))
 
     def _assign(self, redundancy: int, holders: Sequence[Any]) -> dict[str, list[Any]]:
         """A host keeps the backups of the hosts that have its own index in their slices."""
+        if None in holders:
+            return {}
         directive, hosts = self._directive, self._directive.hosts_per_slice
         kept = backups_kept(directive.domains or range(len(directive.slices)), redundancy)
         return {

@@ -29,16 +29,26 @@ class Generation:
 
 
 class Generations:
-    def __init__(self, slots: Sequence[SnapshotSlot], redundancy: int) -> None:
+    def __init__(self, slots: Sequence[SnapshotSlot], redundancy: int, for_rescue: Sequence[SnapshotSlot]) -> None:
         each = 1 + redundancy
         self.all = [Generation(slots[first], slots[first + 1 : first + each]) for first in range(0, len(slots), each)]
+        self.rescued = [Generation(slot, ()) for slot in for_rescue]
+        """These have memory only from a rescue until the next snapshot. So a rescue that is cut short harms none."""
 
     def to_overwrite(self, *, suspect: bool) -> Generation:
         return self.all[slot_to_overwrite([generation.own.header for generation in self.all], suspect=suspect)]
 
+    def to_rescue_into(self, most: int) -> SnapshotSlot:
+        slots = [generation.own for generation in self.rescued[:most]]
+        return slots[slot_to_overwrite([slot.header for slot in slots], suspect=False)]
+
+    def free_rescued(self) -> None:
+        for generation in self.rescued:
+            generation.free()
+
     def rewind_to(self, snapshot: SnapshotHeader, rollback_epoch: int) -> None:
         """Drops what is not older than the snapshot that was restored. After a rollback, that begins a new history."""
-        for generation in self.all:
+        for generation in (*self.all, *self.rescued):
             for slot in generation.slots:
                 if (header := slot.header) is None or header.step < snapshot.step:
                     continue

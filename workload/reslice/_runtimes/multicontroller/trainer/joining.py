@@ -15,7 +15,8 @@ from reslice._runtimes.multicontroller.assignment import Assignment
 from reslice._runtimes.multicontroller.compile import compilation_cache
 from reslice._runtimes.multicontroller.compile.executables import topology_fingerprint
 from reslice._runtimes.multicontroller.failures import StartFailure, is_missing_backend
-from reslice._runtimes.multicontroller.peers.messages import PeerMessage
+from reslice._runtimes.multicontroller.peers.connection import Connection
+from reslice._runtimes.multicontroller.peers.messages import OpenRelay, PeerMessage
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice.protocol import Address, Directive
 
@@ -85,7 +86,7 @@ def join(assignment: Assignment, rendezvous: RendezvousClient, kind: str) -> Joi
         plan = rendezvous.vote(f"join {assignment.attempt}", _Arrival(agent=assignment.agent), make_plan, _StartPlan)
         if assignment.agent.host == _LOOPBACK:
             _keep_gloo_on_loopback()
-        devices = _start_backend(directive, host, plan.coordinator_port, kind)
+        devices = _start_backend(assignment, Address(host=host, port=plan.coordinator_port), kind)
         topology = topology_fingerprint(devices)
         own = _Backend(topology=topology, cache_identity=compilation_cache.cache_identity(plan.cache_probe, topology))
         backends = rendezvous.vote(f"joined {assignment.attempt}", own, _compare, _Backends)
@@ -109,12 +110,13 @@ def _keep_gloo_on_loopback() -> None:
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=_LOOPBACK)
 
 
-def _start_backend(directive: Directive, host: str, port: int, kind: str) -> list[jax.Device]:
+def _start_backend(assignment: Assignment, coordinator: Address, kind: str) -> list[jax.Device]:
+    directive = assignment.directive
     if kind == "tpu":
         os.environ.update(megascale_environment(directive))
     try:
         if (ranks := len(directive.slices) * directive.hosts_per_slice) > 1:
-            _initialize(host, port, ranks, directive.rank or 0)
+            _initialize(assignment, coordinator, ranks)
         devices = jax.devices()
     except (RuntimeError, OSError) as error:
         raise _diagnose(error, kind) from error
@@ -139,11 +141,15 @@ def _diagnose(error: Exception, kind: str) -> Exception:
     return ResliceError(f"the job asks for {kind.upper()}s, but JAX finds none. {remedy}. JAX says: {error}")
 
 
-def _initialize(host: str, port: int, ranks: int, rank: int) -> None:
+def _initialize(assignment: Assignment, coordinator: Address, ranks: int) -> None:
+    if rank := assignment.directive.rank or 0:
+        relay = _open_relay(assignment, coordinator)
+        while not _is_listening(coordinator.host, coordinator.port):  # gRPC would back off for a second.
+            time.sleep(max(0.002, ranks / _MAX_PROBES_PER_SECOND))
+        coordinator = relay
+    host, port = coordinator.host, coordinator.port
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-    while rank and not _is_listening(host, port):  # gRPC would back off for a second.
-        time.sleep(max(0.002, ranks / _MAX_PROBES_PER_SECOND))
     jax.distributed.initialize(
         address,
         ranks,
@@ -154,6 +160,13 @@ def _initialize(host: str, port: int, ranks: int, rank: int) -> None:
         heartbeat_timeout_seconds=_NO_TIMEOUT,
         shutdown_timeout_seconds=_NO_TIMEOUT,
     )
+
+
+def _open_relay(assignment: Assignment, coordinator: Address) -> Address:
+    connection = Connection.open(assignment.agent, assignment.directive.secret, None)
+    address = connection.call(OpenRelay(target=coordinator)).address
+    connection.socket.detach()  # It stays open until this process ends.
+    return address
 
 
 def _free_port(host: str) -> int:

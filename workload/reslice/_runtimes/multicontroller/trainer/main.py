@@ -5,7 +5,7 @@ from typing import Any
 
 from reslice._control import events
 from reslice._entry import enter
-from reslice._errors import NonFiniteLoss, ResliceError, WrongSize, clipped, fault_of
+from reslice._errors import NeedsNewEpoch, NonFiniteLoss, ResliceError, clipped, fault_of
 from reslice._log import log
 from reslice._runtimes.multicontroller.assignment import DESCRIPTORS
 from reslice._runtimes.multicontroller.early_backend import refuse_early_backend
@@ -30,11 +30,25 @@ def _run_epoch(script: Script, world: TrainerWorld) -> Any:
         return enter(script, world)
     except BaseException as error:
         if not world.is_unwinding:
+            if is_link_failure(error):
+                _leave_broken_epoch(world, error)
+            elif isinstance(error, Exception) and not world.is_peer_failure(error):
+                world.confirm_programs()  # A stale program would explain any error.
             raise
         if not isinstance(error, Resizing | SystemExit):  # The state is safe, so this need not end the job.
             log.error("the script raised an error while it cleaned up for a resize", exc_info=error)
             world.warn("CleanupFailed", f"the script raised {error!r} while it cleaned up for a resize")
     return world.hand_over()  # Outside the handler, which would keep the locals of `main` alive.
+
+
+def _leave_broken_epoch(world: TrainerWorld, error: BaseException) -> None:
+    """The operator hears first, so that it can plan the next epoch while the state is being rescued."""
+    world.emit(_lost_touch(error))
+    world.rescue_now()
+
+
+def _lost_touch(error: BaseException) -> events.Faulted:
+    return events.Faulted(fault=Fault(kind="link", message=clipped(f"lost touch with another host: {error}")))
 
 
 def train(script: Script) -> Any:
@@ -57,7 +71,7 @@ def train(script: Script) -> Any:
         log.warning("%s", error)
         link.emit(events.Faulted(fault=Fault(kind="crash", message=clipped(str(error)))))
         wait_to_be_killed()
-    except (NonFiniteLoss, WrongSize) as error:
+    except (NonFiniteLoss, NeedsNewEpoch) as error:
         link.emit(events.Faulted(fault=fault_of(error)))
         wait_to_be_killed()
     except SystemExit as stop:
@@ -73,8 +87,7 @@ def train(script: Script) -> Any:
             link.emit(events.Faulted(fault=fault_of(error)))
             raise
         log.warning("lost touch with another host: %s", error)
-        link.emit(events.Faulted(fault=Fault(kind="link", message=clipped(f"lost touch with another host: {error}"))))
+        link.emit(_lost_touch(error))
         os._exit(1)  # Exit now, so that the accelerators are free by the time that the next epoch comes.
-    if world.background:
-        world.background.shutdown(cancel_futures=True)
+    world.close()
     return result

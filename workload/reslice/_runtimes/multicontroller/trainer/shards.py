@@ -15,6 +15,7 @@ from reslice._state.layout import ArrayLeaf, Layout
 
 _PARALLEL_FROM = 8 << 20
 _THREADS = 4
+_ALIGNMENT = 64
 
 
 def geometry_of(layout: Layout) -> Geometry:
@@ -67,19 +68,37 @@ class Shards:
             for block, devices in holders[geometry.leaves[number].split].items():
                 self._shards.append(_Shard(number, self.share.offsets[block] + offset, shape, leaf.raw.dtype, devices))
 
-    def store(self, arrays: Sequence[jax.Array], buffer: memoryview) -> None:
+    @property
+    def is_whole_state(self) -> bool:
+        geometry = self.geometry
+        return len(self.share.offsets) == sum(math.prod(geometry.grid(split)) for split in geometry.block_sizes)
+
+    def start_reading(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        """Begins to copy this host's shards off the devices. `np.asarray` waits for one."""
         local = [{shard.device: shard.data for shard in array.addressable_shards} for array in arrays]
         sources = [local[shard.leaf][shard.devices[0]] for shard in self._shards]
         for source in sources:
             source.copy_to_host_async()
+        return sources
+
+    def write(self, sources: Sequence[jax.Array | np.ndarray], buffer: memoryview) -> None:
         _copy([(shard.view(buffer), np.asarray(source)) for shard, source in zip(self._shards, sources, strict=True)])
 
-    def load(self, buffer: memoryview) -> list[jax.Array]:
+    def store(self, arrays: Sequence[jax.Array], buffer: memoryview) -> None:
+        self.write(self.start_reading(arrays), buffer)
+
+    def new_buffer(self) -> memoryview:
+        """It is aligned as XLA's own buffers are, so that a CPU can use it in place."""
+        spare = np.empty(self.share.size + _ALIGNMENT, np.uint8)
+        return spare[-spare.ctypes.data % _ALIGNMENT :][: self.share.size].data
+
+    def load(self, buffer: memoryview, *, may_alias: bool = False) -> list[jax.Array]:
+        """With `may_alias`, nothing may write to the buffer any more."""
         pieces: list[list[jax.Array]] = [[] for _ in self._layout.arrays]
         with jax.set_mesh(None):
             for shard in self._shards:
                 kind = self._layout.arrays[shard.leaf].raw.sharding.memory_kind
-                pieces[shard.leaf] += [_put(shard.view(buffer), device, kind) for device in shard.devices]
+                pieces[shard.leaf] += [_put(shard.view(buffer), device, kind, may_alias) for device in shard.devices]
         arrays = [
             jax.make_array_from_single_device_arrays(leaf.raw.shape, leaf.raw.sharding, parts)
             for leaf, parts in zip(self._layout.arrays, pieces, strict=True)
@@ -87,10 +106,12 @@ class Shards:
         return list(jax.block_until_ready(arrays))
 
 
-def _put(source: np.ndarray, device: jax.Device, memory_kind: str | None) -> jax.Array:
+def _put(source: np.ndarray, device: jax.Device, memory_kind: str | None, may_alias: bool) -> jax.Array:
     """On CPU, the first put aliases the slot: the next snapshot would overwrite it, and no step could be donated it."""
     array: jax.Array = jax.device_put(source, jax.sharding.SingleDeviceSharding(device, memory_kind=memory_kind))
-    return jax.device_put(array, array.sharding, may_alias=False) if device.platform == "cpu" else array
+    return (
+        jax.device_put(array, array.sharding, may_alias=False) if device.platform == "cpu" and not may_alias else array
+    )
 
 
 def _copy(pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:

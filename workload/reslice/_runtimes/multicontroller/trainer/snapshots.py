@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from reslice._log import log
 from reslice._runtimes.base import RestoreFilter, Snapshots
 from reslice._runtimes.multicontroller.assignment import Assignment
 from reslice._runtimes.multicontroller.peers.connection import PeerError
@@ -16,7 +17,14 @@ from reslice._runtimes.multicontroller.peers.geometry import Geometry
 from reslice._runtimes.multicontroller.peers.messages import Holder
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice._runtimes.multicontroller.peers.selection import Holding, Member, Offer, select_snapshot
-from reslice._runtimes.multicontroller.peers.slots import Contents, SnapshotHeader, SnapshotSlot, headers_of, slot_with
+from reslice._runtimes.multicontroller.peers.slots import (
+    RESCUE_SLOTS,
+    Contents,
+    SnapshotHeader,
+    SnapshotSlot,
+    headers_of,
+    slot_with,
+)
 from reslice._runtimes.multicontroller.peers.transfer import Peers
 from reslice._runtimes.multicontroller.trainer.agent_link import wait_to_be_killed
 from reslice._runtimes.multicontroller.trainer.backups import Backups
@@ -30,7 +38,7 @@ from reslice.protocol import Address, Source
 
 class SlotSnapshots(Snapshots):
     memory_advice = "shard the state over more hosts, or set spec.snapshot.copies to 1"
-    in_this_container = True
+    in_this_container = copies_in_background = True
 
     def __init__(
         self,
@@ -40,11 +48,14 @@ class SlotSnapshots(Snapshots):
         *,
         on_cpu: bool,
         redundancy: int,
+        for_rescue: Sequence[SnapshotSlot] = (),
     ) -> None:
         self._directive = directive = assignment.directive
         self._rendezvous, self._on_cpu = rendezvous, on_cpu
-        self._generations = Generations(slots, redundancy)
-        self._peers = Peers(assignment.agent, slots, directive.secret, max(1.0, directive.deadlines.heartbeat))
+        self._generations = Generations(slots, redundancy, for_rescue)
+        self._peers = Peers(
+            assignment.agent, [*slots, *for_rescue], directive.secret, max(1.0, directive.deadlines.heartbeat)
+        )
         self._backups = Backups(directive, rendezvous, self._peers)
         self._shards: Shards | None = None
         self._offer: Offer = []
@@ -72,21 +83,77 @@ class SlotSnapshots(Snapshots):
 
     def take(self, layout: Layout, flat: FlatState, done: Callable[[], None]) -> None:
         self.wait()
-        shards, generation = self._shards_of(layout), self._generations.to_overwrite(suspect=flat.is_suspect)
+        shards = self._shards_of(layout)
+        complete = self._write(shards, shards.start_reading(flat.arrays), flat, done)
+        if shards.geometry.spans_slices:
+            self._in_flight = in_background(complete)
+        else:
+            complete()
+
+    def take_later(
+        self,
+        layout: Layout,
+        arrays: Sequence[jax.Array],
+        examined: Callable[[], FlatState],
+        done: Callable[[], None],
+        *,
+        hold: bool,
+    ) -> None:
+        if self._on_cpu and not hold:  # A CPU's arrays leave it only by the copy into the slot.
+            self.take(layout, examined(), done)
+            return
+        self.wait()
+        shards = self._shards_of(layout)
+        started = shards.start_reading(arrays)
+        # On CPU these are views, and a step that is donated such an array copies it first.
+        sources = list(map(np.asarray, started)) if self._on_cpu or not hold else started
+
+        def copy() -> None:
+            try:
+                on_host = list(map(np.asarray, sources))
+            except RuntimeError as error:
+                if "deleted" not in str(error):
+                    raise
+                log.warning("dropping a snapshot, because the script has begun to donate its state")
+                if shards.geometry.spans_slices:
+                    self._backups.skip()
+                return
+            self._write(shards, on_host, examined(), done)()
+
+        self._in_flight = in_background(copy)
+
+    def _write(
+        self, shards: Shards, sources: Sequence[jax.Array | np.ndarray], flat: FlatState, done: Callable[[], None]
+    ) -> Callable[[], None]:
+        """Writes this host's share. Returns the rest of the work, which needs none of the arrays."""
+        generation = self._generations.to_overwrite(suspect=flat.is_suspect)
+        generation.clear()
+        header, contents = self._fill(generation.own, shards, sources, flat)
+
+        def complete() -> None:
+            if header.acknowledged or self._backups.exchange(generation, shards.geometry, header, contents):
+                self._generations.free_rescued()
+                done()
+
+        return complete
+
+    def _fill(
+        self, slot: SnapshotSlot, shards: Shards, sources: Sequence[jax.Array | np.ndarray], flat: FlatState
+    ) -> tuple[SnapshotHeader, Contents]:
         header = self._header(shards, flat.step, suspect=flat.is_suspect)
         contents = Contents(shards.geometry.encoded, flat.metadata.model_dump_json())
-        generation.clear()
-        shards.store(flat.arrays, generation.own.data(header.size))
-        generation.own.seal(header, contents)
-        if header.acknowledged:
-            done()
-            return
+        slot.clear()
+        shards.write(sources, slot.data(header.size))
+        slot.seal(header, contents)
+        return header, contents
 
-        def back_up() -> None:
-            self._backups.exchange(generation, shards.geometry, header, contents)
-            done()
+    def steps_to_hold(self, layout: Layout) -> int:
+        """A failure can let a step finish on some hosts only. That is no use unless they have a whole replica."""
+        return 1 if self._shards_of(layout).is_whole_state else RESCUE_SLOTS
 
-        self._in_flight = in_background(back_up)
+    def keep_rescued(self, layout: Layout, flat: FlatState) -> None:
+        shards, slot = self._shards_of(layout), self._generations.to_rescue_into(self.steps_to_hold(layout))
+        self._fill(slot, shards, shards.start_reading(flat.arrays), flat)
 
     def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         shards = Shards(layout)
@@ -146,7 +213,8 @@ class SlotSnapshots(Snapshots):
             self._failed_steps.add(step)
             return None
         self._generations.rewind_to(found, self._directive.rollback_epoch)
-        flat = FlatState(step, shards.load(buffer), StateMetadata.model_validate_json(contents.metadata))
+        arrays = shards.load(buffer, may_alias=is_recut)
+        flat = FlatState(step, arrays, StateMetadata.model_validate_json(contents.metadata))
         if done and is_recut:
             self._keep(shards, found, buffer, Contents(shards.geometry.encoded, contents.metadata), done)
         elif done:
@@ -167,7 +235,7 @@ class SlotSnapshots(Snapshots):
 
     def _recut(self, shards: Shards, contents: Contents) -> tuple[memoryview, str]:
         """The new share goes to new memory, so that a failure meanwhile finds every slot as it was."""
-        buffer = np.empty(shards.share.size, np.uint8).data
+        buffer = shards.new_buffer()
         return buffer, self._pull(buffer, shards, Geometry.model_validate_json(contents.geometry))
 
     def _pull(self, buffer: memoryview, shards: Shards, old: Geometry) -> str:
@@ -203,3 +271,4 @@ class SlotSnapshots(Snapshots):
     def clear(self) -> None:
         for generation in self._generations.all:
             generation.free()
+        self._generations.free_rescued()

@@ -1,15 +1,20 @@
 """The runtime interface for one MultiController trainer."""
 
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
+
+from jax.sharding import Mesh
+from jax.stages import Compiled
 
 from reslice._control import events
 from reslice._runtimes.base import JitContext, World
 from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.compile.background import Background
 from reslice._runtimes.multicontroller.compile.executables import Executables
-from reslice._runtimes.multicontroller.compile.jit import ElasticJit
+from reslice._runtimes.multicontroller.compile.jit import Compiler, ElasticJit
+from reslice._runtimes.multicontroller.compile.traces import trace_state
 from reslice._runtimes.multicontroller.failures import (
     ExecutableFailure,
     is_device_failure,
@@ -17,7 +22,7 @@ from reslice._runtimes.multicontroller.failures import (
 )
 from reslice._runtimes.multicontroller.peers.connection import PeerError
 from reslice._runtimes.multicontroller.peers.rendezvous import SAVE, RendezvousClient
-from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
+from reslice._runtimes.multicontroller.peers.slots import RESCUE_SLOTS, SnapshotSlot
 from reslice._runtimes.multicontroller.trainer.agent_link import AgentLink, wait_to_be_killed
 from reslice._runtimes.multicontroller.trainer.early_exit import EarlyExitWatch
 from reslice._runtimes.multicontroller.trainer.joining import join
@@ -25,6 +30,7 @@ from reslice._runtimes.multicontroller.trainer.snapshots import SlotSnapshots
 from reslice._runtimes.multicontroller.trainer.stopping import StopAgreement
 from reslice._runtimes.multicontroller.trainer.unwinding import Resizing, run_exit_handlers
 from reslice._script import Script
+from reslice._state.tracing import TracedState
 
 T = TypeVar("T")
 
@@ -38,11 +44,24 @@ class TrainerWorld(World):
         joined = join(assignment, self._rendezvous, kind)
         self.slices = joined.slices
         self.snapshots = self._snapshots = SlotSnapshots(
-            slots, assignment, self._rendezvous, on_cpu=kind == "cpu", redundancy=script.settings.snapshot_redundancy
+            slots[:-RESCUE_SLOTS],
+            assignment,
+            self._rendezvous,
+            on_cpu=kind == "cpu",
+            redundancy=script.settings.snapshot_redundancy,
+            for_rescue=slots[-RESCUE_SLOTS:],
         )
-        self._executables = Executables(assignment, self._rendezvous, joined.stores, joined.topology, link.emit)
-        self.background = ThreadPoolExecutor(1, "reslice-compile") if self.is_leader else None
         self._early_exit = EarlyExitWatch(self._rendezvous, assignment.directive, link.emit)
+        self._compiler = Compiler(
+            Executables(assignment, self._rendezvous, joined.stores, joined.topology, link.emit),
+            Background(),
+            self.directive.sizes,
+            is_leader=self.is_leader,
+            recalls=not self.directive.stale,
+            running=self._early_exit.calling,
+        )
+        self.rescued_step = assignment.rescued_step
+        threading.Thread(target=self._rescue_when_ordered, name="reslice-rescue", daemon=True).start()
         self._boundaries = 0
         self.is_unwinding = False
 
@@ -66,15 +85,32 @@ class TrainerWorld(World):
     def jit(self, function: Callable[..., Any], options: dict[str, Any], context: JitContext) -> Callable[..., Any]:
         if options.get("static_argnums") is not None or options.get("static_argnames") is not None:
             return super().jit(function, options, context)
-        return ElasticJit(
-            function,
-            options,
-            context,
-            self._executables,
-            self.directive.sizes,
-            self.background,
-            self._early_exit.calling,
-        )
+        return ElasticJit(function, options, context, self._compiler)
+
+    def compiled(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Compiled:
+        own = jitted.compiled_for((args, kwargs)) if isinstance(jitted, ElasticJit) else None
+        return own or super().compiled(jitted, args, kwargs)
+
+    def trace_state(self, init: Callable[[], Any], mesh: Mesh) -> TracedState:
+        compiler = self._compiler
+        recall, keep = compiler.recalls and self.directive.reached > 0, compiler.recalls and self.is_leader
+        return trace_state(init, mesh, compiler.executables, compiler.background, recall=recall, keep=keep)
+
+    def confirm_programs(self) -> None:
+        self._compiler.background.confirm()
+
+    def _rescue_when_ordered(self) -> None:
+        """The loop's own thread may be stuck in a collective with a host that is frozen."""
+        self._link.await_rescue_order()
+        self.rescue_now()
+
+    def rescue_now(self) -> None:
+        if rescue := self.rescue:
+            self._link.emit(events.RescueEnded(rescue=rescue()))
+
+    def close(self) -> None:
+        """`main` has returned, and its result is saved."""
+        self._compiler.background.close()
 
     def should_stop(self, step: int) -> bool:
         self._early_exit.note_step(step)
@@ -85,6 +121,8 @@ class TrainerWorld(World):
             self._snapshots.wait()
         if self._boundaries == 2:  # Earlier, it would slow the first step, which a recovery waits for.
             self._snapshots.prepare()
+        if self._boundaries >= 2:
+            self._compiler.background.start()
         return self._stop.reached(step)
 
     def should_save(self) -> bool:

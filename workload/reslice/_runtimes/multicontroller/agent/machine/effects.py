@@ -21,6 +21,13 @@ class Assign:
 
 
 @dataclass(frozen=True)
+class OrderRescue:
+    """Has the trainer save its live state. It answers with the event `RescueEnded`."""
+
+    child: int
+
+
+@dataclass(frozen=True)
 class SignalChild:
     child: int
     number: int
@@ -158,7 +165,7 @@ class Exit:
     code: int
 
 
-ChildEffect = StartStandby | Assign | SignalChild | EndChild
+ChildEffect = StartStandby | Assign | OrderRescue | SignalChild | EndChild
 ReportEffect = Record | ReportEpoch | ReportJoining | ReportReady | ReportTerminating | ReportFinished | CheckDeadline
 LeaderEffect = AskIfUnderWay | RaiseFlags | WatchStart | StopWatchingStart | ProposeStartFailure
 HostEffect = AdvanceRendezvous | RejectExecutables | ClearSnapshots | Sleep | TickAt | Log | Exit

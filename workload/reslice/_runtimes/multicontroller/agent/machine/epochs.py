@@ -1,9 +1,10 @@
-"""Follows the operator from epoch to epoch: when to drain the trainer, and when to kill it."""
+"""Follows the operator from epoch to epoch: when the trainer is to drain, to rescue its state, or to be killed."""
 
 import logging
 from dataclasses import replace
 from typing import Literal
 
+from reslice._control import events
 from reslice._control.channel import OPERATOR_TIMEOUT
 from reslice._control.updates import update_directive
 from reslice._runtimes.multicontroller.agent.machine import effects, inputs
@@ -19,7 +20,7 @@ from reslice._runtimes.multicontroller.agent.machine.state import (
     Unwinding,
 )
 from reslice._runtimes.multicontroller.peers.rendezvous import DRAIN, SAVE
-from reslice.protocol import Directive
+from reslice.protocol import Directive, Rescue
 
 FLAG_RETRY_SECONDS = 1.0
 
@@ -32,6 +33,10 @@ def follow_directive(agent: Agent, now: float) -> Transition:
     match agent.role:
         case Leaving(member=Member(trainer=None), successor=successor):
             return _enter(agent, successor, now)
+        case Leaving(member, successor, float(deadline)) if member.rescue_seconds is None or now > deadline:
+            late = [Rescue.too_late(member.rescue_seconds)] if member.rescue_seconds else []
+            agent, todo = _end_trainer(agent, member, successor, now)
+            return agent, [*(effects.Record(events.RescueEnded(rescue=rescue)) for rescue in late), *todo]
         case Idle() if is_new:
             return _enter(agent, directive, now)
         case Idle(holds_snapshots=True) if not directive.holds_state:
@@ -65,6 +70,14 @@ def _hand_over(agent: Agent, member: Member, successor: Directive, now: float) -
         case "unknown":
             member = replace(member, drain=replace(member.drain, asked_if_under_way=True))
             return replace(agent, role=member), [effects.AskIfUnderWay(member.directive)]
+    # A host that has been dropped serves no snapshot, and a rollback wants an older state anyway.
+    if member.trainer and member.rescue_seconds and successor.holds_state and successor.ceiling is None:
+        leaving = Leaving(member, successor, rescue_until=now + member.rescue_seconds)
+        return replace(agent, role=leaving), [effects.OrderRescue(member.trainer.child)]
+    return _end_trainer(agent, member, successor, now)
+
+
+def _end_trainer(agent: Agent, member: Member, successor: Directive, now: float) -> Transition:
     if member.trainer is None:
         return _enter(agent, successor, now)
     grace = 0 if agent.terminated_at is None else EXIT_GRACE

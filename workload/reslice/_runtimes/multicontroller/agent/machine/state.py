@@ -100,15 +100,19 @@ class Member:
     faulted: bool = False
     untried_executables: frozenset[str] = frozenset()
     """The keys of the stored executables that the trainer has loaded since its last commit."""
+    rescue_seconds: float | None = None
+    """How long the trainer may take to rescue its live state. None if it has none to rescue."""
     drain: Drain = field(default_factory=Drain)
 
 
 @dataclass(frozen=True)
 class Leaving:
-    """The trainer is being killed. The agent waits for its exit, because it may still commit a step until then."""
+    """The trainer is being ended. The agent waits for its exit, because it may still commit a step until then."""
 
     member: Member
     successor: Directive
+    rescue_until: float | None = None
+    """The deadline of the trainer's rescue. None once the trainer has been killed."""
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,14 @@ def on_event(agent: Agent, member: Member, event: events.Event, now: float) -> T
         case events.Entered(phase="paused"):
             member = replace(member, stage=Paused())
         case events.Entered(phase=phase) if isinstance(member.stage, Training | Returned):
-            member = replace(member, stage=Returned() if phase == "returned" else Training())
+            returned = replace(member, stage=Returned(), rescue_seconds=None)
+            member = returned if phase == "returned" else replace(member, stage=Training())
+        case events.RescueReady(seconds=seconds):
+            member = replace(member, rescue_seconds=seconds)
+        case events.RescueEnded():
+            member = replace(member, rescue_seconds=None)
         case events.Unwinding():
-            member = replace(member, stage=Unwinding(kill_at=now + UNWIND_SECONDS))
+            member = replace(member, stage=Unwinding(kill_at=now + UNWIND_SECONDS), rescue_seconds=None)
             todo.append(effects.Record(events.Entered(phase="save")))
         case events.Faulted(exit_code=code):
             agent, member = replace(agent, exit_code=code), replace(member, faulted=True)

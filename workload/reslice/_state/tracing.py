@@ -1,0 +1,90 @@
+"""Traces `init` to learn what the state is made of, and refuses a leaf that cannot be saved."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import KeyPath, PyTreeDef
+
+from reslice._errors import ResliceError
+from reslice._state import sharing
+
+in_init = ContextVar("in_init", default=False)
+
+
+@dataclass(frozen=True)
+class TracedState:
+    """It is the same on every mesh. Leaves are known by their positions."""
+
+    treedef: PyTreeDef
+    ties: dict[str, str]
+    paths: list[str]
+    arrays: dict[int, tuple[tuple[int, ...], Any, bool]]
+    """The shape and the dtype of each, and whether it is weakly typed."""
+    offloaded: set[int]
+    values: dict[int, Any]
+    """The leaves that are not arrays."""
+
+
+def call_init(init: Callable[[], Any]) -> Any:
+    token = in_init.set(True)
+    try:
+        return init()
+    finally:
+        in_init.reset(token)
+
+
+def trace(init: Callable[[], Any]) -> TracedState:
+    found: list[TracedState] = []
+
+    def describe() -> None:
+        pairs, treedef, ties = sharing.flatten(call_init(init))
+        paths, leaves = [name_of(path) for path, _ in pairs], dict(enumerate(leaf for _, leaf in pairs))
+        _require_stable_paths(paths)
+        kinds = {
+            position: jax.typeof(narrowed(paths[position], leaf) if isinstance(leaf, np.ndarray) else leaf)
+            for position, leaf in leaves.items()
+            if is_array(leaf)
+        }
+        arrays = {position: (kind.shape, kind.dtype, kind.weak_type) for position, kind in kinds.items()}
+        offloaded = {position for position, leaf in leaves.items() if _is_offloaded(leaf)}
+        values = {position: leaf for position, leaf in leaves.items() if position not in arrays}
+        found.append(TracedState(treedef, ties, paths, arrays, offloaded, values))
+
+    jax.eval_shape(describe)
+    return found[0]
+
+
+def name_of(path: KeyPath[Any]) -> str:
+    return jax.tree_util.keystr(path) or "state"
+
+
+def is_array(leaf: Any) -> bool:
+    """A NumPy scalar is kept as a value, since JAX would narrow it to 32 bits."""
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _is_offloaded(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
+
+
+def _require_stable_paths(paths: list[str]) -> None:
+    """Another process finds each leaf by its path, so paths must be unique and must not contain an address."""
+    for path, count in Counter(paths).items():
+        if count > 1 or " at 0x" in path:
+            why = "names several leaves" if count > 1 else "has a key that will print differently in another process"
+            raise ResliceError(f"{path} in the state {why}; use strings or numbers as keys")
+
+
+def narrowed(path: str, value: np.ndarray) -> np.ndarray:
+    if type(value) is np.ma.MaskedArray or (not jnp.issubdtype(value.dtype, jnp.number) and value.dtype != bool):
+        raise ResliceError(f"{path} in the state is not a plain array of numbers; keep it with run.track")
+    narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    if narrow is not value and jnp.issubdtype(value.dtype, jnp.integer) and not np.array_equal(narrow, value):
+        raise ResliceError(f"{path} in the state has values that do not fit {narrow.dtype}; keep it with run.track")
+    return narrow
