@@ -9,6 +9,7 @@ from rich.table import Table
 
 NAMES = (
     "recovery",
+    "transformer",
     "pathways",
     "goodput",
     "loop",

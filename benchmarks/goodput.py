@@ -1,9 +1,9 @@
 """Goodput at one SIGKILL a minute, with each replacement starting, importing and joining on the same cores."""
 
-import itertools
 import statistics
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from benchmarks import jobs
 from benchmarks.figures import Row
@@ -12,36 +12,55 @@ from reslice_sandbox.sandbox import wait_for
 MINUTES = 6
 
 
-def measure() -> Iterator[Row]:
-    with jobs.running("with_reslice.py", slices={"min": 2, "max": 3}) as (job, log):
+@dataclass(frozen=True)
+class Result:
+    seconds: dict[str, float]
+    by_chip: float
+    regrowth: float
+    """The median time from a kill to the first step at full size."""
+    steps_per_second: float
+    """New ones, by the script's log. Work in the background slows steps, and the status counts that as productive."""
+
+    @property
+    def by_time(self) -> float:
+        return self.seconds["productive"] / sum(self.seconds.values())
+
+
+def _run(*, released: bool) -> Result:
+    with jobs.running("with_reslice.py", slices={"min": 2, "max": 3}, released=released) as (job, log):
         jobs.await_step(log, lambda step: step.size == 3, count=60)
-        before, started = job.status().goodput, time.monotonic()
+        since = time.time()
+        before = wait_for(
+            lambda: (found := job.status().goodput) and (found.until or 0) > since and found, "the ledger"
+        )
+        started, kills = before.until or 0, []
         for minute in range(MINUTES):
             job.kill(minute % 3)
-            time.sleep(max(0, started + 60 * (minute + 1) - time.monotonic()))
-        end = (before.until or 0) + 60 * MINUTES
-        after = wait_for(
-            lambda: (found := job.status().goodput) and (found.until or 0) >= end - 5 and found, "the ledger"
-        )
-        taken = [step for step in jobs.steps(log) if (before.until or 0) <= step.time <= (after.until or 0)]
-    spent = {
-        activity: round(seconds - before.seconds.get(activity, 0), 2) for activity, seconds in after.seconds.items()
-    }
-    yield Row(
-        "Goodput at a fault a minute",
-        f"seconds: {spent}",
-        spent["productive"] / sum(spent.values()),
-        at_least=0.95,
+            kills.append(time.time())
+            time.sleep(max(0, started + 60 * (minute + 1) - time.time()))
+        end = started + 60 * MINUTES
+        after = wait_for(lambda: (found := job.status().goodput) and (found.until or 0) >= end and found, "the ledger")
+        taken = [step for step in jobs.steps(log) if started <= step.time <= end]
+
+    def regrowth(killed: float) -> float:
+        shrunk = next(step.time for step in taken if step.time > killed and step.size == 2)
+        return next(step.time for step in taken if step.time > shrunk and step.size == 3) - killed
+
+    return Result(
+        {name: round(seconds - before.seconds.get(name, 0), 2) for name, seconds in after.seconds.items()},
+        (after.productive_chip_seconds - before.productive_chip_seconds) / (after.chip_seconds - before.chip_seconds),
+        statistics.median(map(regrowth, kills)),
+        (taken[-1].number - taken[0].number) / (taken[-1].time - taken[0].time),
     )
 
-    # The same from the script's own log, which owes nothing to the ledger.
-    gaps = list(itertools.pairwise(taken))
-    usual = statistics.median(b.time - a.time for a, b in gaps)
-    lost = sum(b.time - a.time + usual * (a.number - b.number) for a, b in gaps if a.size != b.size)
-    wall = taken[-1].time - taken[0].time
-    yield Row(
-        "The same by the script's log",
-        f"{lost:.1f} s of {wall:.0f} s went to resizes and replays",
-        1 - lost / wall,
-        at_least=0.95,
-    )
+
+def measure() -> Iterator[Row]:
+    ours, released = _run(released=False), _run(released=True)
+    measured = f"{released.by_time:.1%} with release 303814e; our seconds: {ours.seconds}"
+    yield Row("Goodput at a fault a minute", measured, ours.by_time, at_least=0.97)
+    measured = f"{ours.by_chip:.1%} against {released.by_chip:.1%}"
+    yield Row("Goodput by chip, over the release's", measured, ours.by_chip / released.by_chip, at_least=1)
+    measured = f"{ours.regrowth:.1f} against {released.regrowth:.1f} s"
+    yield Row("The time to regrow, over the release's", measured, ours.regrowth / released.regrowth, at_most=1)
+    measured = f"{ours.steps_per_second:.2f} against {released.steps_per_second:.2f}"
+    yield Row("New steps a second, over the release's", measured, ours.steps_per_second / released.steps_per_second)

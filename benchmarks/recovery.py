@@ -1,7 +1,6 @@
-"""From SIGKILL of one slice to the first new step, against torchft, and to any step, against new processes."""
+"""From SIGKILL of one slice to the first new step, against torchft and against new processes."""
 
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -12,51 +11,27 @@ from pathlib import Path
 
 import reslice_sandbox.pods
 from benchmarks import jobs
+from benchmarks.crashes import Crashes, inflict, print_parts, summary
 from benchmarks.figures import Row
 from reslice_operator.control.environment import HUGE_PAGES
-from reslice_sandbox.faults import signal_pod
 from reslice_sandbox.processes import free_port, tied_to_parent
+from reslice_sandbox.sandbox import wait_for
 
 ROUNDS = 7
 TORCHFT = Path(os.environ.get("TORCHFT_VENV", Path(__file__).parents[1] / "build" / "torchft"))
 _TORCHFT_PACKAGES = ("torch==2.13.0", "torchft==0.2.0", "opentelemetry-sdk==1.39.*", "numpy")
 
 
-def _reslice() -> tuple[list[float], list[float], dict[str, int]]:
-    """The times to the next step, which may be a replay, and to the first new one, and the most steps lost.
-
-    No replacement starts meanwhile, as none does for the others. `goodput` has that cost.
-    """
-    times, times_to_new, draw = [], [], random.Random(0)
+def _reslice() -> tuple[Crashes, Crashes, int]:
+    """Crashes without and with a replacement starting meanwhile, and the most steps that any planned resize lost."""
     with jobs.running("with_reslice.py") as (job, log):
-        since = 0.0
-        for turn in range(ROUNDS + 1):
-            jobs.await_step(log, lambda step, since=since: step.time > since and step.size == 3, count=40)
-            jobs.set_room(job, available=False)
-            (pod,) = job.hosts(turn % 3)
-            time.sleep(draw.random())
-            since = time.time()
-            if turn < ROUNDS:
-                signal_pod(pod)
-            else:
-                job.sandbox.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false")
-            time.sleep(3)  # Polling would take processor time from what is being timed.
-            times.append(
-                jobs.await_step(log, lambda step, since=since: step.time > since and step.size == 2).time - since
-            )
-            reached = max(step.number for step in jobs.steps(log) if step.size == 3)
-            times_to_new.append(jobs.await_step(log, lambda step, old=reached: step.number > old).time - since)
-            jobs.set_room(job, available=True)
-        resizes = job.status().resizes
-    print(
-        "  detect, swap, resume:",
-        [(r.seconds.detect, r.seconds.swap, r.seconds.resume) for r in resizes if r.seconds],
-    )
-    return (
-        times[:ROUNDS],
-        times_to_new[:ROUNDS],
-        {cause: max(r.steps_lost or 0 for r in resizes if r.cause == cause) for cause in {r.cause for r in resizes}},
-    )
+        alone, replaced = inflict(job, log, replaced=False), inflict(job, log, replaced=True)
+        since = time.time()
+        jobs.await_step(log, lambda step: step.time > since and step.size == 3, count=10)
+        job.sandbox.kubectl("delete", "pod", job.hosts(0)[0]["metadata"]["name"], "--wait=false")
+        wait_for(lambda: any(resize.cause == "SliceWarned" for resize in job.status().resizes), "the drain")
+        print_parts(job)
+        return alone, replaced, max(r.steps_lost or 0 for r in job.status().resizes if r.cause != "SliceLost")
 
 
 def _new_processes() -> list[float]:
@@ -109,30 +84,23 @@ def _torchft() -> list[float]:
     return [float(line.split()[1]) for line in result.stdout.splitlines() if line.startswith("seconds")]
 
 
-def _summary(times: list[float]) -> str:
-    return f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
-
-
 def measure() -> Iterator[Row]:
-    (times, times_to_new, lost), restarts, torchft = _reslice(), _new_processes(), _torchft()
-    ours = statistics.median(times)
+    (alone, replaced, planned), restarts, torchft = _reslice(), _new_processes(), _torchft()
+    lost = max(alone.steps_lost + replaced.steps_lost)
+    yield Row("Finished steps lost to a crash", "the most in any, by the script's log", lost, at_most=0)
+    yield Row("Steps lost to growth or a warning", "the most in any resize", planned, at_most=0)
     if torchft:
-        yield Row(
-            "The first new step, over torchft's",
-            f"{_summary(times_to_new)} against {_summary(torchft)}",
-            statistics.median(times_to_new) / statistics.median(torchft),
-            at_most=1,
-        )
+        measured = f"{alone} against {summary(torchft)}"
+        yield Row("The first new step, over torchft's", measured, alone.median / statistics.median(torchft), at_most=1)
     yield Row(
-        "The next step with new processes and Orbax, over ours",
-        f"{_summary(restarts)} against {_summary(times)}",
-        statistics.median(restarts) / ours,
+        "The first new step while the replacement starts, in step times",
+        f"{replaced}, with steps of {alone.step_seconds:.3f} s",
+        replaced.median / alone.step_seconds,
+        at_most=5,
+    )
+    yield Row(
+        "A step with new processes and Orbax, over our first new one",
+        f"{summary(restarts)} against {alone}",
+        statistics.median(restarts) / alone.median,
         at_least=5,
     )
-    yield Row(
-        "Steps lost to growth or a warning",
-        "the most in any resize",
-        max(lost["Growth"], lost["SliceWarned"]),
-        at_most=0,
-    )
-    yield Row("Steps lost to a crash", "the most in any resize; a snapshot every 10", lost["SliceLost"], at_most=10)

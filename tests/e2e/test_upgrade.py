@@ -1,17 +1,10 @@
 """Jobs that release 303814e started keep training when its operator is upgraded to this one.
 
-A checkout may have no history, so that release's SDK, operator, chart and training script are kept in a tarball:
-
-    git archive -9 -o tests/e2e/release-303814e.tar.gz 303814e \\
-        workload/reslice operator/reslice_operator charts/reslice tests/support/probe.py
-
 The uninterrupted run that the jobs are compared with uses today's script and today's SDK.
 """
 
 import json
-import tarfile
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import psutil
 import pytest
@@ -19,6 +12,7 @@ import yaml
 
 from reslice_sandbox import bundled
 from reslice_sandbox.faults import process_id
+from tests.support.release import unpack_release
 from tests.support.sandbox_trial import SandboxTrial
 
 CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/elastictrainingjobs.reslice.dev"
@@ -37,13 +31,8 @@ def replace_operator(sandbox, chart):
 
 @pytest.fixture
 def release(sandbox, tmp_path):
-    """Unpacks the release and installs its chart. The sandbox has no images, so PYTHONPATH selects the code."""
-    root = tmp_path / "release"
-    with tarfile.open(Path(__file__).with_name("release-303814e.tar.gz")) as archive:
-        archive.extractall(root, filter="data")
-    template, code = root / "charts/reslice/templates/deployment.yaml", f"{root / 'operator'}:{root / 'workload'}"
-    variable = json.dumps({"name": "PYTHONPATH", "value": code})
-    template.write_text(template.read_text().replace("  env:\n", f"  env:\n            - {variable}\n"))
+    root = unpack_release(tmp_path / "release")
+    code = f"{root / 'operator'}:{root / 'workload'}"
     try:
         assert replace_operator(sandbox, root / "charts/reslice") == code
         assert any(root.glob("operator/reslice_operator/__pycache__/*")), "the released operator was not imported"

@@ -45,7 +45,7 @@ def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progre
 
     due_at = writes.due_at(previous, live, progress_seconds)
     status = replace(live, updated_at=inputs.now) if due_at is not None and due_at <= now else previous
-    wakes = [wake_at, due_at, actions.expires_at(inputs, status)]
+    wakes = [wake_at, due_at, actions.expires_at(inputs, status), policy.holds_back_until(inputs, status)]
     if not status.finished or any(not group.finished for group in observed.groups.values()):
         # A heartbeat does not wake the planner, but it is what settles a fault or ends a pause.
         urgent = not status.finished and (faults.reported(inputs, status) or policy.awaits_report(inputs, status))

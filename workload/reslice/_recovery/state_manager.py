@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,9 +14,10 @@ from reslice._errors import ResliceError, UnfitState
 from reslice._log import log
 from reslice._recovery import capacity
 from reslice._recovery.preflight import check_round_trip
-from reslice._runtimes.base import RestoreFilter, Snapshots, World
+from reslice._runtimes.base import JitContext, RestoreFilter, Snapshots, World
 from reslice._settings import Settings
 from reslice._state.flat import Experiment, FlatState
+from reslice._state.inspection import Searcher
 from reslice._state.layout import Layout, Leaves
 from reslice._state.monitor import StateMonitor, format_paths
 from reslice.protocol import Protection, Source, Transfer
@@ -49,10 +51,13 @@ class StateManager:
         """Where snapshots are taken. A restore reads `world.snapshots` even if this size has no room for new ones."""
         self._protection: Protection | None = None
         self._snapshot_step: int | None = None
+        self._resumed_at: int | None = None
         self._snapshot_incomplete = False
         self._catch_up_step: int | None = None
         """An extra step to checkpoint, because a resize interrupted the last regular checkpoint."""
-        self.monitor = StateMonitor(layout, world.warn)
+        context = JitContext(layout.mesh, (), nullcontext, lambda: layout, is_internal=True)
+        jit = partial(world.jit, options={}, context=context) if world.keeps_executables else None
+        self.monitor = StateMonitor(layout, world.warn, Searcher(layout.arrays, jit))
         self.checkpoints: Checkpoints | None = None
         if settings.checkpoint_directory:
             from reslice._recovery.checkpoints import checkpoints  # Orbax takes a second to import.
@@ -102,7 +107,7 @@ class StateManager:
     def _resume(self, flat: FlatState, source: Source, checkpoint_step: int) -> FlatState:
         if self.checkpoints:
             self.checkpoints.resume_from(flat)
-        health = self.monitor.resume(flat)
+        health, self._resumed_at = self.monitor.resume(flat), flat.step
         flat = replace(flat, metadata=flat.metadata.updated(health=health, lineage=self._lineage))
         if self._world.is_leader:
             size = len(self._world.slices)
@@ -218,6 +223,8 @@ class StateManager:
         """A regular snapshot, which nothing waits for. With `hold`, its arrays may stay in use for a while."""
         if not (self._snapshots and self._snapshots.copies_in_background):
             self.save(step, capture, checkpoint=False)
+            return
+        if step - 1 == self._resumed_at:  # The first step must not wait for the search's programs to load.
             return
         flat = self._to_examine(step, capture())
         examined = self.monitor.start_examining(flat)

@@ -97,7 +97,7 @@ class Snapshots(ABC):
 
     @abstractmethod
     def keep_rescued(self, layout: Layout, flat: FlatState) -> None:
-        """Adds a snapshot with no help from another slice. It replaces none but an older one that was rescued."""
+        """Adds a snapshot with no help from another slice. The newest of the others stays."""
 
     @abstractmethod
     def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -140,6 +140,8 @@ class JitContext:
     """The state's, once it has been restored."""
     is_resuming: Callable[[], bool] = lambda: False
     """Whether the loop is on its way from a restore to its first step."""
+    is_internal: bool = False
+    """The function is Reslice's own, so it cannot change, and the log says nothing of it."""
 
 
 class World(ABC):
@@ -150,6 +152,8 @@ class World(ABC):
     """The directive that began the epoch."""
     is_leader: bool = True
     snapshots: Snapshots | None = None
+    keeps_executables: ClassVar[bool] = False
+    """Whether what `jit` compiles is still there after a resize."""
     in_batch: bool = False
     """True while the body of a `run.batches` loop is running."""
     rescued_step: int | None = None

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from reslice._state.flat import NonFinite
 from reslice._state.layout import ArrayLeaf
@@ -20,36 +21,66 @@ from reslice._state.layout import ArrayLeaf
 _ARRAYS_PER_PROGRAM = 64
 """The most arrays in one program. Compile time grows faster than linearly with their number."""
 _KINDS: dict[int, NonFinite] = {1: "infinity", 2: "NaN"}
+_Measure = Callable[..., jax.Array]
+"""Takes a group of arrays, and has an entry for each."""
 _Started = list[tuple[list[int], jax.Array]]
 """Groups of arrays by their indexes, each with a result that the devices may still be computing."""
 
 
 def non_finite(leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array]) -> dict[str, NonFinite]:
     """Maps the path of each non-finite array to its kind. An array with both kinds counts as NaN."""
-    levels = _measure(_worst_values, leaves, arrays, _suspects(_start_sums(leaves, arrays)))
-    return _kinds(leaves, levels)
+    return Searcher(leaves).search(arrays)
 
 
-class Search:
-    """`non_finite` without waiting for the devices. The arrays may be donated at once, and any thread may read it.
-
-    Telling NaN from infinity and from a sum that overflows takes a second pass, which only the `known` leaves get.
-    """
-
-    def __init__(self, leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array], known: Collection[str]) -> None:
-        self._leaves, self._sums = leaves, _start_sums(leaves, arrays)
-        self._levels = _start(_worst_values, leaves, arrays, [i for i, leaf in enumerate(leaves) if leaf.path in known])
-
-    def result(self) -> tuple[dict[str, NonFinite], set[str]]:
-        """The known leaves that are not finite, and the other leaves that may not be."""
-        levels = _read(self._levels)
-        unknown = {self._leaves[index].path for index in _suspects(self._sums) if index not in levels}
-        return _kinds(self._leaves, levels), unknown
+class Findings(NamedTuple):
+    non_finite: dict[str, NonFinite]
+    unexplained: set[str]
+    """The leaves whose sum is not finite, and which had no second pass."""
 
 
-def _start_sums(leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array]) -> _Started:
-    inexact = [index for index, leaf in enumerate(leaves) if jnp.issubdtype(leaf.raw.dtype, jnp.inexact)]
-    return _start(_non_finite_sums, leaves, arrays, inexact)
+class Searcher:
+    def __init__(self, leaves: Sequence[ArrayLeaf], jit: Callable[..., Callable[..., Any]] | None = None) -> None:
+        """A runtime's own `jit` keeps the programs across a resize."""
+        self._leaves, self._jit = leaves, jit
+        self._programs: dict[Any, Callable[..., Any]] = {}
+
+    def search(self, arrays: Sequence[jax.Array]) -> dict[str, NonFinite]:
+        leaves = self._leaves
+        suspects = _suspects(_start(_non_finite_sums, leaves, arrays, _inexact(leaves), self._run))
+        return _kinds(leaves, _read(_start(_worst_values, leaves, arrays, suspects, self._run)))
+
+    def start(self, arrays: Sequence[jax.Array], known: Collection[str]) -> Callable[[], Findings]:
+        """Does not wait for the devices. The arrays may be donated at once, and any thread may wait for the result.
+
+        Telling NaN from infinity and from a sum that overflows takes a second pass, which only `known` leaves get.
+        """
+        leaves = self._leaves
+        sums = _start(_non_finite_sums, leaves, arrays, _inexact(leaves), self._run)
+        worst = _start(
+            _worst_values, leaves, arrays, [i for i in _inexact(leaves) if leaves[i].path in known], self._run
+        )
+
+        def findings() -> Findings:
+            levels = _read(worst)
+            return Findings(_kinds(leaves, levels), {leaves[i].path for i in _suspects(sums) if i not in levels})
+
+        return findings
+
+    def _run(
+        self, measure: _Measure, mesh: Mesh, specs: tuple[PartitionSpec, ...], arrays: tuple[jax.Array, ...]
+    ) -> Any:
+        if self._jit is None:
+            return _on_each_device(measure, mesh, specs, arrays)
+        key = measure, specs, tuple((array.shape, array.dtype) for array in arrays)
+        if key not in self._programs:  # It takes the current mesh, so that it can be compiled ahead for another.
+            self._programs[key] = self._jit(
+                lambda *group: _each(measure, jax.sharding.get_abstract_mesh(), specs, group)
+            )
+        return self._programs[key](*arrays)
+
+
+def _inexact(leaves: Sequence[ArrayLeaf]) -> list[int]:
+    return [index for index, leaf in enumerate(leaves) if jnp.issubdtype(leaf.raw.dtype, jnp.inexact)]
 
 
 def _suspects(sums: _Started) -> list[int]:
@@ -91,20 +122,24 @@ def host_checksum(array: np.ndarray) -> int:
 
 
 def _measure(
-    measure: Callable[..., jax.Array], leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array], indexes: Sequence[int]
+    measure: _Measure, leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array], indexes: Sequence[int]
 ) -> dict[int, np.ndarray]:
-    return _read(_start(measure, leaves, arrays, indexes))
+    return _read(_start(measure, leaves, arrays, indexes, _on_each_device))
 
 
 def _start(
-    measure: Callable[..., jax.Array], leaves: Sequence[ArrayLeaf], arrays: Sequence[jax.Array], indexes: Sequence[int]
+    measure: _Measure,
+    leaves: Sequence[ArrayLeaf],
+    arrays: Sequence[jax.Array],
+    indexes: Sequence[int],
+    run: Callable[..., jax.Array],
 ) -> _Started:
-    """`measure` takes a group of arrays, and has an entry for each. Empty arrays are left out."""
+    """Empty arrays are left out."""
     results = []
     for group in _groups(leaves, [index for index in indexes if leaves[index].raw.size]):
         shardings = [leaves[index].raw.sharding for index in group]
         specs = tuple(sharding.spec for sharding in shardings)
-        results.append((group, _on_each_device(measure, shardings[0].mesh, specs, tuple(arrays[i] for i in group))))
+        results.append((group, run(measure, shardings[0].mesh, specs, tuple(arrays[i] for i in group))))
     return results
 
 
@@ -120,15 +155,17 @@ def _groups(leaves: Sequence[ArrayLeaf], indexes: list[int]) -> Iterator[list[in
     yield from (others[start : start + _ARRAYS_PER_PROGRAM] for start in range(0, len(others), _ARRAYS_PER_PROGRAM))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _on_each_device(
-    measure: Callable[..., jax.Array], mesh: Mesh, specs: tuple[PartitionSpec, ...], arrays: tuple[jax.Array, ...]
+def _each(
+    measure: _Measure, mesh: Mesh | AbstractMesh, specs: tuple[PartitionSpec, ...], arrays: tuple[jax.Array, ...]
 ) -> jax.Array:
     each = jax.shard_map(
         partial(measure, mesh.axis_names), mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
     )
     result: jax.Array = each(*map(_on_device, arrays))
     return result
+
+
+_on_each_device = jax.jit(_each, static_argnums=(0, 1, 2))
 
 
 def _on_device(array: jax.Array) -> jax.Array:

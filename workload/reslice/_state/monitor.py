@@ -21,8 +21,8 @@ def format_paths(paths: Iterable[str]) -> str:
 
 
 class StateMonitor:
-    def __init__(self, layout: Layout, warn: Callable[[str, str], None]) -> None:
-        self._layout, self._warn = layout, warn
+    def __init__(self, layout: Layout, warn: Callable[[str, str], None], searcher: inspection.Searcher) -> None:
+        self._layout, self._warn, self._searcher = layout, warn, searcher
         self._health: Health | None = None
         self._unexplained: set[str] = set()
         """The leaves whose sums have not been finite, in a search that could not tell why."""
@@ -55,10 +55,10 @@ class StateMonitor:
         A leaf that has newly become non-finite makes this state suspect, and is reported with the next one.
         """
         known = {*self._unexplained, *(self._health.from_init | self._health.since if self._health else ())}
-        search = inspection.Search(self._layout.arrays, flat.arrays, known)
+        search = self._searcher.start(flat.arrays, known)
 
         def examined() -> FlatState:
-            found, unexplained = search.result()
+            found, unexplained = search()
             self._unexplained |= unexplained
             found |= self._non_finite_values(flat.metadata)
             return replace(self._with_health(flat, found), examined=not unexplained)
@@ -79,7 +79,7 @@ class StateMonitor:
         return replace(flat, metadata=flat.metadata.updated(health=self._health))
 
     def _non_finite(self, flat: FlatState) -> dict[str, NonFinite]:
-        return inspection.non_finite(self._layout.arrays, flat.arrays) | self._non_finite_values(flat.metadata)
+        return self._searcher.search(flat.arrays) | self._non_finite_values(flat.metadata)
 
     def _non_finite_values(self, metadata: StateMetadata) -> dict[str, NonFinite]:
         found: dict[str, NonFinite] = {}

@@ -38,3 +38,7 @@ class RuntimePolicy(ABC):
 
     def notices(self, spec: Spec) -> Sequence[Notice]:
         return ()
+
+    def holds_back_until(self, inputs: PlanInputs, status: Status) -> float | None:
+        """No new slice is created before this time."""
+        return None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import final
 
 from reslice.protocol import Fault
-from reslice_operator.api.epoch import Saving
+from reslice_operator.api.epoch import Saving, Starting
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.actions import Action, Create, delete_all_but
 from reslice_operator.plan.capacity import fleet
@@ -15,6 +15,8 @@ from reslice_operator.plan.health import backoff, slice_states
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.runtimes.base import RuntimePolicy
 
+RECOVERY_HEAD_START = 2.0
+"""A replacement waits for the survivors' first step, but at most this long. It may start on their machines."""
 _IN_TRANSIT_SECONDS = 0.5
 """A heartbeat that arrives within this time of a fault may have been sent before it, by a host that is now dead."""
 
@@ -50,7 +52,14 @@ class MultiControllerPolicy(RuntimePolicy):
         wanted = [s for s in wanted if s.uid or not backoff.is_held_back(inputs, status, s.index)]
         avoid = backoff.places_to_avoid(status, inputs.now)
         missing = [Create(record.name, avoid=avoid) for record in wanted if record.uid is None]
-        return [*delete_all_but(inputs, {record.name for record in wanted}), *missing]
+        is_held = (until := self.holds_back_until(inputs, status)) is not None and inputs.now < until
+        return [*delete_all_but(inputs, {record.name for record in wanted}), *(() if is_held else missing)]
+
+    def holds_back_until(self, inputs: PlanInputs, status: Status) -> float | None:
+        epoch = status.control.epoch
+        if isinstance(epoch, Starting) and epoch.resize and epoch.resize.cause == "SliceLost":
+            return epoch.resize.time + RECOVERY_HEAD_START
+        return None
 
 
 def _counts_as_restart(inputs: PlanInputs, status: Status, record: Slice) -> bool:

@@ -1,10 +1,11 @@
 """`run.jit`: load the executable if an agent has it, and compile the next smaller size before it is needed."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import jax
@@ -119,34 +120,45 @@ class ElasticJit:
 
     def _prepare(self, abstract: Arguments, *, is_resuming: bool) -> Compiled:
         """A rank that recalls its program votes on the executable together with any that have had to trace."""
-        compiler, mesh, in_tree = self._compiler, self._context.mesh, jax.tree.structure(abstract)
+        compiler, mesh, is_internal = self._compiler, self._context.mesh, self._context.is_internal
+        in_tree = jax.tree.structure(abstract)
         trace = Trace(self._executables, self.__wrapped__, self._options, tuple(_nodes(in_tree)))
-        recalled: Program | None = None
-        if is_resuming and compiler.recalls:
-            recalled = trace.recall(self._conditions(mesh, abstract))
-        lowered = None if recalled else self._jitted.lower(*abstract[0], **abstract[1])
-        program = self._identify(lowered, mesh) if lowered else recalled
-        assert program is not None
+        may_recall = is_internal or (is_resuming and compiler.recalls)
+        recalled: Program | None = trace.recall(self._conditions(mesh, abstract)) if may_recall else None
+        lower = cache(lambda: self._jitted.lower(*abstract[0], **abstract[1]))
+        program = recalled or self._identify(lower(), mesh)
         loaded = self._executables.load(program, in_tree, mesh)
-        log.debug("%s the executable for %d slices", "loaded" if loaded else "compiling", len(mesh.devices))
+        self._log(logging.DEBUG, f"{'loaded' if loaded else 'compiling'} the executable for {_slices(mesh)}")
+        if recalled and not loaded:
+            recalled, program = None, self._identify(lower(), mesh)
+        compiled: Compiled = loaded[0] if loaded else lower().compile()
         if loaded:
-            compiled = loaded[0]
             self._untried.add(compiled)
-        elif recalled:
-            lowered = self._jitted.lower(*abstract[0], **abstract[1])
-            program, compiled = self._identify(lowered, mesh), lowered.compile()
-        else:
-            assert lowered is not None
-            compiled = lowered.compile()
-        if lowered is None:
-            name = getattr(self.__wrapped__, "__name__", "a function of run.jit")
-            compiler.background.check(name, lambda: self._identify(self._retrace(mesh, abstract), mesh) == program)
-        if compiler.is_leader and program.key:
-            # A loaded executable is stored as it came, because on CPU a second serialization drops its kernels.
-            executable = loaded[1] if loaded else compiled
-            is_checked = lowered is None
-            kept = trace if is_checked or (compiler.recalls and trace.is_skippable()) else None
-            compiler.background.defer(partial(self._store, program, executable, abstract, kept, is_checked=is_checked))
+
+        def is_unchanged() -> bool:
+            return is_internal or self._identify(self._retrace(mesh, abstract), mesh) == program
+
+        if recalled:
+            compiler.background.check(getattr(self.__wrapped__, "__name__", "a function of run.jit"), is_unchanged)
+        if compiler.is_leader and (key := program.key):
+            is_skippable = compiler.recalls and (recalled is not None or trace.is_skippable())
+
+            def store() -> None:
+                # A loaded executable is stored as it came, because on CPU a second serialization drops its kernels.
+                self._executables.store(key, loaded[1] if loaded else serialize_executable.serialize(compiled)[0])
+
+            def keep_trace() -> bool:
+                """A program that this thread cannot trace alike would fail its check after every resize."""
+                if kept := is_skippable and (recalled is not None or is_unchanged()):
+                    trace.keep(self._conditions(mesh, abstract), program)
+                return kept
+
+            def prepare_next_epoch() -> None:
+                self._attempt("store the executable", store)
+                kept = trace if self._attempt("keep the trace", keep_trace) else None
+                self._attempt("compile for fewer slices", partial(self._compile_ahead, abstract, kept), logging.INFO)
+
+            compiler.background.defer(prepare_next_epoch)
         return compiled
 
     def _identify(self, lowered: Lowered, mesh: Mesh) -> Program:
@@ -163,36 +175,18 @@ class ElasticJit:
         with jax.set_mesh(mesh):
             return jax.jit(function, **self._options).lower(*abstract[0], **abstract[1])
 
-    def _store(
-        self,
-        program: Program,
-        executable: Compiled | bytes,
-        abstract: Arguments,
-        trace: Trace | None,
-        *,
-        is_checked: bool,
-    ) -> None:
+    def _attempt(self, what: str, work: Callable[[], Any], level: int = logging.DEBUG) -> Any:
         """Whatever fails here costs only tracing or a compilation at the next resize."""
-        mesh = self._context.mesh
         try:
-            assert program.key is not None
-            data = executable if isinstance(executable, bytes) else serialize_executable.serialize(executable)[0]
-            self._executables.store(program.key, data)
-            # A program that a background thread cannot trace alike would fail its check after every resize.
-            if trace and (is_checked or self._identify(self._retrace(mesh, abstract), mesh) == program):
-                trace.keep(self._conditions(mesh, abstract), program)
-            else:
-                trace = None
+            return work()
         except Exception as error:
-            log.debug("cannot store the executable: %s", error)
-            trace = None
-        try:
-            if smaller := next_smaller(self._context, self._compiler.sizes, abstract):
-                self._compile_ahead(*smaller, trace)
-        except Exception as error:
-            log.info("cannot compile ahead for fewer slices, so that resize will compile: %s", error)
+            self._log(level, f"cannot {what}, so the next resize will take longer: {error}")
+            return None
 
-    def _compile_ahead(self, mesh: Mesh, abstract: Arguments, trace: Trace | None) -> None:
+    def _compile_ahead(self, current: Arguments, trace: Trace | None) -> None:
+        if (smaller := next_smaller(self._context, self._compiler.sizes, current)) is None:
+            return
+        mesh, abstract = smaller
         with jax.set_mesh(mesh):
             lowered = self._jitted.lower(*abstract[0], **abstract[1])
             program = self._identify(lowered, mesh)
@@ -201,8 +195,15 @@ class ElasticJit:
                 self._executables.store(program.key, held or serialize_executable.serialize(lowered.compile())[0])
                 if trace:
                     trace.keep(self._conditions(mesh, abstract), program)
-                size = len(mesh.devices)
-                log.info("the executable for %d slice%s is ready", size, "s" * (size > 1))
+                self._log(logging.INFO, f"the executable for {_slices(mesh)} is ready")
+
+    def _log(self, level: int, message: str) -> None:
+        if not self._context.is_internal:
+            log.log(level, "%s", message)
+
+
+def _slices(mesh: Mesh) -> str:
+    return f"{len(mesh.devices)} slice{'s' * (len(mesh.devices) > 1)}"
 
 
 def _nodes(treedef: PyTreeDef) -> Iterator[Any]:

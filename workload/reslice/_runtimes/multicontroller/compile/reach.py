@@ -31,6 +31,8 @@ _MAX_ELEMENTS = 1 << 18
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, PurePath, np.generic, np.dtype, jax.P)
 _OPAQUE_PACKAGES = {"jax", "jaxlib", "reslice", *sys.stdlib_module_names} - {"argparse", "types"}
 """Their objects are caches, locks and files, which say nothing about the program."""
+_INCIDENTAL = {"__doc__", "__slotnames__", "_abc_impl"}
+"""These attributes of a class are caches, or may name an address."""
 _LIBRARY_PLACES = (sysconfig.get_path("stdlib") + "/", "<frozen ")
 
 
@@ -106,7 +108,7 @@ class Reach:
             case type():
                 self._note(value.__qualname__)
                 own = [vars(base) for base in value.__mro__ if _is_users_module(base.__module__)]
-                return [item for attributes in own for name, item in attributes.items() if not name.startswith("_abc")]
+                return [item for attributes in own for name, item in attributes.items() if name not in _INCIDENTAL]
             case staticmethod() | classmethod() | property():
                 return [value.fget if isinstance(value, property) else value.__func__]
             case _:

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError
 from reslice._runtimes.multicontroller.peers.messages import ExecutableStatus
 
-_MAX_EXECUTABLES = 64
-"""Each may have a second, small entry: the trace that leads to it."""
+_MAX_EXECUTABLES = 512
+"""Most are small: what a trace has found, and the programs that search a snapshot for NaN."""
 _MAX_BYTES = 2 << 30
 
 

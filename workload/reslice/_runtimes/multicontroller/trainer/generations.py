@@ -33,10 +33,16 @@ class Generations:
         each = 1 + redundancy
         self.all = [Generation(slots[first], slots[first + 1 : first + each]) for first in range(0, len(slots), each)]
         self.rescued = [Generation(slot, ()) for slot in for_rescue]
-        """These have memory only from a rescue until the next snapshot. So a rescue that is cut short harms none."""
+        """These have memory only from a rescue until the next snapshot."""
 
     def to_overwrite(self, *, suspect: bool) -> Generation:
         return self.all[slot_to_overwrite([generation.own.header for generation in self.all], suspect=suspect)]
+
+    def spare(self) -> SnapshotSlot | None:
+        """The slot that a suspect snapshot would overwrite, if another has a newer one."""
+        spare = self.to_overwrite(suspect=True).own
+        own, others = spare.header, headers_of([each.own for each in self.all if each.own is not spare])
+        return spare if any(own is None or other.step > own.step for other in others) else None
 
     def to_rescue_into(self, most: int) -> SnapshotSlot:
         slots = [generation.own for generation in self.rescued[:most]]

@@ -88,30 +88,37 @@ class Shards:
         self.write(self.start_reading(arrays), buffer)
 
     def new_buffer(self) -> memoryview:
-        """It is aligned as XLA's own buffers are, so that a CPU can use it in place."""
-        spare = np.empty(self.share.size + _ALIGNMENT, np.uint8)
-        return spare[-spare.ctypes.data % _ALIGNMENT :][: self.share.size].data
+        return _aligned(self.share.size).data
 
     def load(self, buffer: memoryview, *, may_alias: bool = False) -> list[jax.Array]:
-        """With `may_alias`, nothing may write to the buffer any more."""
-        pieces: list[list[jax.Array]] = [[] for _ in self._layout.arrays]
-        with jax.set_mesh(None):
-            for shard in self._shards:
-                kind = self._layout.arrays[shard.leaf].raw.sharding.memory_kind
-                pieces[shard.leaf] += [_put(shard.view(buffer), device, kind, may_alias) for device in shard.devices]
-        arrays = [
-            jax.make_array_from_single_device_arrays(leaf.raw.shape, leaf.raw.sharding, parts)
-            for leaf, parts in zip(self._layout.arrays, pieces, strict=True)
-        ]
+        """A CPU uses host memory in place. So unless nothing will write to the buffer again, it gets a copy."""
+        views = [shard.view(buffer) for shard in self._shards]
+        if self._layout.mesh.local_devices[0].platform == "cpu" and not may_alias:
+            copies = [_aligned(view.nbytes).view(view.dtype).reshape(view.shape) for view in views]
+            _copy(list(zip(copies, views, strict=True)))
+            views = copies
+        by_device: list[dict[jax.Device, np.ndarray]] = [{} for _ in self._layout.arrays]
+        for shard, view in zip(self._shards, views, strict=True):
+            by_device[shard.leaf] |= dict.fromkeys(shard.devices, view)
+        arrays = [_put(leaf.raw, pieces) for leaf, pieces in zip(self._layout.arrays, by_device, strict=True)]
         return list(jax.block_until_ready(arrays))
 
 
-def _put(source: np.ndarray, device: jax.Device, memory_kind: str | None, may_alias: bool) -> jax.Array:
-    """On CPU, the first put aliases the slot: the next snapshot would overwrite it, and no step could be donated it."""
-    array: jax.Array = jax.device_put(source, jax.sharding.SingleDeviceSharding(device, memory_kind=memory_kind))
-    return (
-        jax.device_put(array, array.sharding, may_alias=False) if device.platform == "cpu" and not may_alias else array
-    )
+def _aligned(size: int) -> np.ndarray:
+    """As XLA's own buffers are."""
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % _ALIGNMENT :][:size]
+
+
+def _put(like: jax.ShapeDtypeStruct, pieces: dict[jax.Device, np.ndarray]) -> jax.Array:
+    """This takes a fraction of the time of a `device_put` for each piece."""
+    indexes = like.sharding.addressable_devices_indices_map(like.shape)
+    by_corner = {_corner(indexes[device]): piece for device, piece in pieces.items()}
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda index: by_corner[_corner(index)], like.dtype)
+
+
+def _corner(index: Sequence[slice] | None) -> tuple[int, ...]:
+    return tuple(side.start or 0 for side in index or ())
 
 
 def _copy(pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:

@@ -1,5 +1,6 @@
 """Snapshots in the agent's slots, and the agreement on which of them an epoch resumes from."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -58,6 +59,7 @@ class SlotSnapshots(Snapshots):
         )
         self._backups = Backups(directive, rendezvous, self._peers)
         self._shards: Shards | None = None
+        self._writing = threading.Lock()
         self._offer: Offer = []
         self._failed_steps: set[int] = set()
 
@@ -126,9 +128,10 @@ class SlotSnapshots(Snapshots):
         self, shards: Shards, sources: Sequence[jax.Array | np.ndarray], flat: FlatState, done: Callable[[], None]
     ) -> Callable[[], None]:
         """Writes this host's share. Returns the rest of the work, which needs none of the arrays."""
-        generation = self._generations.to_overwrite(suspect=flat.is_suspect)
-        generation.clear()
-        header, contents = self._fill(generation.own, shards, sources, flat)
+        with self._writing:
+            generation = self._generations.to_overwrite(suspect=flat.is_suspect)
+            generation.clear()
+            header, contents = self._fill(generation.own, shards, sources, flat)
 
         def complete() -> None:
             if header.acknowledged or self._backups.exchange(generation, shards.geometry, header, contents):
@@ -152,7 +155,14 @@ class SlotSnapshots(Snapshots):
         return 1 if self._shards_of(layout).is_whole_state else RESCUE_SLOTS
 
     def keep_rescued(self, layout: Layout, flat: FlatState) -> None:
-        shards, slot = self._shards_of(layout), self._generations.to_rescue_into(self.steps_to_hold(layout))
+        """New memory takes several times as long to fill. But only a whole replica can do without its older snapshot.
+
+        A host with a part of the state may need that one to match the other hosts of its slice.
+        """
+        shards = self._shards_of(layout)
+        is_idle = self._writing.acquire(blocking=False)  # No snapshot may follow, so this is never released.
+        spare = self._generations.spare() if is_idle and shards.is_whole_state else None
+        slot = spare or self._generations.to_rescue_into(self.steps_to_hold(layout))
         self._fill(slot, shards, shards.start_reading(flat.arrays), flat)
 
     def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:

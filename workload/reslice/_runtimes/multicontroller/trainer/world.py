@@ -36,6 +36,8 @@ T = TypeVar("T")
 
 
 class TrainerWorld(World):
+    keeps_executables = True
+
     def __init__(self, script: Script, link: AgentLink, assignment: Assignment, slots: Sequence[SnapshotSlot]) -> None:
         kind = script.settings.accelerator_kind
         self.directive, self.is_leader = assignment.directive, assignment.directive.rank == 0

@@ -91,7 +91,7 @@ def _has_steps_to_keep(member: Member) -> Literal["yes", "no", "unknown"]:
     """
     if member.trainer is None or member.faulted or isinstance(member.stage, Paused):
         return "no"
-    if member.committed or isinstance(member.stage, Returned | Unwinding):
+    if member.commits or isinstance(member.stage, Returned | Unwinding):
         return "yes"
     if member.drain.under_way is None:
         return "unknown"

@@ -16,8 +16,9 @@ from reslice._runtimes.multicontroller.agent.machine.state import (
     Trainer,
 )
 
+FIRST_STEPS = 3
 MAX_STANDBY_DELAY = 10.0
-"""A new standby's imports would slow a recovery, so they wait for the first step, but at most this long."""
+"""A new standby's imports would slow a recovery, so they wait for its first steps, but at most this long."""
 MAX_STANDBY_FAILURES = 3
 
 
@@ -44,7 +45,7 @@ def _is_recovering(agent: Agent, now: float) -> bool:
     member = agent.member
     if member is None or member.trainer is None or now - member.trainer.assigned_at >= MAX_STANDBY_DELAY:
         return False
-    return not (member.committed or member.faulted or isinstance(member.stage, Paused))
+    return not (member.commits >= FIRST_STEPS or member.faulted or isinstance(member.stage, Paused))
 
 
 def on_exit(agent: Agent, standby: Standby, code: int) -> Transition:

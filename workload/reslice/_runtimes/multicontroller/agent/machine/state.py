@@ -96,7 +96,7 @@ class Member:
     stage: Stage = field(default_factory=AwaitingStandby)
     trainer: Trainer | None = None
     step: int | None = None
-    committed: bool = False
+    commits: int = 0
     faulted: bool = False
     untried_executables: frozenset[str] = frozenset()
     """The keys of the stored executables that the trainer has loaded since its last commit."""

@@ -33,7 +33,7 @@ def on_event(agent: Agent, member: Member, event: events.Event, now: float) -> T
     match event:
         case events.Committed(step=step):
             agent = replace(agent, last_step=step)
-            member = replace(member, step=step, committed=True, untried_executables=frozenset())
+            member = replace(member, step=step, commits=member.commits + 1, untried_executables=frozenset())
         case events.Restored(step=step):
             member = replace(member, step=step)
         case events.TryingExecutable(key=key):
