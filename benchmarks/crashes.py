@@ -11,7 +11,7 @@ from benchmarks import jobs
 from reslice_sandbox.faults import JobHandle, signal_pod
 
 INTERVAL = 10
-OFFSETS = (0.5, 6.2, 3.8, 9.5, 2.1, 7.9, 4.7)
+OFFSETS = (0.5, 6.7, 2.9, 8.1, 4.3)
 """How many steps after a snapshot the kills land: spread over the interval, and over a step."""
 
 

@@ -133,8 +133,14 @@ def may_take_every_copy(fault, moment, *, sharded):
     return fault is every_slice or (fault is several_slices and moment in ("compile", "restore", "growth"))
 
 
-def assert_cheap(resize, *, may_use_checkpoint):
-    """One interval may be lost, and the copy in flight."""
+def must_be_rescued(fault, moment, *, sharded):
+    """One slice fails outside a resize."""
+    return not sharded and fault not in (several_slices, every_slice) and moment in ("step", "snapshot", "save")
+
+
+def assert_cheap(resize, *, may_use_checkpoint, must_rescue):
+    """Without a rescue, one interval may be lost, and the copy in flight."""
+    assert not (must_rescue and resize.steps_lost), f"the live state should have been rescued: {resize}"
     if resize.restored_from == "checkpoint":
         assert may_use_checkpoint, f"a snapshot should have survived: {resize}"
         assert resize.steps_lost <= 2 * CHECKPOINT_EVERY, resize
@@ -218,16 +224,19 @@ def soak(runtime, count, seed, directory, *, sharded):
         pairs = [(fault, moment) for fault in FAULTS for moment in (SHARDED_MOMENTS if sharded else MOMENTS)]
         schedule = [pair for _ in range(count // len(pairs) + 1) for pair in draw.sample(pairs, len(pairs))]
 
-        def check_new_resizes(*, may_use_checkpoint):
+        def check_new_resizes(*, may_use_checkpoint, must_rescue=False):
             for resize in job.training(SLICES).resizes:
                 if resizes.setdefault(resize.epoch, resize) is resize:
-                    assert_cheap(resize, may_use_checkpoint=may_use_checkpoint)
+                    assert_cheap(resize, may_use_checkpoint=may_use_checkpoint, must_rescue=must_rescue)
 
         check_new_resizes(may_use_checkpoint=True)  # The trace's reclaims come in bursts.
         for number, (fault, moment) in enumerate(schedule[: count - done], done + 1):
             print(f"{name} {number}/{count}: {fault.__name__} during {moment}", flush=True)
             strike(job, fault, moment, draw)
-            check_new_resizes(may_use_checkpoint=may_take_every_copy(fault, moment, sharded=sharded))
+            check_new_resizes(
+                may_use_checkpoint=may_take_every_copy(fault, moment, sharded=sharded),
+                must_rescue=must_be_rescued(fault, moment, sharded=sharded),
+            )
             samples.append(usage_at_rest(job))
         status = job.finish()
         job.assert_same_experiment()
@@ -235,7 +244,7 @@ def soak(runtime, count, seed, directory, *, sharded):
         sources = dict(collections.Counter(resize.restored_from for resize in resizes.values()))
         print(
             f"{name} has survived {count} of {count} faults; {status.step} steps, bit for bit with exact=True;"
-            f" restored from {sources}"
+            f" restored from {sources}, {sum(bool(resize.rescued) for resize in resizes.values())} times by a rescue"
         )
     finally:
         sandbox.down()

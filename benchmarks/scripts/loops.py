@@ -13,7 +13,7 @@ import numpy as np
 import reslice
 
 DATA = np.random.default_rng(0).normal(size=(4096, 512)).astype(np.float32)
-BATCH, STEP_SECONDS, BLOCK, PAIRS, TUNE_EVERY = 256, 0.05, 4, 700, 6
+BATCH, STEP_SECONDS, BLOCK, PAIRS, TUNE_EVERY = 256, 0.05, 4, int(sys.argv[3]), 6
 
 
 def step(
@@ -25,7 +25,7 @@ def step(
 
 @reslice.elastic
 def main(run: reslice.Run) -> None:
-    state = run.restore(lambda: [jnp.eye(512), *[jnp.zeros(64)] * 100])
+    state = run.restore(lambda: [jnp.eye(512), *[jnp.zeros(int(sys.argv[2]))] * 100])
     plain_step, sdk_step = jax.jit(step, donate_argnums=0), run.jit(step, donate_argnums=0)
     sharding, key = jax.NamedSharding(run.mesh, jax.P(run.mesh.axis_names)), jax.random.key(0)
     batches, repeats = run.batches(DATA, global_batch=BATCH, steps=10**9), jnp.int32(20)
@@ -52,7 +52,14 @@ def main(run: reslice.Run) -> None:
         if len(pairs) % TUNE_EVERY == 0:  # The machine's speed drifts.
             usual = statistics.median(first for first, _ in pairs[-TUNE_EVERY:])
             repeats = jnp.int32(max(1, round(int(repeats) * STEP_SECONDS / usual)))
-    Path(sys.argv[1]).write_text(json.dumps(pairs[2 * TUNE_EVERY :]))
+    if run._world.rescue is None:
+        raise RuntimeError("the rescue is off, so this has measured nothing of it")
+    copies = 0
+    for _ in range(BLOCK):
+        state, loss = sdk_step(state, next(batches), run.key(), repeats)
+        copies = max(copies, len({id(array) for array in jax.live_arrays() if array.shape == state[0].shape}))
+        run.commit(state, loss=loss)
+    Path(sys.argv[1]).write_text(json.dumps({"pairs": pairs[2 * TUNE_EVERY :], "copies": copies}))
 
 
 main()

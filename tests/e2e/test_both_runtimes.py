@@ -154,7 +154,9 @@ def test_a_broken_store_is_reported_and_a_failed_final_save_fails_the_job(start)
 
 @pytest.mark.slow
 def test_with_one_copy_a_loss_during_that_copy_falls_back_to_the_checkpoint(start, runtime):
-    job = start(slices=(1, 2), snapshot={"everySteps": 7, "copies": 1}, checkpoint={"everySteps": 20})
+    job = start(
+        slices=(1, 2), snapshot={"everySteps": 7, "copies": 1, "rescue": "Never"}, checkpoint={"everySteps": 20}
+    )
     job.until(lambda status: status.checkpoint and status.phase == "Running")
 
     def kill_during_the_copy():

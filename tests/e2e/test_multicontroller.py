@@ -51,7 +51,7 @@ class TestThreeSlices:
         survivors = [host for other in {0, 1, 2} - {index} for host in job.hosts(other)]
         shrink = job.resize(lambda: job.kill(index))
         assert (shrink.from_, shrink.to, shrink.cause) == (3, 2, "SliceLost")
-        assert shrink.steps_lost <= 5
+        assert (shrink.rescued, shrink.steps_lost) == (True, 0)
         growth = job.training(3).resizes[-1]
         assert (growth.to, growth.cause, growth.restored_from, growth.steps_lost) == (3, "Growth", "peer", 0)
         assert all(host.running for host in survivors)
@@ -66,6 +66,7 @@ class TestThreeSlices:
         agent = psutil.Process(job.pid(frozen))
         resize = job.resize(lambda: job.signal(frozen, signal.SIGSTOP))
         assert "no heartbeat" in resize.detail
+        assert (resize.rescued, resize.steps_lost) == (True, 0)
         epoch = job.training(3).epoch
         signal_group(agent.pid, signal.SIGCONT)
         wait_for(lambda: not agent.is_running(), "the woken agent to leave")

@@ -184,9 +184,10 @@ def test_a_replacements_progress_is_written_once_a_second_and_a_loss_at_once():
     toy.room = 2
     toy.kill(0)
     assert toy.plan().active_slices == 2
-    writes, lost_at = toy.writes, toy.now
+    toy.run(0.25)  # The survivors' first step is written, and the replacement is created.
+    writes, written_at = toy.writes, toy.now
     toy.run(0.75, train=False)
-    assert (toy.writes, toy.last.wake_at) == (writes, lost_at + 1)
+    assert (toy.writes, toy.last.wake_at) == (writes, written_at + 1)
     assert toy.run(0.25, train=False).slices[0].reason == "0/3 nodes are available"
     toy.kill(1)
     assert toy.plan().phase == "Waiting"

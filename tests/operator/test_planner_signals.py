@@ -85,6 +85,7 @@ def test_a_loss_drops_and_replaces_the_slice_at_once_and_spends_no_budget(sign):
     status = toy.plan()
     assert (status.active_slices, status.restarts, toy.last.directives.common.graceful) == (2, 0, False)
     assert lost not in toy.slices.values()
+    toy.run(0.25)  # The survivors take their first step.
     assert len(toy.slices) == 3
 
 

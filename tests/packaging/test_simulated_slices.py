@@ -22,7 +22,7 @@ simulated._to_delete = {1}
 jax.eval_shape(lambda: simulated.delete_lost_arrays(0, sys._getframe()))
 assert not state.is_deleted(), "not from inside JAX"
 simulated.delete_lost_arrays(0, sys._getframe())
-print([array.is_deleted() for array in (state, *replicas)])
+print([sum(shard.is_deleted() for shard in array._arrays) for array in (state, *replicas)])
 try:
     split_by_mesh_axis(state, "slice")
 except jax.errors.JaxRuntimeError as error:
@@ -30,9 +30,9 @@ except jax.errors.JaxRuntimeError as error:
 """
 
 
-def test_a_lost_slices_arrays_are_deleted_and_the_snapshotter_gets_data_loss_from_them():
+def test_a_lost_slices_shards_are_deleted_and_the_snapshotter_gets_data_loss_from_them():
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "[True, False, True]\nDATA_LOSS\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "[4, 0, 4]\nDATA_LOSS\n"), result.stderr
 
 
 WORKERS = """

@@ -1,6 +1,10 @@
 import pytest
 
+from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.compile.executables import Executables
+from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
 from reslice._runtimes.multicontroller.peers.server import PeerServer
+from reslice.protocol import Directive
 
 
 @pytest.fixture
@@ -15,3 +19,12 @@ def serve():
     yield start
     for server in servers:
         server.close()
+
+
+@pytest.fixture
+def executables(serve):
+    server = serve()
+    directive = Directive(epoch=1, secret="secret", leader=server.address, rank=0, slices=(0,))
+    return Executables(
+        Assignment(directive=directive, agent=server.address), RendezvousClient(directive), [server.address]
+    )

@@ -8,14 +8,14 @@ from reslice._control import events
 from reslice._control.channel import OPERATOR_TIMEOUT, TERMINATED
 from reslice._control.progress import Progress
 from reslice._runtimes.multicontroller.agent.machine import effects, inputs
-from reslice._runtimes.multicontroller.agent.machine.standbys import MAX_STANDBY_DELAY
+from reslice._runtimes.multicontroller.agent.machine.standbys import FIRST_STEPS, MAX_STANDBY_DELAY
 from reslice._runtimes.multicontroller.agent.machine.start_retries import BACKOFF_SECONDS
 from reslice._runtimes.multicontroller.agent.machine.state import Agent, Exited
 from reslice._runtimes.multicontroller.agent.machine.trainers import UNWIND_SECONDS
 from reslice._runtimes.multicontroller.agent.machine.transitions import FINISH_TIMEOUT, transition
 from reslice._runtimes.multicontroller.agent.reporting import perform_on_report
 from reslice._runtimes.multicontroller.peers.rendezvous import DRAIN, SAVE
-from reslice.protocol import Deadlines, Directive, Fault
+from reslice.protocol import Deadlines, Directive, Fault, Rescue
 
 
 class Host:
@@ -77,8 +77,9 @@ def training(**fields):
     """Child 1 has committed step 5, and child 2 stands by."""
     host = joining(**fields)
     host.tell(events.Entered(phase="start"))
-    host.tell(events.Restored(step=4, source="peer"))
-    host.commit(5)
+    host.tell(events.Restored(step=5 - FIRST_STEPS, source="peer"))
+    for step in range(6 - FIRST_STEPS, 6):
+        host.commit(step)
     host.standby_is_ready()
     return host
 
@@ -91,10 +92,11 @@ def test_a_member_gets_its_trainer_as_soon_as_the_standby_is_ready():
     assert (assign.child, assign.directive.epoch, assign.attempt) == (1, 1, 0)
 
 
-def test_the_next_standby_waits_for_the_first_step_but_not_for_ever():
+def test_the_next_standby_waits_for_the_first_steps_but_not_for_ever():
     host = joining()
     assert not of(effects.StartStandby, host.wait(MAX_STANDBY_DELAY - 1))
-    assert effects.StartStandby(2) in host.commit(1)
+    assert not any(of(effects.StartStandby, host.commit(step)) for step in range(1, FIRST_STEPS))
+    assert effects.StartStandby(2) in host.commit(FIRST_STEPS)
     assert not host.report.ready
     host.standby_is_ready()
     assert host.report.ready
@@ -121,6 +123,27 @@ def test_after_a_failure_the_next_trainer_starts_when_the_old_one_is_gone_and_kn
     assert effects.AdvanceRendezvous(2) in todo
     assert [(assign.child, assign.directive.reached) for assign in of(effects.Assign, todo)] == [(2, 6)]
     assert (host.report.fault, host.report.broke_off) == (None, False)
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_after_a_failure_the_trainer_is_killed_only_when_it_has_rescued_its_state_or_is_late(in_time):
+    host = training()
+    host.tell(events.RescueReady(seconds=5))
+    assert host.order(2, holds_state=True) == [effects.OrderRescue(1)]
+    assert not of(effects.EndChild, host.wait(4.9))
+    assert effects.EndChild(1) in (host.tell(events.RescueEnded(rescue=Rescue(step=5))) if in_time else host.wait(0.2))
+    assert not of(effects.EndChild, host.wait(1))
+    assert of(effects.Assign, host.trainer_exits())
+    host.tell(events.Restored(step=5, source="snapshot"))
+    host.commit(6)
+    assert host.report.resumed.rescue == (Rescue(step=5) if in_time else Rescue.too_late(5))
+
+
+@pytest.mark.parametrize("orders", [{"holds_state": False}, {"holds_state": True, "ceiling": 3}])
+def test_no_rescue_is_waited_for_if_nobody_would_use_it(orders):
+    host = training()
+    host.tell(events.RescueReady(seconds=5))
+    assert host.order(2, **orders) == [effects.EndChild(1)]
 
 
 def test_the_standby_is_not_spent_on_an_epoch_that_ended_while_the_trainer_was_being_killed():

@@ -73,15 +73,6 @@ def test_an_executable_is_reused_only_for_the_topology_and_the_compiler_settings
         jax.config.update("jax_optimization_level", level)
 
 
-@pytest.fixture
-def executables(serve):
-    server = serve()
-    directive = Directive(epoch=1, secret="secret", leader=server.address, rank=0, slices=(0,))
-    return Executables(
-        Assignment(directive=directive, agent=server.address), RendezvousClient(directive), [server.address]
-    )
-
-
 def test_an_executable_that_does_not_load_means_compiling(executables):
     key, lowered = lower(lambda a, b: a + b)
     executables.store(key, b"not an executable")

@@ -6,8 +6,8 @@ from reslice._runtimes.multicontroller.trainer.snapshots import SlotSnapshots
 from reslice.protocol import Directive
 
 
-def alone(server, slots, **orders):
+def alone(server, slots, *, on_cpu=True, **orders):
     """The snapshots of an epoch's only host."""
     directive = Directive(secret="secret", leader=server.address, rank=0, slices=(0,), **orders)
     assignment = Assignment(directive=directive, agent=server.address)
-    return SlotSnapshots(slots, assignment, RendezvousClient(directive), on_cpu=True, redundancy=0)
+    return SlotSnapshots(slots, assignment, RendezvousClient(directive), on_cpu=on_cpu, redundancy=0)

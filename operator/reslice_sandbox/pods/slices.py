@@ -72,9 +72,9 @@ class _Slices:
         for array in jax.live_arrays() if indexes else ():
             if not array.is_deleted() and self.touches(array, indexes) and id(array) not in self.probe_results:
                 self._lost_arrays[id(array)] = array
-                for shard in array.addressable_shards:  # The others may have aliases, which live on.
-                    if self.index_of(shard.device) in indexes:
-                        shard.data.delete()
+                for shard in array._arrays:  # The others may have aliases, which live on.
+                    if self.touches(shard, indexes):
+                        shard.delete()
         self._to_delete -= indexes
 
 

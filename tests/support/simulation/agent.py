@@ -78,9 +78,6 @@ class AgentDriver:
                 self.children[number] = Trainer(self._world, self._host, number)
             case effects.Assign(number, directive, attempt):
                 self.children[number].assign(directive, attempt)
-            case effects.OrderRescue(number):
-                if child := self.children.get(number):
-                    child.rescue()
             case effects.EndChild(number, grace):
                 if (child := self.children.get(number)) and child.alive:
                     yield _KILL_SECONDS  # Until then it may still commit a step.

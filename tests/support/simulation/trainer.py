@@ -54,7 +54,7 @@ class Trainer:
                 peer.host.after(self._clock.random.uniform(0, 0.3), peer.notice_lost_peer, self.directive.rank)
 
     def notice_lost_peer(self, rank):
-        if self.is_training and rank == 0:  # JAX aborts a process that has lost the coordinator.
+        if self.is_training and rank == 0:  # An accelerator's runtime may abort a process that has lost its leader.
             self.exit(-signal.SIGABRT)
         elif self.is_training:
             self.lose_link(f"rank {rank} has gone")

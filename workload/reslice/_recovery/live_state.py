@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Compiled
@@ -229,7 +230,7 @@ class LiveState:
 
     def _save(self, step: _Step, mesh: Mesh, values: Sequence[Any]) -> bool:
         """Returns False for a step that is still running, as it will be for good if it waits for a frozen host."""
-        arrays = _arrays(values)
+        arrays: list[Any] = [jax.random.key_data(array) if _is_key(array) else array for array in _arrays(values)]
         if not (self._world.snapshots and step.extras and all(array.is_ready() for array in arrays)):
             return False
         jax.block_until_ready(arrays)
@@ -245,3 +246,7 @@ class LiveState:
 
 def _arrays(values: Sequence[Any]) -> list[Any]:
     return [value for value in values if isinstance(value, jax.Array)]
+
+
+def _is_key(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)

@@ -3,6 +3,7 @@
 import math
 import re
 import resource
+from contextlib import suppress
 from pathlib import Path
 
 import jax
@@ -35,9 +36,13 @@ class Room:
 
     def copies_on_device(self, running: Compiled | None = None) -> float | None:
         """Beside what is there now, and what that program would add. None if the devices do not tell."""
-        needs = running.memory_analysis() if running else None
-        added = needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes if needs else 0
-        return self._copies("bytes_in_use", added) if needs or not running else None
+        if running is None:
+            return self._copies("bytes_in_use", 0)
+        with suppress(jax.errors.JaxRuntimeError):
+            if needs := running.memory_analysis():
+                added = needs.temp_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
+                return self._copies("bytes_in_use", added)
+        return None
 
     def copies_at_peak(self) -> float | None:
         """Beside the most that has been in use so far."""

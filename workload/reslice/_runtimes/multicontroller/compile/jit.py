@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -171,9 +171,8 @@ class ElasticJit:
 
     def _retrace(self, mesh: Mesh, abstract: Arguments) -> Lowered:
         """JAX would answer from its cache, and hide that this thread lacks a context that the loop's thread has."""
-        function = wraps(self.__wrapped__)(lambda *args, **kwargs: self.__wrapped__(*args, **kwargs))
         with jax.set_mesh(mesh):
-            return jax.jit(function, **self._options).lower(*abstract[0], **abstract[1])
+            return jax.jit(partial(self.__wrapped__), **self._options).lower(*abstract[0], **abstract[1])
 
     def _attempt(self, what: str, work: Callable[[], Any], level: int = logging.DEBUG) -> Any:
         """Whatever fails here costs only tracing or a compilation at the next resize."""

@@ -70,7 +70,7 @@ class Reach:
         if issubclass(kind, _PLAIN):
             self._note(value)
             return ()
-        if issubclass(kind, tuple):  # Whether two equal tuples are one object is chance.
+        if kind is tuple:  # Whether two equal tuples are one object is chance.
             self._note(kind.__qualname__, len(value))
             return value  # type: ignore[no-any-return]
         if (number := self._numbers.get(id(value))) is not None:
@@ -86,7 +86,7 @@ class Reach:
             case dict():
                 self._note(len(value))
                 return [*value.keys(), *value.values()]
-            case list() | deque():
+            case list() | tuple() | deque():
                 self._note(len(value))
                 return value
             case set() | frozenset():

@@ -1,0 +1,98 @@
+"""A crash costs no finished step, for a loop that never waits for its devices."""
+
+import signal
+
+import pytest
+
+NEVER_BLOCKS = """
+import pathlib, sys, jax, jax.numpy as jnp, numpy as np, reslice
+
+directory = pathlib.Path(sys.argv[1])
+
+def step(state, batch):
+    slow = jax.lax.fori_loop(0, 30, lambda _, x: jnp.tanh(x @ x), jnp.eye(256) * batch.mean())
+    total = batch.sum() * int((directory / "factor").read_text()) + (slow[0, 0] > 2)
+    return {"sum": state["sum"] + total, "steps": state["steps"] + 1}, total
+
+@reslice.elastic(mesh={"fsdp": -1})
+def main(run):
+    state = run.restore(lambda: {"sum": jnp.zeros(8, jnp.int32), "steps": 0}, {"sum": jax.P("fsdp"), "steps": jax.P()})
+    train_step = run.jit(step, donate_argnums=0)
+    for batch in run.batches(np.arange(7), global_batch=12, steps=10**6):
+        state, loss = train_step(state, batch)
+        run.commit(state, loss=loss)
+        if run.is_leader:
+            with (directory / "steps.jsonl").open("a") as log:
+                print(run.step, file=log)
+        if (directory / "last").exists() and run.step >= int((directory / "last").read_text()):
+            break
+    total = int(jax.jit(jnp.mean)(state["sum"]))
+    if run.is_leader:
+        (directory / "result").write_text(f"{run.step} {int(state['steps'])} {total}")
+
+main()
+"""
+
+
+def start_script(start, tmp_path, **spec):
+    (tmp_path / "train.py").write_text(NEVER_BLOCKS)
+    (tmp_path / "factor").write_text("1")
+    job = start(command=["python", str(tmp_path / "train.py"), str(tmp_path)], snapshot={"everySteps": 10**5}, **spec)
+    job.directory = tmp_path
+    return job
+
+
+def finish(job):
+    """Returns the number of steps and the sum that they have made."""
+    (job.directory / "next").write_text(str(job.steps()[-1] + 50))
+    (job.directory / "next").rename(job.directory / "last")
+    job.finish()
+    steps, counted, total = map(int, (job.directory / "result").read_text().split())
+    assert counted == steps
+    return steps, total
+
+
+def sum_of_rows(first_step, last_step):
+    return sum(row % 7 for row in range(12 * first_step, 12 * last_step))
+
+
+def assert_rescued(job, fault):
+    """With no snapshot after step 0, only a rescue can have brought the job that far."""
+    committed = job.steps()[-1]
+    resize = job.resize(fault)
+    assert (resize.rescued, resize.steps_lost, resize.rescue_failure) == (True, 0, None)
+    assert resize.step >= committed - 1
+
+
+@pytest.mark.parametrize("runtime", ["MultiController", pytest.param("Pathways", marks=pytest.mark.slow)])
+def test_the_first_slice_is_killed(start, tmp_path):
+    job = start_script(start, tmp_path, slices=(1, 2))
+    job.training(2)
+    assert_rescued(job, lambda: job.kill(0))
+    steps, total = finish(job)
+    assert total == sum_of_rows(0, steps)
+
+
+@pytest.mark.slow
+def test_slices_of_two_hosts_rescue_their_shards_when_one_host_dies_or_freezes(launch, tmp_path):
+    job = start_script(launch, tmp_path, slices=(1, 2), hostsPerSlice=2, timeouts={"heartbeatSeconds": 6})
+    for index, number in [(0, signal.SIGKILL), (1, signal.SIGSTOP)]:
+        job.training(2)
+        host = job.hosts(index)[index]
+        assert_rescued(job, lambda host=host, number=number: job.signal(host, number))
+    job.signal(host)
+    steps, total = finish(job)
+    assert total == sum_of_rows(0, steps)
+
+
+@pytest.mark.slow
+def test_a_program_that_has_changed_unseen_leaves_nothing_of_the_old_one_in_the_result(launch, tmp_path):
+    job = start_script(launch, tmp_path, slices=(1, 2), maxRestarts=1)
+    job.training(2)
+    job.until(lambda _: "the executable for 1 slice is ready" in job.log(job.hosts(0)[0]))
+    (tmp_path / "factor").write_text("2")
+    changed_at = job.resize(job.trainer(1).kill).step
+    status = job.until(lambda status: any(resize.cause == "StaleProgram" for resize in status.resizes))
+    assert [resize.step for resize in status.resizes if resize.cause == "StaleProgram"] == [changed_at]
+    steps, total = finish(job)
+    assert total == sum_of_rows(0, changed_at) + 2 * sum_of_rows(changed_at, steps)
