@@ -25,7 +25,8 @@ def _row(elements: int, pairs_of_turns: int, at_most: float | None) -> Row:
     return Row(
         f"The SDK's loop with rescue, over plain JAX's with donation, for {1 + elements * 4e-4:.0f} MB of state",
         f"{ratios[middle - reach]:.3f} to {ratios[middle + reach]:.3f} at 95% confidence;"
-        f" steps of {statistics.median(plain for plain, _ in pairs) * 1e3:.1f} ms, 101 leaves; {copies} copies on the device",
+        f" steps of {statistics.median(plain for plain, _ in pairs) * 1e3:.1f} ms, 101 leaves;"
+        f" {copies} copies on the device",
         statistics.median(ratios),
         at_most=at_most,
     )

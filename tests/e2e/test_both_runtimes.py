@@ -123,7 +123,7 @@ def test_a_non_finite_loss_rolls_back_once_and_fails_if_it_repeats(start):
 @pytest.mark.upstream
 def test_a_users_error_fails_the_job_with_its_traceback_and_is_not_retried(apply, runtime):
     error = "INTERNAL: RESOURCE_EXHAUSTED: out of memory"  # pathwaysutils takes INTERNAL for a lost slice.
-    job = apply(runtime=runtime, slices=(2, 2, 1))
+    job = apply(runtime=runtime, slices=(2, 2, 1), snapshot={"rescue": "Always"})  # Or it would try once without.
     epoch = job.training(2, spares=1).epoch
     (job.directory / "next").write_text(error)
     (job.directory / "next").rename(job.directory / "raise")

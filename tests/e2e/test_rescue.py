@@ -96,3 +96,25 @@ def test_a_program_that_has_changed_unseen_leaves_nothing_of_the_old_one_in_the_
     assert [resize.step for resize in status.resizes if resize.cause == "StaleProgram"] == [changed_at]
     steps, total = finish(job)
     assert total == sum_of_rows(0, changed_at) + 2 * sum_of_rows(changed_at, steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", ["MultiController", "Pathways"])
+def test_running_out_of_memory_beside_the_extra_copy_costs_no_step_and_ends_the_rescues(start):
+    job = start(slices=(1, 2), snapshot={"everySteps": 10**5}, maxRestarts=0)
+
+    def run_out_of_memory():
+        job.hold("restore")
+        (job.directory / "next").write_text("RESOURCE_EXHAUSTED: out of memory")
+        (job.directory / "next").rename(job.directory / "raise")
+        job.await_held("restore")
+        (job.directory / "raise").unlink()
+        job.let_go("restore")
+
+    job.training(2)
+    resize = job.resize(run_out_of_memory)
+    assert (resize.cause, resize.rescued, resize.steps_lost) == ("DeviceMemory", True, 0)
+    job.training(2)
+    assert "once ran out of memory" in job.resize(lambda: job.kill(1)).rescue_failure
+    job.finish()
+    job.assert_same_experiment()

@@ -18,7 +18,7 @@ LATE = Rescue.too_late(5)
         (999, [Rescue(step=999), LATE], (True, 1, LATE.failure)),
         (990, [LATE, LATE], (False, 10, LATE.failure)),
         (990, [Rescue(step=1000), None], (False, 10, "the survivors did not have all of one step")),
-        (990, [Rescue(step=50), None], (False, 10, "no trainer survived with a newer state")),
+        (990, [Rescue(step=50), None], (False, 10, "no trainer has reported one")),
     ],
 )
 def test_only_finished_steps_count_as_lost_and_a_missed_rescue_has_its_reason(resumed_at, rescues, expected):

@@ -19,7 +19,7 @@ from reslice._runtimes.multicontroller.peers.geometry import Geometry, Leaf, Sha
 from reslice._runtimes.multicontroller.peers.selection import Holding, Member, select_snapshot
 from reslice._runtimes.multicontroller.peers.server import PeerServer
 from reslice._runtimes.multicontroller.peers.slots import Contents, SnapshotHeader, SnapshotSlot, headers_of
-from reslice._runtimes.multicontroller.trainer.shards import geometry_of
+from reslice._runtimes.multicontroller.trainer.shards import Shards, geometry_of
 from reslice._state.layout import Layout
 from reslice._state.placement import backups_kept
 from reslice.protocol import Address
@@ -202,3 +202,13 @@ def test_a_host_asks_only_a_few_others_however_large_the_job(slices):
     offers = select_snapshot(geometry(slices - 1), members, [], allows=lambda _: True, read_geometry=lambda _: old)
     assert max(map(len, offers)) <= 4
     assert len(offers) == slices - 1
+
+
+def test_an_empty_leaf_can_be_stored_after_a_step_whatever_its_spec():
+    mesh = build_mesh([[device] for device in jax.devices()[:4]], {"data": 1})
+    layout = Layout(lambda: np.zeros((0, 24), "f"), jax.P(None, "slice"), mesh)
+    with jax.set_mesh(mesh):
+        flat = layout.to_flat(1, layout.flatten(jax.jit(lambda state: state + 1)(layout.initial())))
+    shards = Shards(layout)
+    shards.store(flat.arrays, buffer := shards.new_buffer())
+    assert shards.load(buffer)[0].shape == (0, 24)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import threading
+import time
 import types
 from functools import partial
 
@@ -57,6 +58,11 @@ def test_the_digest_sees_globals_and_gives_up_on_too_much(monkeypatch):
     monkeypatch.setitem(globals(), "RATE", 2)
     assert Reach(function).digest != before
     assert Reach(scaled(list(range(10**6)))).digest is None
+
+    class Proxy:
+        __class__ = property(lambda _: 1 / 0)
+
+    assert Reach(scaled(Proxy())).digest is None
 
 
 def note(path):
@@ -152,7 +158,7 @@ def test_init_is_traced_in_the_background_unless_it_has_an_effect_or_makes_what_
         if draws:
             np.random.random()
         params = {"w": jnp.zeros(int(width.read_text()))}
-        return TrainState.create(apply_fn=None, params=params, tx=make_optimizer()), jax.random.key(0)
+        return TrainState.create(apply_fn=None, params=params, tx=make_optimizer()), jax.random.key(0), time.time()
 
     for function, always in [
         (partial(init, lambda: optimizer), False),
@@ -161,7 +167,7 @@ def test_init_is_traced_in_the_background_unless_it_has_an_effect_or_makes_what_
     ]:
         for first in (True, False):
             with epoch(2) as now:
-                assert len(now.trace(function).paths) == 6
+                assert len(now.trace(function).paths) == 7
                 assert traced_by_the_loop(traces) == (first or always)
     width.write_text("4")
     with pytest.raises(StaleProgram, match=r"run\.restore"), epoch(2) as now:

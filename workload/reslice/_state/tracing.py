@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -29,6 +29,14 @@ class TracedState:
     offloaded: set[int]
     values: dict[int, Any]
     """The leaves that are not arrays."""
+
+    def restores_like(self, other: "TracedState") -> bool:
+        """A restore replaces every value but a function, so the others may differ, as a timestamp does."""
+        ours, theirs = (
+            replace(each, values={at: value if callable(value) else None for at, value in each.values.items()})
+            for each in (self, other)
+        )
+        return ours == theirs
 
 
 def call_init(init: Callable[[], Any]) -> Any:

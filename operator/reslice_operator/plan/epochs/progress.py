@@ -138,7 +138,7 @@ def _with_rescue(resize: Resize, reports: Sequence[Resumed], reached: int) -> Re
     if not (rescued or failure or resize.steps_lost):
         return resize
     if not (rescued or failure):
-        failure = "the survivors did not have all of one step" if steps else "no trainer survived with a newer state"
+        failure = "the survivors did not have all of one step" if steps else "no trainer has reported one"
     return replace(
         resize,
         rescued=rescued,

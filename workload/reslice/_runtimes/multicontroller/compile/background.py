@@ -18,13 +18,13 @@ class Background:
         self._worker = ThreadPoolExecutor(1, _THREAD)
         self._lock = threading.Lock()
         self._waiting_checks: list[Callable[[], None]] = []
-        self._waiting_work: list[Callable[[], None]] = []
+        self._waiting_work: list[Callable[[], object]] = []
         self._checks: list[Future[None]] = []
 
     def check(self, what: str, is_unchanged: Callable[[], bool]) -> None:
         self._waiting_checks.append(partial(copy_context().run, _check, what, is_unchanged))
 
-    def defer(self, work: Callable[[], None]) -> None:
+    def defer(self, work: Callable[[], object]) -> None:
         self._waiting_work.append(partial(copy_context().run, work))
 
     def start(self) -> None:

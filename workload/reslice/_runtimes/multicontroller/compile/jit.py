@@ -147,16 +147,12 @@ class ElasticJit:
                 # A loaded executable is stored as it came, because on CPU a second serialization drops its kernels.
                 self._executables.store(key, loaded[1] if loaded else serialize_executable.serialize(compiled)[0])
 
-            def keep_trace() -> bool:
-                """A program that this thread cannot trace alike would fail its check after every resize."""
-                if kept := is_skippable and (recalled is not None or is_unchanged()):
-                    trace.keep(self._conditions(mesh, abstract), program)
-                return kept
-
             def prepare_next_epoch() -> None:
                 self._attempt("store the executable", store)
-                kept = trace if self._attempt("keep the trace", keep_trace) else None
-                self._attempt("compile for fewer slices", partial(self._compile_ahead, abstract, kept), logging.INFO)
+                conditions = self._conditions(mesh, abstract)
+                kept = is_skippable and trace.keep(conditions, program, lambda: bool(recalled) or is_unchanged())
+                ahead = partial(self._compile_ahead, abstract, trace if kept else None)
+                self._attempt("compile for fewer slices", ahead, logging.INFO)
 
             compiler.background.defer(prepare_next_epoch)
         return compiled
@@ -174,13 +170,12 @@ class ElasticJit:
         with jax.set_mesh(mesh):
             return jax.jit(partial(self.__wrapped__), **self._options).lower(*abstract[0], **abstract[1])
 
-    def _attempt(self, what: str, work: Callable[[], Any], level: int = logging.DEBUG) -> Any:
+    def _attempt(self, what: str, work: Callable[[], None], level: int = logging.DEBUG) -> None:
         """Whatever fails here costs only tracing or a compilation at the next resize."""
         try:
-            return work()
+            work()
         except Exception as error:
             self._log(level, f"cannot {what}, so the next resize will take longer: {error}")
-            return None
 
     def _compile_ahead(self, current: Arguments, trace: Trace | None) -> None:
         if (smaller := next_smaller(self._context, self._compiler.sizes, current)) is None:

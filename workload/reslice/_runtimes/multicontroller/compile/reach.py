@@ -27,7 +27,7 @@ from reslice._run import Run
 
 _MAX_OBJECTS = 200_000
 _MAX_ELEMENTS = 1 << 18
-"""Of a larger array, only this many are looked at."""
+"""Of a longer array or text, only the first are looked at."""
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, PurePath, np.generic, np.dtype, jax.P)
 _OPAQUE_PACKAGES = {"jax", "jaxlib", "reslice", *sys.stdlib_module_names} - {"argparse", "types"}
 """Their objects are caches, locks and files, which say nothing about the program."""
@@ -42,6 +42,12 @@ class Reach:
         self._objects: list[Any] = []
         """In the order in which they were found, which is the same in every process that has the same digest."""
         self._numbers: dict[int, int] = {}
+        self.digest: str | None = None
+        """None if there is too much to look at, or an object does not let itself be looked at."""
+        with suppress(Exception):
+            self.digest = self._walk(roots)
+
+    def _walk(self, roots: Iterable[Any]) -> str | None:
         pending, budget = deque(roots), _MAX_OBJECTS
         while pending and len(pending) < budget:
             pending.extend(self._visit(pending.popleft()))
@@ -49,8 +55,7 @@ class Reach:
         for run in self._runs:
             size = run.slice_count if self._names & {"slice_count", "mesh"} else None
             self._note(size, run.step if "step" in self._names else None)
-        self.digest = None if pending else self._hash.hexdigest()
-        """None if there is too much to look at."""
+        return None if pending else self._hash.hexdigest()
 
     def dumps(self, value: Any) -> bytes:
         """Pickles a value, with references in place of the objects in reach. They need not be picklable."""
@@ -68,7 +73,7 @@ class Reach:
         """Adds the value to the digest, and returns what it refers to."""
         kind = type(value)
         if issubclass(kind, _PLAIN):
-            self._note(value)
+            self._note((len(value), value[:_MAX_ELEMENTS]) if kind in (str, bytes) else value)
             return ()
         if kind is tuple:  # Whether two equal tuples are one object is chance.
             self._note(kind.__qualname__, len(value))
@@ -148,7 +153,7 @@ class Reach:
             if not (is_cheap and array.is_fully_replicated) or jnp.issubdtype(array.dtype, jax.dtypes.extended):
                 return
         if not array.dtype.hasobject:
-            self._hash.update(np.asarray(array).flat[:: 1 + array.size // _MAX_ELEMENTS].tobytes())
+            self._hash.update(np.asarray(array).flat[:_MAX_ELEMENTS].tobytes())
 
 
 class _Pickler(pickle.Pickler):

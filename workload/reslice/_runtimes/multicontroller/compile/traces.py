@@ -4,7 +4,6 @@ import hashlib
 import random
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import jax
@@ -48,14 +47,19 @@ class Trace:
         digest = self._reach.digest
         return digest is not None and digest == Reach(*self._roots).digest and self._generators == _global_generators()
 
-    def keep(self, conditions: object, result: Any) -> None:
-        """A result that holds something which another process cannot name, such as a local function, is not kept."""
+    def keep(self, conditions: object, result: Any, is_repeatable: Callable[[], bool] = lambda: True) -> bool:
+        """A result that holds something which another process cannot name, such as a local function, is not kept.
+
+        Nor is one that this thread cannot trace alike, since it would fail its check after every resize.
+        """
         try:
             data = self._reach.dumps(result)
-            if self._reach.loads(data) == result:
+            if self._reach.loads(data) == result and is_repeatable():
                 self._store.store(self._key(conditions), data)
+                return True
         except Exception as error:
             log.debug("a resize will trace again, because the result of tracing cannot be kept: %s", error)
+        return False
 
 
 def _global_generators() -> object:
@@ -66,17 +70,15 @@ def trace_state(
     init: Callable[[], Any], mesh: Mesh, store: Executables, background: Background, *, recall: bool, keep: bool
 ) -> TracedState:
     stored = Trace(store, init)
-    traced: TracedState | None = stored.recall("init") if recall else None
-    if traced is not None:
+    recalled: TracedState | None = stored.recall("init") if recall else None
+    traced = recalled or trace(init)
 
-        def is_unchanged() -> bool:
-            with jax.set_mesh(mesh):
-                return trace(init) == traced
+    def is_unchanged() -> bool:
+        with jax.set_mesh(mesh):
+            return trace(init).restores_like(traced)
 
+    if recalled:
         background.check("the function that was given to run.restore", is_unchanged)
-    else:
-        traced = trace(init)
-        keep = keep and stored.is_skippable()
-    if keep:
-        background.defer(partial(stored.keep, "init", traced))
+    if keep and (recalled or stored.is_skippable()):
+        background.defer(lambda: stored.keep("init", traced, lambda: recalled is not None or is_unchanged()))
     return traced

@@ -38,6 +38,9 @@ class Generations:
     def to_overwrite(self, *, suspect: bool) -> Generation:
         return self.all[slot_to_overwrite([generation.own.header for generation in self.all], suspect=suspect)]
 
+    def has(self, snapshot: SnapshotHeader) -> bool:
+        return any(generation.holds(snapshot) for generation in self.all)
+
     def spare(self) -> SnapshotSlot | None:
         """The slot that a suspect snapshot would overwrite, if another has a newer one."""
         spare = self.to_overwrite(suspect=True).own

@@ -160,6 +160,8 @@ class SlotSnapshots(Snapshots):
         A host with a part of the state may need that one to match the other hosts of its slice.
         """
         shards = self._shards_of(layout)
+        if self._generations.has(self._header(shards, flat.step, suspect=False)):
+            return
         is_idle = self._writing.acquire(blocking=False)  # No snapshot may follow, so this is never released.
         spare = self._generations.spare() if is_idle and shards.is_whole_state else None
         slot = spare or self._generations.to_rescue_into(self.steps_to_hold(layout))
