@@ -13,8 +13,9 @@ simulated = slices._Slices(count=2, devices_each=4, shift=0)
 slices._fail_on_lost_arrays(simulated)
 simulated.down = set()
 mesh = jax.sharding.Mesh(numpy.array(jax.devices()).reshape(2, 4), ("slice", "data"))
-state = jax.device_put(numpy.zeros(4), jax.NamedSharding(mesh, jax.P()))
+state = jax.device_put(numpy.ones(4), jax.NamedSharding(mesh, jax.P()))
 replicas = split_by_mesh_axis(jax.device_put(state, may_alias=False), "slice")
+aliases = split_by_mesh_axis(state, "slice")
 donated = split_by_mesh_axis(jax.device_put(state, may_alias=False), "slice")
 concatenate_by_mesh_axis(donated, "slice")  # They stay alive, as in the traceback of a load that failed.
 
@@ -22,7 +23,7 @@ simulated._to_delete = {1}
 jax.eval_shape(lambda: simulated.delete_lost_arrays(0, sys._getframe()))
 assert not state.is_deleted(), "not from inside JAX"
 simulated.delete_lost_arrays(0, sys._getframe())
-print([sum(shard.is_deleted() for shard in array._arrays) for array in (state, *replicas)])
+print([array.is_deleted() for array in (state, *replicas, *aliases)], aliases[0].sum())
 try:
     split_by_mesh_axis(state, "slice")
 except jax.errors.JaxRuntimeError as error:
@@ -30,9 +31,9 @@ except jax.errors.JaxRuntimeError as error:
 """
 
 
-def test_a_lost_slices_shards_are_deleted_and_the_snapshotter_gets_data_loss_from_them():
+def test_a_lost_slices_arrays_are_deleted_and_the_snapshotter_gets_data_loss_from_them():
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "[4, 0, 4]\nDATA_LOSS\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "[True, False, True, False, True] 4.0\nDATA_LOSS\n"), result.stderr
 
 
 WORKERS = """

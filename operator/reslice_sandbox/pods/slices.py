@@ -1,11 +1,13 @@
 """Makes groups of CPU devices behave like Pathways slices.
 
-When a worker dies, every shard on its slice is deleted, snapshots included, and using an array that had one raises
+When a worker dies, every array with a shard on its slice is deleted, snapshots included, and using one raises
 the error that Pathways raises. While a worker is frozen, a `pmap` on its slice hangs. The real Manager, health
 checker and Snapshotter run on top of that unchanged.
 """
 
 import functools
+import math
+import mmap
 import signal
 import threading
 import time
@@ -17,7 +19,9 @@ from types import FrameType
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 from jax._src.array import ArrayImpl
+from jaxlib.xla_client import batched_device_put
 from pathwaysutils import jax as pathways_jax
 
 from reslice_sandbox.pods.heartbeats import WorkerHeartbeats
@@ -72,10 +76,19 @@ class _Slices:
         for array in jax.live_arrays() if indexes else ():
             if not array.is_deleted() and self.touches(array, indexes) and id(array) not in self.probe_results:
                 self._lost_arrays[id(array)] = array
-                for shard in array._arrays:  # The others may have aliases, which live on.
-                    if self.touches(shard, indexes):
-                        shard.delete()
+                if self.touches(array, set(range(self._count)) - indexes):
+                    _let_go_of_buffers(array)  # Those on the other slices may have aliases, which live on.
+                array.delete()
         self._to_delete -= indexes
+
+
+def _let_go_of_buffers(array: Any) -> None:
+    """Gives the array blank ones. Deleting only some of its own would crash the next program that is passed it."""
+    sharding, shape = array.sharding, array.sharding.shard_shape(array.shape)
+    untouched = np.ndarray(shape, array.dtype, mmap.mmap(-1, 1 + math.prod(shape) * array.dtype.itemsize))
+    devices = sharding._addressable_device_assignment
+    blank = batched_device_put(array.aval, sharding, [untouched] * len(devices), list(devices), array.committed)
+    array._replace_with(blank)
 
 
 def simulate(description: str, shift: int) -> None:
