@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -51,10 +52,10 @@ class Host:
             0,
         )
 
-    def snapshot(self) -> None:
+    def snapshot(self, *, compare: bool = True) -> None:
         self._step += 1
         flat = self.layout.to_flat(self._step, self.layout.flatten(self.state))
-        inspection.non_finite(self.layout.arrays, flat.arrays)
+        inspection.Searcher(self.layout.arrays).search(flat.arrays, compare=compare)
         self._snapshots.take(self.layout, flat, lambda: None)
 
     def restore(self) -> object:
@@ -128,6 +129,14 @@ def _rows() -> Iterator[Row]:
         f"{snapshot * 1e3:.0f} against {memcpy * 1e3:.0f} ms",
         snapshot / memcpy,
         at_most=1.3,
+    )
+
+    compared, plain = medians(host.snapshot, lambda: host.snapshot(compare=False), clock=time.process_time)
+    yield Row(
+        "A snapshot's processor time with its replicas compared, over without",
+        f"{compared * 1e3:.0f} against {plain * 1e3:.0f} ms",
+        compared / plain,
+        at_most=1.25,
     )
 
     with tempfile.TemporaryDirectory() as name, ocp.StandardCheckpointer() as checkpointer:

@@ -145,7 +145,45 @@ def assert_cheap(resize, *, may_use_checkpoint, must_rescue):
         assert may_use_checkpoint, f"a snapshot should have survived: {resize}"
         assert resize.steps_lost <= 2 * CHECKPOINT_EVERY, resize
     else:
-        assert resize.steps_lost <= {"Growth": 0, "SliceWarned": 0}.get(resize.cause, 2 * SNAPSHOT_EVERY), resize
+        assert resize.steps_lost <= {"Growth": 0, "SliceWarned": 0, "SliceSlow": 0}.get(resize.cause, 2 * SNAPSHOT_EVERY), resize
+
+
+def slow_host(job, host, _position):
+    event, steps = job.slow_down(host)
+    assert steps <= 30, f"it took {steps} steps to name a slow host"
+    job.until(lambda status: not status.control.health.slow, "the slow slice to recover or go")
+    return event
+
+
+def hung_host(job, host, _position):
+    job.edit({"maxRestarts": job.status().restarts + 1})
+    job.hang(host)
+    return job.status().control.last_crash.partition("The odd one out is")[2]
+
+
+def flipped_bit(job, _host, position):
+    return job.flip_bit(position).detail
+
+
+def bad_hosts(runtime, count):
+    """Pathways compares replicas too, but can name no host."""
+    return [slow_host, hung_host, flipped_bit] * -(-count // 25) if runtime == "MultiController" else [flipped_bit]
+
+
+def spoil(job, fault, draw):
+    await_protection(job)
+    position = draw.randrange(SLICES)
+    host = job.hosts(position)[0]
+    verdict, status = fault(job, host, position), job.status()
+    if not status.control.controller:
+        assert job.host_name(host) in verdict, f"{job.host_name(host)} was not named: {verdict}"
+
+
+def assert_no_false_verdict(job, faults):
+    assert len(job.events("SliceSlow")) == faults.count(slow_host), job.events("SliceSlow")
+    assert len(job.events("SliceCorrupt")) == faults.count(flipped_bit), job.events("SliceCorrupt")
+    assert job.status().restarts == faults.count(hung_host), job.events("Restarting")
+    assert not job.events("ReplicasDiffer")
 
 
 def replay_trace(job, most):
@@ -212,7 +250,8 @@ def soak(runtime, count, seed, directory, *, sharded):
             snapshot={"everySteps": SNAPSHOT_EVERY},
             checkpoint={"everySteps": CHECKPOINT_EVERY},
             timeouts={"heartbeatSeconds": 4},
-            maxRestarts=0,  # None of these faults may be blamed on the script.
+            health={"slowSlices": "Evict"},
+            maxRestarts=0,  # Only a hang may be charged as a restart.
         )
         job.until(lambda status: status.checkpoint, "the first checkpoint")
         done, samples, resizes = 0, [], {}
@@ -238,7 +277,12 @@ def soak(runtime, count, seed, directory, *, sharded):
                 must_rescue=must_be_rescued(fault, moment, sharded=sharded),
             )
             samples.append(usage_at_rest(job))
+        for fault in bad_hosts(runtime, count):
+            print(f"{name} and a {fault.__name__}", flush=True)
+            spoil(job, fault, draw)
+            check_new_resizes(may_use_checkpoint=False)
         status = job.finish()
+        assert_no_false_verdict(job, bad_hosts(runtime, count))
         job.assert_same_experiment()
         assert_levels_off(samples)
         sources = dict(collections.Counter(resize.restored_from for resize in resizes.values()))

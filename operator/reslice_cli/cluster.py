@@ -59,6 +59,11 @@ class Cluster:
     def full_name(self, job: TrainingJob) -> str:
         return f"{self.namespace}/{job.name}"
 
+    def annotate(self, job: TrainingJob, name: str, value: str | None) -> None:
+        self.request(
+            "PATCH", TRAINING_JOBS.path(self.namespace, job.name), {"metadata": {"annotations": {name: value}}}
+        )
+
     def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
         owner = "batch.kubernetes.io/job-name" if job.spec.on_pathways else "jobset.sigs.k8s.io/jobset-name"
         selector = f"{JOB_UID_LABEL}={job.resource['metadata']['uid']},{owner}={victim.name}"

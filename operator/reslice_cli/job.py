@@ -1,5 +1,7 @@
 """An ElasticTrainingJob as the commands see it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -64,3 +66,15 @@ class JobSource(Protocol):
 
     def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
         """Takes one host from the slice: with a grace period if `warned`. Returns False if the slice has none."""
+
+    def annotate(self, job: TrainingJob, name: str, value: str | None) -> None:
+        """None removes the annotation."""
+
+
+@contextmanager
+def annotated(source: JobSource, job: TrainingJob, name: str, value: str) -> Iterator[None]:
+    source.annotate(job, name, value)
+    try:
+        yield
+    finally:
+        source.annotate(job, name, None)

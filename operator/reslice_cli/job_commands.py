@@ -66,6 +66,7 @@ def drill(
     job: JobName = None,
     index: Annotated[int | None, typer.Option("--slice", help="Which slice; the last by default.")] = None,
     warned: Annotated[bool, typer.Option("--warn", help="Give it a grace period, as a preemption does.")] = False,
+    slow: Annotated[bool, typer.Option("--slow", help="Hold up its steps, and see whether it is named.")] = False,
     below_min: Annotated[bool, typer.Option("--below-min", help="Even if too few slices would be left.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the recovery.")] = 600,
@@ -75,24 +76,35 @@ def drill(
     kubeconfig: Kubeconfig = None,
     output: Output = None,
 ) -> None:
-    """Remove a slice from a running job, and judge its recovery."""
+    """Remove a slice from a running job, or slow it down, and judge what the job does."""
+    from reslice_cli import slow_drill
     from reslice_cli.drill import await_verdict, pick_victim, remove_slice
 
+    if slow and (warned or below_min):
+        raise CliError("--slow removes no slice, so --warn and --below-min do not apply")
+    verb, done = ("Slow down", "slowed down") if slow else ("Remove", "removed")
     with _open(context, directory, kubeconfig, kube_context, namespace) as source:
         found = source.job(job)
-        victim = pick_victim(found, index, below_min=below_min)
-        manner = "with a warning" if warned else "abruptly"
-        how = f"slice {victim.index} ({victim.name}) of {source.full_name(found)}, {manner}"
+        victim = pick_victim(found, index, below_min=below_min or slow)
+        how = f"slice {victim.index} ({victim.name}) of {source.full_name(found)}"
+        if slow:
+            slow_drill.require_possible(found)
+        else:
+            how += ", with a warning" if warned else ", abruptly"
         if not yes:
-            err.print(f"Remove {how}? [y/N] ", end="", soft_wrap=True)
+            err.print(f"{verb} {how}? [y/N] ", end="", soft_wrap=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-                raise CliError("nothing was removed; answer y, or pass --yes")
+                raise CliError(f"nothing was {done}; answer y, or pass --yes")
         before = source.job(job)  # The job may have changed while the question stood.
-        if pick_victim(before, victim.index, below_min=below_min).uid != victim.uid:
-            raise CliError(f"slice {victim.index} has been replaced meanwhile; nothing was removed")
-        remove_slice(source, before, victim, warned=warned)
-        err.print(f"Removed {how}. Waiting for the job to recover ...", soft_wrap=True)
-        verdict = await_verdict(source, before, warned=warned, timeout=timeout)
+        if pick_victim(before, victim.index, below_min=below_min or slow).uid != victim.uid:
+            raise CliError(f"slice {victim.index} has been replaced meanwhile; nothing was {done}")
+        if slow:
+            err.print(f"Slowing down {how}. Waiting for the job to name it ...", soft_wrap=True)
+            verdict = slow_drill.run(source, before, victim, timeout)
+        else:
+            remove_slice(source, before, victim, warned=warned)
+            err.print(f"Removed {how}. Waiting for the job to recover ...", soft_wrap=True)
+            verdict = await_verdict(source, before, warned=warned, timeout=timeout)
     if wants_json(context, output):
         print_json(
             {
@@ -106,6 +118,26 @@ def drill(
             out.print(resize_table([verdict.resize]))
         out.print(f"{'PASS' if verdict.passed else 'FAIL'}: {plain(verdict.reason)}", soft_wrap=True)
     raise typer.Exit(0 if verdict.passed else 1)
+
+
+def stacks(
+    context: typer.Context,
+    job: JobName = None,
+    directory: Directory = None,
+    namespace: Namespace = None,
+    kube_context: KubeContext = None,
+    kubeconfig: Kubeconfig = None,
+    output: Output = None,
+) -> None:
+    """Show where each host's training loop is, grouped, with the odd ones first."""
+    from reslice_cli.stacks import collect, render
+
+    with _open(context, directory, kubeconfig, kube_context, namespace) as source:
+        found = collect(source, source.job(job))
+    if wants_json(context, output):
+        print_json({"hosts": found.hosts, "groups": [group.to_json() for group in found.groups or ()]})
+    else:
+        out.print(render(found), soft_wrap=True)
 
 
 def report(

@@ -33,5 +33,8 @@ class Launched:
     def full_name(self, job: TrainingJob) -> str:
         return f"{job.name} in {self._directory.root}"
 
+    def annotate(self, job: TrainingJob, name: str, value: str | None) -> None:
+        self._directory.annotate(name, value)
+
     def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
         return LocalHost(self._directory, victim.name, 0).stop(at_once=not warned)

@@ -42,6 +42,7 @@ for command in (
     launch,
     job_commands.status,
     job_commands.drill,
+    job_commands.stacks,
     job_commands.report,
     file_commands.validate,
     file_commands.render,

@@ -13,6 +13,7 @@ from rich.text import Text
 from reslice_cli.job import TrainingJob
 from reslice_cli.output import duration, err, out, plain, print_json, table
 from reslice_operator.api.resize import Resize
+from reslice_operator.api.status import Status, StepTiming
 
 _RECENT = 8
 _STYLES = {
@@ -39,12 +40,24 @@ def resize_table(resizes: Sequence[Resize]) -> Table:
     return rows
 
 
+def _slice_table(status: Status, timing: StepTiming | None) -> Table:
+    shares = {each.index: f"{each.wait_share:.0%}" for each in timing.slices} if timing else {}
+    rows = table(">Slice", "Name", "State", *[">Waited for"] * bool(shares), "Why")
+    for record in status.slices:
+        share = [shares.get(record.index, "") if record.state == "Active" else ""] * bool(shares)
+        rows.add_row(str(record.index), record.name, _state(record.state), *share, plain(record.reason))
+    return rows
+
+
 def detail(job: TrainingJob) -> RenderableType:
     status, goodput = job.status, job.status.goodput
-    restarts = f"{status.restarts} of {job.spec.max_restarts}"
+    restarts = f"{status.restarts_spent} of {job.spec.max_restarts}"
+    restarts += f", and {status.restarts_excused} excused" if status.restarts_excused else ""
+    timing = status.timing if job.phase == "Running" else None
+    pace = f", {timing.step_seconds:.3g} s a step" if timing else ""
     lines = [
         Text.assemble((job.name, "bold"), "  ", _state(job.phase), "  ", plain(job.message)),
-        Text(f"step {status.step}, loss {_loss(job)}, epoch {status.epoch}, restarts {restarts}"),
+        Text(f"step {status.step}, loss {_loss(job)}, epoch {status.epoch}, restarts {restarts}{pace}"),
     ]
     if goodput.seconds:
         parts = sorted(goodput.seconds.items(), key=lambda part: -part[1])
@@ -67,12 +80,9 @@ def detail(job: TrainingJob) -> RenderableType:
         for c in (() if job.stopped else status.conditions)
         if (c.type, c.status) in (("Degraded", "True"), ("Checkpointed", "False")) and c.message not in job.message
     ]
-    slices = table(">Slice", "Name", "State", "Why")
-    for record in status.slices:
-        slices.add_row(str(record.index), record.name, _state(record.state), plain(record.reason))
-    tables = [slices] * bool(status.slices and not job.stopped) + [resize_table(status.resizes[-_RECENT:])] * bool(
-        status.resizes
-    )
+    lines += [Text(f"SliceSlow: {plain(slow.message)}", "yellow") for slow in status.control.health.slow if timing]
+    tables = [_slice_table(status, timing)] if status.slices and not job.stopped else []
+    tables += [resize_table(status.resizes[-_RECENT:])] if status.resizes else []
     return Group(*lines, *(Padding(rows, (1, 0, 0, 0)) for rows in tables))
 
 

@@ -19,6 +19,9 @@ METRICS = {
     "reslice_steps_total": "Steps committed, each counted once however often it was replayed.",
     "reslice_steps_lost_total": "Steps that had to be taken again.",
     "reslice_loss": "The latest loss.",
+    "reslice_step_seconds": "The median time of the last steps.",
+    "reslice_slice_wait_ratio": "The share of a step that is spent waiting for a slice.",
+    "reslice_slice_slow": "1 for a slice that holds the others up.",
     "reslice_slices": "Slices by state.",
     "reslice_resizes_total": "Resizes completed.",
     "reslice_restarts_total": "Crashes and hangs of the user's code.",
@@ -52,6 +55,11 @@ def _samples(status: Status, now: float) -> Iterator[Sample]:
     yield "checkpoint_failing", {}, status.control.save_error is not None
     if status.loss is not None:
         yield "loss", {}, status.loss
+    if status.timing and status.phase == "Running":
+        yield "step_seconds", {}, status.timing.step_seconds
+        for each in status.timing.slices:
+            yield "slice_wait_ratio", {"slice": str(each.index)}, each.wait_share
+            yield "slice_slow", {"slice": str(each.index)}, each.slow
     if status.resizes and (seconds := status.resizes[-1].seconds):
         yield from (("last_resize_seconds", {"part": part}, value) for part, value in seconds.to_json().items())
     for kind, copy in (("snapshot", status.snapshot), ("checkpoint", status.checkpoint)):

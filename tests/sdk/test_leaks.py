@@ -37,8 +37,8 @@ def assert_levels_off(snapshots_for):
             2 + number % 2,
             per_slice=1,
             snapshots=snapshots_for(number),
-            stop_at=20 * number,
-            reached=20 * (number - 1),
+            stop_at=21 * number,
+            reached=21 * (number - 1),  # The first step after a restore may get no snapshot.
         )
         epoch.run(main, snapshot_every_steps=1)
         assert sum(event.transfer.kind == "snapshot" for event in epoch.emitted("transferred")) >= 20

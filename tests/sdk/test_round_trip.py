@@ -19,7 +19,7 @@ from reslice._mesh import build_mesh
 from reslice._recovery.checkpoints import arrays
 from reslice._runtimes.multicontroller.trainer.shards import Shards
 from reslice._runtimes.pathways.snapshots import PinnedSnapshots
-from reslice._state import inspection
+from reslice._state import inspection, measuring, replicas
 from reslice._state.layout import Layout
 from tests.support.worlds import Epoch
 
@@ -236,7 +236,7 @@ def test_looking_at_ten_times_the_leaves_compiles_nothing_more():
                 0, layout.flatten([np.float32([1, 2, 3, 4, 3e38])] * (count - 1) + [np.full(5, np.nan)])
             )
             assert inspection.non_finite(layout.arrays, flat.arrays) == {f"[{count - 1}]": "NaN"}
-            assert inspection.unify_replicas(layout.arrays, flat.arrays).differing == []
-        return inspection._on_each_device._cache_size()
+            assert replicas.unify(layout.arrays, flat.arrays).differing == []
+        return measuring._on_each_device._cache_size()
 
     assert programs(64) == programs(640)

@@ -58,6 +58,9 @@ class LaunchedJob:
     def pid(self, host):
         return int((host.directory / "pid").read_text())
 
+    def host_name(self, host):
+        return host.name
+
     def signal(self, host, number=signal.SIGKILL):
         signal_group(self.pid(host), number)
 

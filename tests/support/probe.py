@@ -2,6 +2,7 @@
 
 It takes a directory and its options as JSON. Files in the directory steer it:
 `finish` ends the loop; `hold-<point>` blocks at that point; `raise`, `nan` and `nan-once` inject faults.
+`slow-<agent's pid>` slows that host twentyfold, and `flip-<n>` flips one bit on the nth slice of the mesh.
 """
 
 import functools
@@ -112,6 +113,27 @@ def add_holds_inside_copies(directory):
     arrays.finish_writing = held(arrays.finish_writing, "save")
 
 
+def with_flipped_bit(array, device):
+    def piece(shard):
+        values = np.array(shard.data)
+        values.reshape(-1).view(np.uint32)[0] ^= np.uint32(shard.device == device) << 20
+        return jax.device_put(values, shard.device)
+
+    pieces = [piece(shard) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, pieces)
+
+
+def flip_if_asked(directory, mesh, state):
+    """In a weight, if that has replicas on other slices."""
+    for position, device in enumerate(mesh.devices[:, 0]):
+        if device in mesh.local_devices and (directory / f"flip-{position}").exists():
+            (directory / f"flip-{position}").unlink()
+            owner, name = (state["params"], "v") if state["params"]["v"].is_fully_replicated else (state, "uses")
+            owner[name] = with_flipped_bit(owner[name], device)
+            return True
+    return False
+
+
 def train(run, directory, options):
     hold = functools.partial(wait_if_held, directory)
 
@@ -142,6 +164,7 @@ def train(run, directory, options):
         seen = {
             "loss": jnp.where(flags[:, 1].any(), jnp.nan, loss),
             "finish": flags[:, 0].any(),
+            "spoiled": flags[:, 2].any(),
             "rows": batch["id"],
             "rate": rate,
             "key": jax.random.key_data(key),
@@ -158,7 +181,7 @@ def train(run, directory, options):
         nan = any(path.exists() and path.read_text() == str(run.step + 1) for path in poison)
         if nan:
             poison[1].unlink(missing_ok=True)
-        mine = np.tile([(directory / "finish").exists(), nan], (240, 1))
+        mine = np.tile([(directory / "finish").exists(), nan, spoiled], (240, 1))
         sharding = NamedSharding(run.mesh, P(run.mesh.axis_names))  # Hosts may differ, so none may share a row.
         return jax.make_array_from_callback(mine.shape, sharding, mine.__getitem__)
 
@@ -169,14 +192,15 @@ def train(run, directory, options):
         hold("restore")
         return {"params": params, "uses": P(), "key": P(), "half": P(), "count": P()}
 
-    state = run.restore(init, specs)
+    state, spoiled = run.restore(init, specs), False
     train_step = run.jit(step, donate_argnums=0)
     if options.stream:
         batches = map(run.shard, run.track("data", Stream(options.batch)))
     else:
         batches = run.batches(dataset(), global_batch=options.batch, steps=options.steps, pad=options.pad)
     for item in batches:
-        time.sleep(options.pace)
+        time.sleep(options.pace * (20 if (directory / f"slow-{os.getppid()}").exists() else 1))
+        hold(f"host-{os.getppid()}")
         hold(f"step-{jax.process_index()}")
         if (directory / "raise").exists():
             raise jax.errors.JaxRuntimeError((directory / "raise").read_text())
@@ -197,6 +221,7 @@ def train(run, directory, options):
             with (directory / "steps.jsonl").open("a") as log:
                 log.write(json.dumps(entry) + "\n")
         hold(f"commit-{jax.process_index()}")
+        spoiled |= flip_if_asked(directory, run.mesh, state)
         run.commit(state, loss=seen["loss"])
         if seen["finish"]:
             break

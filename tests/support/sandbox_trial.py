@@ -43,6 +43,9 @@ class SandboxTrial(JobHandle, Trial):
             f"{PODS.path(self.namespace)}?labelSelector=reslice.dev/job={self.name}&gracePeriodSeconds=0",
         )
 
+    def host_name(self, pod):
+        return pod["metadata"]["name"]
+
     def created(self):
         return parse_time(self.resource()["metadata"]["creationTimestamp"])
 

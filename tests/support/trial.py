@@ -140,6 +140,32 @@ class Trial:
     def let_go(self, point):
         (self.directory / f"hold-{point}").unlink()
 
+    def slow_down(self, host):
+        """Returns the Event that names a slow slice, and how many steps that took."""
+        known, switch, began = self.events("SliceSlow"), self.directory / f"slow-{self.pid(host)}", len(self.steps())
+        switch.touch()
+        self.until(lambda _: len(self.events("SliceSlow")) > len(known), "a slow slice to be named")
+        steps = len(self.steps()) - began
+        switch.unlink()
+        return self.events("SliceSlow")[-1], steps
+
+    def hang(self, host):
+        """Returns the resize that ends the hang."""
+
+        def until_the_restart():
+            epoch, point = self.status().epoch, f"host-{self.pid(host)}"
+            self.hold(point)
+            self.await_held(point)
+            self.edit({"timeouts": {"stepSeconds": 3}})
+            self.until(lambda status: status.epoch > epoch, "a restart")
+            self.edit({"timeouts": {"stepSeconds": 600}})
+            self.let_go(point)
+
+        return self.resize(until_the_restart)
+
+    def flip_bit(self, position):
+        return self.resize((self.directory / f"flip-{position}").touch)
+
     def steps(self):
         return read_steps(self.directory)
 
@@ -154,8 +180,11 @@ class Trial:
         )
 
     def assert_same_experiment(self):
-        """Every step that was ever taken, replays included, is the step of a run that nothing interrupted."""
-        taken = [entry for entry in self.steps() if not np.isnan(entry["loss"])]
+        """Every step that was ever taken, replays included, is the step of a run that nothing interrupted.
+
+        One that followed a NaN or a flipped bit is not, but it must have been taken again.
+        """
+        taken = [entry for entry in self.steps() if not (np.isnan(entry["loss"]) or entry["spoiled"])]
         plain = uninterrupted(self.options, max(entry["step"] for entry in taken))
         # A leader that is killed between a step and its record leaves a gap. The next step's `uses` accounts for it.
         unrecorded = {after["step"] - 1 for before, after in itertools.pairwise(taken) if before["pid"] != after["pid"]}

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from reslice._control import events
-from reslice._errors import Crowded, TooFewSlices, is_out_of_memory
+from reslice._errors import Crowded, ReplicasDiffer, TooFewSlices, is_out_of_memory
 from reslice._run import Run
 from reslice._runtimes.base import World
 from reslice._script import Script
@@ -28,6 +28,8 @@ def enter(script: Script, world: World) -> Any:
             session.finish()
         except BaseException as error:
             session.abort(error)
+            if isinstance(error, ReplicasDiffer) and world.has_peers:
+                error.odd_ranks = world.agree("odd", error.is_odd, lambda odd: [n for n, is_ in enumerate(odd) if is_])
             if session.live and session.live.crowds_devices and is_out_of_memory(error):
                 raise Crowded(f"the devices ran out of memory beside an extra copy of the state: {error}") from error
             has_shrunk = len(world.slices) < world.directive.trained_size

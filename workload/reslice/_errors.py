@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from reslice._text import shorten
-from reslice.protocol import Fault, SizeLimit
+from reslice.protocol import MAX_LEAVES, MAX_SLICES, Fault, SizeLimit
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent))
 _SUMMARY_LENGTH = 300
@@ -17,10 +17,22 @@ class ResliceError(Exception):
     """Training cannot continue because of the script, its state or its storage. The message says what to do."""
 
 
-class NonFiniteLoss(ResliceError):
+class NeedsRollback(ResliceError):
+    """The state cannot be trusted, so nothing more is saved. The operator goes back to an earlier one."""
+
+
+class NonFiniteLoss(NeedsRollback):
     def __init__(self, step: int, loss: float) -> None:
         super().__init__(f"the loss of step {step} is {loss}")
         self.step = step
+
+
+class ReplicasDiffer(NeedsRollback):
+    def __init__(self, message: str, step: int, leaves: Sequence[int], *, is_odd: bool) -> None:
+        """`is_odd` says that a replica on this host's devices differs from the majority."""
+        super().__init__(message)
+        self.step, self.leaves, self.is_odd = step, tuple(leaves), is_odd
+        self.odd_ranks: Sequence[int] = ()
 
 
 class NeedsNewEpoch(ResliceError):
@@ -76,15 +88,22 @@ def is_out_of_memory(error: BaseException) -> bool:
 def fault_of(error: BaseException) -> Fault:
     if isinstance(error, NonFiniteLoss):
         return Fault(kind="nonfinite", message=str(error), step=error.step)
+    if isinstance(error, ReplicasDiffer):
+        leaves, ranks = error.leaves[:MAX_LEAVES], tuple(error.odd_ranks[:MAX_SLICES])
+        return Fault(kind="corrupt", message=clipped(str(error)), step=error.step, leaves=leaves, ranks=ranks)
     if isinstance(error, NeedsNewEpoch):
         return Fault(kind=error.kind, message=clipped(str(error)))
     return Fault(kind="error", message=clipped(describe(error)))
 
 
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
 def describe(error: BaseException) -> str:
     """A summary line, then the traceback. The summary comes first because long messages are cut in the middle."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    own = [frame for frame in frames if not is_library(frame.filename)]
     place = "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in (own or frames)[-1:])
     summary = shorten(str(error).partition("\n")[0], _SUMMARY_LENGTH)
     return f"{type(error).__name__}{place}: {summary}\n{''.join(traceback.format_exception(error))}"

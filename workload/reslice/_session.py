@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,8 @@ from reslice._data.batches import BatchShape, Rows, stream
 from reslice._data.experiment import ExperimentWatch
 from reslice._data.loops import LoopEnd
 from reslice._data.tracking import Tracker
-from reslice._errors import NonFiniteLoss, ResliceError, UnfitState
+from reslice._errors import NeedsRollback, ResliceError, UnfitState
+from reslice._health.device_probe import DeviceProbe
 from reslice._mesh import build_mesh, state_is_sharded
 from reslice._recovery.live_state import LiveState
 from reslice._recovery.losses import LossTracker
@@ -25,6 +27,7 @@ from reslice._state.monitor import format_paths
 from reslice.protocol import Phase
 
 _SAVING = events.Entered(phase="save")
+_TIMING_EVERY = 5
 
 
 class Session:
@@ -45,6 +48,8 @@ class Session:
         self._loops_ended = 0
         self._losses, self._loss_is_in_state = LossTracker(), False
         self.live: LiveState | None = None
+        has_probe = world.directive.times_devices and world.has_peers
+        self._probe = DeviceProbe(self.mesh.local_devices) if has_probe else None
 
     def _advance(self, event: lifecycle.Event) -> None:
         result = lifecycle.transition(self._lifecycle, event)
@@ -77,7 +82,8 @@ class Session:
         self._nested_phases.append(phase)
         self._world.emit(phase)
         try:
-            yield
+            with self._world.timer.paused():
+                yield
         finally:
             self._nested_phases.pop()
             self._world.emit(self._nested_phases[-1] if self._nested_phases else events.Entered(phase=self.phase))
@@ -106,15 +112,17 @@ class Session:
                 raise
             state_is_sharded.set(layout.sharded_leaf is not None)
             live, directive = LiveState(world, self._script.settings, manager), world.directive
-            orders = directive.reached, directive.checkpoint_step, directive.save
+            orders = directive.reached, directive.checkpoint_step, directive.save, directive.compares_replicas
             agreed = world.agree(
                 "directive", (*orders, world.rescued_step or 0, not live.is_possible), _highest_of_each
             )
-            self.reached, checkpoint_step, save_only, rescued, no_rescue = agreed
+            self.reached, checkpoint_step, save_only, compares, rescued, no_rescue = agreed
+            if compares:
+                manager.monitor.compare_replicas(directive.tolerated_leaves)
             flat, source = manager.restore(self.reached, checkpoint_step) or (None, None)
             metadata = flat.metadata if flat else layout.initial_metadata
             state = layout.from_flat(flat) if flat else layout.initial()
-            self._commit, self._losses = Commit(state), LossTracker(metadata.losses)
+            self._commit, self._losses = Commit(state), LossTracker(metadata.losses, manager.note_spike)
             self.step = self._first_step = flat.step if flat else 0
             if 0 < rescued == self.step == self.reached - 1:
                 self.reached = rescued  # The step after it was committed but never finished, so it is no replay.
@@ -138,6 +146,8 @@ class Session:
         assert live is not None
         self.step, self._commit, self._loop_end = self.step + 1, Commit(state), None
         step, old_curve = self.step, self._losses.points
+        world.timer.end_step(self._commit.values)
+        manager.monitor.check_replicas()
         first, due = step == self._first_step + 1, manager.is_save_due(step)
         if first:
             leaves = manager.layout.flatten(state)
@@ -152,6 +162,9 @@ class Session:
         if first or due or stop:
             self._losses.check()
             jax.block_until_ready(state)
+        if step == 1:
+            with world.timer.paused():
+                manager.monitor.learn_differences(lambda: manager.layout.to_flat(1, self._capture().leaves).arrays)
         # The loss of step k is computed from the state of step k - 1, so that is the state which it validates.
         manager.validate_up_to(step - 1 if due or loss is None else step - 2)
         self._advance(lifecycle.StepCommitted())
@@ -160,6 +173,7 @@ class Session:
             live.announce()
         if world.is_leader and (first or self._losses.points is not old_curve):
             world.emit(events.LossCurve(points=tuple(self._losses.points)))
+        self._report_timing(devices_are_idle=due and not stop)
         if stop:
             self._save_before_resize(checkpoint=manager.is_checkpoint_due(step), in_batch=world.in_batch)
         elif due:
@@ -169,12 +183,25 @@ class Session:
                     self._save(checkpoint=True)
                 else:
                     manager.snapshot(step, self._capture, hold=live.lend_to_snapshot())
+        world.timer.hold_up(state)
+
+    def _report_timing(self, *, devices_are_idle: bool) -> None:
+        """A recovery does not wait for the probe to compile, so it sits out the first steps of an epoch."""
+        timer, probe = self._world.timer, self._probe
+        if probe and devices_are_idle and self.step - self._first_step > _TIMING_EVERY:
+            with timer.paused():
+                probe.run()
+        is_due = devices_are_idle or self.step % _TIMING_EVERY == 0
+        if is_due and (timing := timer.timing(self.step, probe.seconds if probe else ())):
+            self._world.emit(events.Timed(timing=timing))
 
     def batches(self, rows: Rows, shape: BatchShape, steps: int) -> Iterator[Any]:
         remaining = range(self.step, steps)
         if self._loop_end:
             self._check_since_last_loop(self._loop_end, steps)
-        for step, batch in zip(remaining, stream(rows, shape, self.mesh, remaining), strict=True):
+        batches = stream(rows, shape, self.mesh, remaining)
+        for step in remaining:
+            batch = self._world.timer.read_input(partial(next, batches))
             self._world.in_batch = True
             try:
                 yield (batch, shape.weights(self.mesh)) if shape.pad else batch
@@ -183,6 +210,7 @@ class Session:
             self._advance(lifecycle.BatchEnded())
             if self.step != step + 1:
                 raise ResliceError(f"run.commit must be called once for each batch, not {self.step - step} times")
+        batches.close()
         self._end_loop(steps, trained=bool(remaining))
 
     def _check_since_last_loop(self, last: LoopEnd, steps: int) -> None:
@@ -281,7 +309,7 @@ class Session:
         if self._manager is None or self._manager.checkpoints is None:
             return
         saver = self._manager.checkpoints.saver
-        if isinstance(error, NonFiniteLoss):
+        if isinstance(error, NeedsRollback):
             saver.drop_unvalidated()
             saver.wait()  # If the save was validated, the rollback may need it.
             return

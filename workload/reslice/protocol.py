@@ -18,13 +18,20 @@ MAX_LOSS_POINTS = 128
 MAX_SLICES = 1024
 MAX_REDUNDANCY = 16
 MAX_SIZE_LIMITS = 32
+MAX_LEAVES = 1024
+MAX_FRAMES = 24
+MAX_FRAME_TEXT = 120
+TIMING_STEPS = 20
+TIMING_PROBES = 3
 DRAIN_SECONDS = 45.0
 """The longest that a paused Pathways head is kept waiting for deleted workers. A pod's default grace period is 30 s."""
 FINISHED_NOTE = "reslice: the script has finished"
 """A container's termination message, which tells an operator that was away what `Report.finished` would have."""
 
 Source = Literal["snapshot", "peer", "checkpoint"]
-Activity = Literal["productive", "replayed", "starting", "detecting", "restoring", "compiling", "saving", "waiting"]
+Activity = Literal[
+    "productive", "replayed", "starting", "detecting", "restoring", "compiling", "saving", "waiting", "slowed"
+]
 Phase = Literal["idle", "join", "start", "restore", "compile", "step", "save", "user", "paused", "returned"]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Count = Annotated[int, Field(ge=0, lt=2**62)]
@@ -63,14 +70,21 @@ class Deadlines(Message):
 class Fault(Message):
     """Why a trainer stopped. The operator decides what follows, because only it knows whether a member was lost."""
 
-    kind: Literal["error", "crash", "link", "hang", "nonfinite", "indivisible", "unfit", "memory", "crowded", "stale"]
+    kind: Literal[
+        "error", "crash", "link", "hang", "nonfinite", "corrupt", "indivisible", "unfit", "memory", "crowded", "stale"
+    ]
     """A batch is `indivisible`, a state is `unfit` by its `size_limits`, and a step may lack `memory` at a new size.
 
     Devices are `crowded` if they ran out of memory beside an extra copy of the state. A program is `stale` if it was
-    reused without tracing, and the trace has then shown that it has changed.
+    reused without tracing, and the trace has then shown that it has changed. A state is `corrupt` if its replicas
+    differ.
     """
     message: Text
     step: Count = 0
+    leaves: tuple[Count, ...] = Field(default=(), max_length=MAX_LEAVES)
+    """The arrays whose replicas differ, by their indexes in the state."""
+    ranks: tuple[Count, ...] = Field(default=(), max_length=MAX_SLICES)
+    """The hosts whose replicas differ from the majority's."""
 
 
 class Rescue(Message):
@@ -142,6 +156,35 @@ class Protection(Message):
     """How many slices may be lost at once."""
 
 
+class Timing(Message):
+    """A host's last `TIMING_STEPS` steps, leaving out saves, compilations and `run.phase`."""
+
+    step: Count
+    step_seconds: Seconds
+    """The median."""
+    idle_seconds: Seconds = 0
+    """The median time in a step for which the devices waited for this host."""
+    own_seconds: Seconds = 0
+    """The same without the leader's logging, and reached in three steps of four."""
+    probe_seconds: tuple[Seconds, ...] = Field(default=(), max_length=TIMING_PROBES)
+    """What the same small program took on this host's devices, at the last few snapshots."""
+
+
+FrameText = Annotated[str, Field(max_length=MAX_FRAME_TEXT)]
+
+
+class Stack(Message):
+    """Where a host's training loop is, in answer to `Directive.stack_request`."""
+
+    request: str = Field(max_length=64)
+    frames: tuple[FrameText, ...] = Field(default=(), max_length=MAX_FRAMES)
+    """Outermost first. Empty if the trainer does not answer, or if there is none."""
+    place: FrameText = ""
+    """The innermost frame of the script's own code."""
+    waiting: bool = False
+    """Its devices have not finished the work that it gave them."""
+
+
 class Report(Message):
     version: Literal[1] = VERSION
     job: str = Field(max_length=64)
@@ -182,6 +225,13 @@ class Report(Message):
     """The state is sharded across slices. This is known together with `size_limits`."""
     protection: Protection | None = None
     """Only the leader reports this."""
+    timing: Timing | None = None
+    timing_changes: Count = 0
+    """Counts the changes of `timing` that are worth a plan of their own."""
+    overdue: Seconds | None = None
+    """The step has taken longer than this deadline, which was learned from earlier steps."""
+    stack: Stack | None = None
+    gives_stacks: bool = False
 
     spent: dict[Count, dict[Activity, Seconds]] = Field(default={}, max_length=8)
     """Where the time of the last few epochs went."""
@@ -233,13 +283,23 @@ class Directive(Message):
     trained_size: int = 0
     """The number of slices in the last epoch that committed a step."""
     ceiling: int | None = None
-    """After a non-finite loss: restore nothing newer than this step."""
+    """In a rollback: restore nothing newer than this step."""
+    rollback_cause: str | None = None
+    """Given with `ceiling`, unless the cause is a loss that was not finite."""
     rollback_epoch: int = 0
     """The epoch that began the latest rollback. Copies from before it may belong to the history that was abandoned."""
     crowded: bool = False
     """The job has had a fault of this kind, so the devices must hold no extra copy of the state."""
     stale: bool = False
     """The job has had a fault of this kind, so every program must be traced before it runs."""
+    compares_replicas: bool = False
+    tolerated_leaves: tuple[int, ...] = ()
+    """The script itself makes the replicas of these arrays differ."""
+    times_devices: bool = False
+    stack_request: str | None = None
+    """Each host answers each new value once."""
+    delay: float = 0
+    """A drill holds up each of this host's steps by this many seconds."""
 
 
 class Poll(Message):

@@ -24,6 +24,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.etj_namespace }}/{{ $labels.etj }} would lose over half an hour in a crash."
+      - alert: ResliceSliceSlow
+        expr: reslice_slice_slow == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Slice {{ $labels.slice }} holds up {{ $labels.etj_namespace }}/{{ $labels.etj }}. `reslice status` names its pod."
       - alert: ResliceGoodputLow
         expr: >-
           rate(reslice_seconds_total{activity="productive"}[1h]) < 0.8

@@ -243,9 +243,33 @@ spec:
                     minimum: 1
                     maximum: 2147483647
                     default: 1800
+              health:
+                description: What to do about a host that is slow or computes wrongly. Can be edited while the job
+                  runs.
+                type: object
+                default: {}
+                properties:
+                  slowSlices:
+                    description: What to do about a slice that holds the others up. `Evict` drains it if a spare
+                      or a smaller job is faster.
+                    type: string
+                    enum:
+                    - Evict
+                    - Report
+                    - Ignore
+                    default: Report
+                  corruption:
+                    description: What to do when replicas differ at a snapshot. `Report` rolls back, and `Evict`
+                      also replaces the odd slice.
+                    type: string
+                    enum:
+                    - Evict
+                    - Report
+                    - Ignore
+                    default: Evict
               maxRestarts:
-                description: How many crashes and hangs to survive. Lost slices and resizes do not count. Can be
-                  edited.
+                description: How many crashes and hangs to survive. Lost slices, resizes and evicted hosts do not
+                  count. Can be edited.
                 type: integer
                 minimum: 0
                 maximum: 2147483647
@@ -709,8 +733,43 @@ spec:
                         a step.'
                       type: boolean
               restarts:
-                description: Crashes and hangs so far, of `spec.maxRestarts`.
+                description: Crashes and hangs so far.
                 type: integer
+              restartsExcused:
+                description: 'Those that no longer count toward `spec.maxRestarts`: their host was evicted, or an
+                  hour went well after them.'
+                type: integer
+              timing:
+                description: How long a step takes, and which slice it waits for.
+                type: object
+                required:
+                - step
+                - stepSeconds
+                properties:
+                  step:
+                    description: The step at which this was measured.
+                    type: integer
+                  stepSeconds:
+                    description: The median of the last 20 steps, without saves and `run.phase`.
+                    type: number
+                  slices:
+                    description: One for each slice that was training. Pathways has none.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - index
+                      - waitShare
+                      properties:
+                        index:
+                          description: Which slice.
+                          type: integer
+                        waitShare:
+                          description: The share of a step that is spent waiting for it, from 0 to 1.
+                          type: number
+                        slow:
+                          description: Whether it has been found to hold the others up.
+                          type: boolean
               goodput:
                 description: Where the time went.
                 type: object
@@ -784,6 +843,8 @@ spec:
                       - StateSize
                       - DeviceMemory
                       - StaleProgram
+                      - SliceSlow
+                      - SliceCorrupt
                     detail:
                       description: The cause, in a sentence.
                       type: string

@@ -7,6 +7,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 
 from reslice.protocol import Activity, SizeLimit
 from reslice_operator.api.epoch import Epoch, Idle, StoredEpoch
+from reslice_operator.api.health import HealthNotes
 from reslice_operator.api.model import Json, Record, Time
 
 
@@ -73,6 +74,7 @@ class Control(Record):
     controller: Annotated[ControllerRecord | None, Field(alias="head")] = None
     drain: Drain | None = None
     failures: Annotated[tuple[SliceFailure, ...], Field(alias="strikes")] = ()
+    health: HealthNotes = field(default_factory=HealthNotes)
 
     nonfinite_step: int | None = None
     max_restore_step: Annotated[int | None, Field(alias="ceiling")] = None
@@ -99,4 +101,5 @@ class Control(Record):
 
     @model_serializer(mode="wrap")
     def _write_epoch(self, write_others: SerializerFunctionWrapHandler) -> Json:
-        return {**write_others(self), **StoredEpoch.encode(self.epoch).to_json()}
+        stored = {**write_others(self), **StoredEpoch.encode(self.epoch).to_json()}
+        return {name: value for name, value in stored.items() if name != "health" or self.health != HealthNotes()}

@@ -21,6 +21,8 @@ Cause = Literal[
     "StateSize",
     "DeviceMemory",
     "StaleProgram",
+    "SliceSlow",
+    "SliceCorrupt",
 ]
 
 

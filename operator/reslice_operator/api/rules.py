@@ -100,7 +100,7 @@ RULES = (
     ),
 )
 
-EDITABLE = {"slices", "timeouts", "maxRestarts", "suspend", "ttlSecondsAfterFinished"}
+EDITABLE = {"slices", "timeouts", "health", "maxRestarts", "suspend", "ttlSecondsAfterFinished"}
 
 EDIT_RULES = (
     *(

@@ -71,6 +71,13 @@ class Timeouts(Model):
         return Deadlines(**{name.removesuffix("_seconds"): value for name, value in self})
 
 
+class Health(Model):
+    slow_slices: Literal["Evict", "Report", "Ignore"] = "Report"
+    """What to do about a slice that holds the others up. `Evict` drains it if a spare or a smaller job is faster."""
+    corruption: Literal["Evict", "Report", "Ignore"] = "Evict"
+    """What to do when replicas differ at a snapshot. `Report` rolls back, and `Evict` also replaces the odd slice."""
+
+
 class Pathways(Model):
     version: str = Field(default="latest", pattern=r"^\w[\w.-]*$", max_length=128)
     """The tag of the Pathways images, such as `20261111-jax_0.11.1`. It must name the JAX version of your image."""
@@ -139,8 +146,10 @@ class Spec(Model):
     """Orbax checkpoints, from which the job resumes when no snapshot survives."""
     timeouts: Timeouts = Timeouts()
     """When slow work counts as a hang. Can be edited while the job runs."""
+    health: Health = Health()
+    """What to do about a host that is slow or computes wrongly. Can be edited while the job runs."""
     max_restarts: Natural = 3
-    """How many crashes and hangs to survive. Lost slices and resizes do not count. Can be edited."""
+    """How many crashes and hangs to survive. Lost slices, resizes and evicted hosts do not count. Can be edited."""
     suspend: bool = False
     """Checkpoint, then give back every slice. Can be edited."""
     ttl_seconds_after_finished: Natural | None = None

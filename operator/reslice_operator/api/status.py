@@ -114,6 +114,26 @@ class LossPoint(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SliceTiming(Record):
+    index: int
+    """Which slice."""
+    wait_share: float
+    """The share of a step that is spent waiting for it, from 0 to 1."""
+    slow: bool = False
+    """Whether it has been found to hold the others up."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepTiming(Record):
+    step: int
+    """The step at which this was measured."""
+    step_seconds: float
+    """The median of the last 20 steps, without saves and `run.phase`."""
+    slices: tuple[SliceTiming, ...] = ()
+    """One for each slice that was training. Pathways has none."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Transition(Record):
     time: Time
     """When."""
@@ -146,7 +166,11 @@ class Status(Record):
     slices: tuple[Slice, ...] = ()
     """Every slice that the job holds or has asked for."""
     restarts: int = 0
-    """Crashes and hangs so far, of `spec.maxRestarts`."""
+    """Crashes and hangs so far."""
+    restarts_excused: int | None = None
+    """Those that no longer count toward `spec.maxRestarts`: their host was evicted, or an hour went well after them."""
+    timing: StepTiming | None = None
+    """How long a step takes, and which slice it waits for."""
     goodput: Goodput = Goodput()
     """Where the time went."""
     resize_count: int = 0
@@ -173,6 +197,10 @@ class Status(Record):
     @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def restarts_spent(self) -> int:
+        return self.restarts - (self.restarts_excused or 0)
 
     @property
     def members(self) -> tuple[str, ...]:

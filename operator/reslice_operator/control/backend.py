@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from reslice_operator.api.requests import Requests
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 from reslice_operator.plan.actions import Action
@@ -22,6 +23,7 @@ class Job:
     created: float
     spec: Spec
     status: Status
+    requests: Requests = field(default_factory=Requests)
 
 
 class BackendError(Exception):

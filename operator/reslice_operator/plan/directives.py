@@ -1,7 +1,7 @@
 """What each host is told, given a stored status."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from reslice.protocol import Directive
 from reslice_operator.api.epoch import Saving
@@ -24,6 +24,8 @@ class Directives:
     """The hosts of slices that have not ended."""
     dropped: frozenset[str]
     """Hosts that will never be admitted again. A host in neither set may simply be too new."""
+    delays: Mapping[str, float] = field(default_factory=dict)
+    """The host that a drill slows down."""
 
     def for_host(self, uid: str, secret: str = "") -> Directive | None:
         if self.common is None:
@@ -31,7 +33,13 @@ class Directives:
         rank = self.ranks.get(uid)
         donors, domains = (self.common.donors, self.common.domains) if rank == 0 else ((), ())
         own = Directive(
-            epoch=self.epoch, secret=secret, rank=rank, holds_state=uid in self.holders, donors=donors, domains=domains
+            epoch=self.epoch,
+            secret=secret,
+            rank=rank,
+            holds_state=uid in self.holders,
+            donors=donors,
+            domains=domains,
+            delay=self.delays.get(uid, 0),
         )
         return self.common.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
 
@@ -45,6 +53,10 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
     peers = [] if control.controller else members[:1] + donors
     addresses = [host.heard and host.heard.report.address for host in peers]
     indexes = {record.name: record.index for record in status.slices}
+    notes, health, drill = control.health, inputs.spec.health, inputs.slow_drill
+    is_corrupt = (
+        control.max_restore_step is not None and notes.corruption and notes.corruption.epoch == control.rollback_epoch
+    )
     common = Directive(
         epoch=status.epoch,
         ended=status.finished,
@@ -67,6 +79,11 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
         rollback_epoch=control.rollback_epoch or 0,
         crowded=bool(control.crowded),
         stale=bool(control.stale),
+        rollback_cause=notes.corruption.message if notes.corruption and is_corrupt else None,
+        compares_replicas=health.corruption != "Ignore",
+        tolerated_leaves=notes.tolerated_leaves,
+        times_devices=health.slow_slices != "Ignore",
+        stack_request=notes.stacks.request if notes.stacks and notes.stacks.groups is None else None,
     )
 
     def uids(names: list[str]) -> frozenset[str]:
@@ -83,6 +100,9 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
         holders=uids(holding),
         admitted=admitted,
         dropped=dropped - admitted,
+        delays={host.uid: drill.delay for host in inputs.reporting_hosts(status, [drill.slice_name])[-1:]}
+        if drill
+        else {},
     )
 
 

@@ -5,10 +5,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reslice.protocol import Deadlines, Report
+from reslice_operator.api.requests import SlowDrill
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.observed import Group, Heard, Host, Observed
 from reslice_operator.plan.sizes import usable_sizes
+
+
+@dataclass(frozen=True)
+class Member:
+    """A host that runs the script in the current epoch."""
+
+    rank: int
+    host: Host
+    slice: Slice
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,19 @@ class PlanInputs:
     def workers(self) -> list[Group]:
         """The slices that a controller owns. Their hosts send no reports."""
         return [worker for group in self.observed.groups.values() for worker in group.workers.values()]
+
+    @property
+    def slow_drill(self) -> SlowDrill | None:
+        drill = self.observed.requests.slow_drill
+        return drill if drill and self.now < drill.until else None
+
+    def members(self, status: Status) -> list[Member]:
+        """In rank order. There are none under a controller, or if a host is missing, which would shift the ranks."""
+        records = {} if status.control.controller else {record.name: record for record in status.slices}
+        slices = [records[name] for name in status.members if name in records]
+        hosts = [(host, record) for record in slices for host in self.hosts(status, record)]
+        is_whole = len(hosts) == len(status.members) * self.spec.shape.hosts
+        return [Member(rank, *pair) for rank, pair in enumerate(hosts)] if is_whole else []
 
     def sizes(self, status: Status) -> tuple[int, ...]:
         return usable_sizes(self.spec.slices, status.control)

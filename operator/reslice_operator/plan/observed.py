@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from reslice.protocol import Report
+from reslice_operator.api.requests import Requests
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,3 +116,4 @@ class Observed:
     """Since when reports have been received without a break. Silence before that means nothing."""
     refusal: Obstacle | None = None
     """Why the last `Create` was refused."""
+    requests: Requests = field(default_factory=Requests)

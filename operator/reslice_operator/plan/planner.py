@@ -8,7 +8,8 @@ from reslice_operator.plan import actions
 from reslice_operator.plan.actions import Action
 from reslice_operator.plan.capacity.members import choose_members
 from reslice_operator.plan.directives import Directives, directives
-from reslice_operator.plan.epochs import advance, faults, outcome, progress
+from reslice_operator.plan.epochs import advance, faults, outcome, progress, restarts, rollbacks
+from reslice_operator.plan.health import slowness, stacks
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Observed
 from reslice_operator.plan.reporting import events, fit, goodput, summary, writes
@@ -68,9 +69,12 @@ def _decide(inputs: PlanInputs, policy: RuntimePolicy, status: Status) -> tuple[
     if not inputs.sizes(status) and not status.control.size:  # A job that has trained waits for another edit.
         return outcome.finish(inputs, status, "Failed", fit.why_no_size(inputs, status)), None
 
+    hung = any(fault.kind == "hang" for _, fault in faults.reported(inputs, status))
+    status = stacks.update(inputs, rollbacks.note_replay(restarts.refill(status)), hung=hung)
     status, restart = policy.assess(inputs, status)
     if status.finished:
         return status, None
+    status = status if restart else slowness.judge(inputs, status)
     members, wake_at = choose_members(inputs, status)
     status = advance.advance(inputs, status, members, restart, policy.reason_to_pause(inputs, status))
     return policy.restock(inputs, status), wake_at

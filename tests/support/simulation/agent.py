@@ -5,6 +5,7 @@ import signal
 from collections import deque
 from contextlib import suppress
 
+from reslice._runtimes.multicontroller import assignment
 from reslice._runtimes.multicontroller.agent.machine import effects, inputs, transitions
 from reslice._runtimes.multicontroller.agent.machine.state import Agent
 from reslice._runtimes.multicontroller.agent.reporting import perform_on_report
@@ -78,6 +79,8 @@ class AgentDriver:
                 self.children[number] = Trainer(self._world, self._host, number)
             case effects.Assign(number, directive, attempt):
                 self.children[number].assign(directive, attempt)
+            case effects.OrderStack() | effects.SignalChild(number=assignment.DUMP_SIGNAL):
+                pass  # A modelled trainer has no stack, so its agent answers for it.
             case effects.EndChild(number, grace):
                 if (child := self.children.get(number)) and child.alive:
                     yield _KILL_SECONDS  # Until then it may still commit a step.

@@ -4,7 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from reslice.protocol import Fault, Message, Notice, Phase, Protection, Rescue, SizeLimit, Source, Transfer
+from reslice.protocol import (
+    Fault,
+    Message,
+    Notice,
+    Phase,
+    Protection,
+    Rescue,
+    SizeLimit,
+    Source,
+    Stack,
+    Timing,
+    Transfer,
+)
 
 
 class Entered(Message):
@@ -115,6 +127,16 @@ class RescueEnded(Message):
     rescue: Rescue
 
 
+class Timed(Message):
+    type: Literal["timed"] = "timed"
+    timing: Timing
+
+
+class StackTaken(Message):
+    type: Literal["stack-taken"] = "stack-taken"
+    stack: Stack
+
+
 class Unwinding(Message):
     """The state is saved, and the script's `with` and `finally` blocks are running before a planned resize."""
 
@@ -138,6 +160,8 @@ Event = Annotated[
     | TryingExecutable
     | RescueReady
     | RescueEnded
+    | Timed
+    | StackTaken
     | Unwinding,
     Field(discriminator="type"),
 ]

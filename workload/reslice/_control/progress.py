@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Unpack
 
 from reslice._control import events
+from reslice._control.pace import Pace
 from reslice._control.updates import ReportChanges, update_report, update_resumed
 from reslice.protocol import Activity, Deadlines, Fault, Phase, Report, Rescue, Resumed
 
@@ -33,7 +34,8 @@ class Progress:
         """`send_now` is called after a change that should not wait for the next heartbeat."""
         self._send_now, self._clock = send_now, clock
         self._lock = threading.RLock()
-        self.current = Report(job=job, confirms_finish=True)
+        self.current = Report(job=job, confirms_finish=True, gives_stacks=True)
+        self._pace = Pace()
         self._entered = events.Entered(phase="idle")
         self._entered_at = self._accounted_until = self._main_entered_at = self._snapshot_at = clock()
         self._open_step_seconds = 0.0
@@ -85,7 +87,7 @@ class Progress:
             if self._detect_seconds is None and self._last_commit:
                 self._detect_seconds = self._clock() - self._last_commit.time if abrupt else 0.0
             self._set(broke_off=self.current.fault is not None, ahead=False, mesh_broken=False)
-            self._set(size_limits=None, protection=None)
+            self._set(size_limits=None, protection=None, timing=None)
             self.announce(epoch=epoch, step=None, resumed=None, fault=None, save_error=None, losses=(), snapshot=None)
 
     def begin(self, *, first_start: bool) -> None:
@@ -142,6 +144,12 @@ class Progress:
                     self._set(load=transfer)
                 case events.RescueEnded():
                     self.rescue = event.rescue
+                case events.Timed(timing=timing) if self._pace.is_news(timing, self._clock()):
+                    self.announce(timing=timing, timing_changes=self.current.timing_changes + 1)
+                case events.Timed():
+                    self._set(timing=event.timing)
+                case events.StackTaken():
+                    self.announce(stack=event.stack)
                 case events.SaveFailed():
                     self.announce(save_error=event.message)
                 case events.Noticed() if event.notice not in self.current.notices:
@@ -164,6 +172,10 @@ class Progress:
                 "save": deadlines.save,
                 "user": self._entered.timeout,
             }.get(phase)
+            if phase == "step" and self.current.resumed:
+                learned = self._pace.deadline(deadlines)
+                if learned is not None and now - self._entered_at > learned:
+                    self.announce(overdue=round(learned, 3))
             if limit is not None and now - self._entered_at > limit:
                 what = f"run.phase({self._entered.name!r})" if phase == "user" else f"the {phase} phase"
                 message = f"{what} took more than {limit:g} s, after step {self.current.step or 0}"
@@ -176,6 +188,8 @@ class Progress:
             self._open_step_seconds += elapsed
         elif previous != "idle" and not (previous == "join" and self._idle_until_joined):
             self._account(_ACTIVITIES.get(previous, "starting" if self._first_start else "restoring"), elapsed)
+        if self.current.overdue is not None:
+            self.announce(overdue=None)
         if entered.phase == "start":
             self._main_entered_at = now
         self._entered, self._entered_at, self._accounted_until = entered, now, now
@@ -194,6 +208,8 @@ class Progress:
     def _commit(self, event: events.Committed) -> None:
         # A commit inside `run.phase` leaves the loop in that phase.
         self._enter(self._entered if self._entered.phase in ("user", "step") else events.Entered(phase="step"))
+        if self.current.resumed:  # An epoch's first step may have compiled.
+            self._pace.add_step(self._open_step_seconds)
         self._account("replayed" if event.replayed else "productive", self._open_step_seconds)
         self._open_step_seconds, now = 0.0, self._entered_at
         self._set(step=event.step, loss=event.loss)

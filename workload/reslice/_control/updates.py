@@ -14,6 +14,8 @@ from reslice.protocol import (
     Report,
     Resumed,
     SizeLimit,
+    Stack,
+    Timing,
     Transfer,
 )
 
@@ -40,6 +42,10 @@ class ReportChanges(TypedDict, total=False):
     size_limits: tuple[SizeLimit, ...] | None
     sharded: bool
     protection: Protection | None
+    timing: Timing | None
+    timing_changes: int
+    overdue: float | None
+    stack: Stack | None
     spent: dict[int, dict[Activity, float]]
     losses: tuple[tuple[int, float], ...]
     snapshot: Transfer | None

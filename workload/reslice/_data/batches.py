@@ -1,24 +1,36 @@
 """Turns a random-access dataset into global batches that are the same at every size."""
 
+import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+import tenacity
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from reslice._data import fields
 from reslice._errors import ResliceError
+from reslice._health.stacks import READER_THREAD
+from reslice._log import log
 from reslice._mesh import SLICE_AXIS, place
 from reslice._state.encoding import digest
 
 _PREFETCH = 2
 _SAMPLED_ROWS = 8
+_with_retries = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(OSError),
+    wait=tenacity.wait_exponential(multiplier=0.25),
+    stop=tenacity.stop_after_attempt(7),
+    before_sleep=tenacity.before_sleep_log(log, logging.WARNING),
+    reraise=True,
+)
+"""A file system or a network may fail for a moment. This waits 16 seconds in all."""
 
 
 def batch_axes(mesh: Mesh | AbstractMesh, axes: Sequence[str] | str | None) -> tuple[str, ...]:
@@ -102,6 +114,7 @@ class Rows:
         digests = {digest([self.read(position) for position in spread[:, None]]) for _ in range(2 - self.in_memory)}
         return digests.pop() if len(digests) == 1 else None
 
+    @_with_retries
     def read(self, positions: np.ndarray) -> Any:
         indexes = positions % self._length
         if self._columns:
@@ -117,7 +130,7 @@ class Rows:
             raise ResliceError(f"rows {indexes[0]} to {indexes[-1]} {how}: {error}") from None
 
 
-def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[Any]:
+def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Generator[Any, None, None]:
     """Each host reads only the rows of its own devices, a little ahead of the loop."""
     total, sharding = shape.rows(mesh.shape[SLICE_AXIS]), shape.sharding(mesh)
     indexes = sharding.addressable_devices_indices_map((total,)).values()
@@ -139,7 +152,7 @@ def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Iterator[
         return jax.tree.map_with_path(spread, rows.read(step * shape.global_batch + offsets))
 
     pending: deque[Future[Any]] = deque()
-    reader, owner = ThreadPoolExecutor(1, "reslice-batches"), threading.current_thread()
+    reader, owner = ThreadPoolExecutor(1, READER_THREAD), threading.current_thread()
     try:
         for step in steps:
             pending.append(reader.submit(read, step))

@@ -1,7 +1,9 @@
 """Checks that each loss is finite, one step late so that the devices never wait, and keeps a downsampled curve."""
 
 import math
-from collections.abc import Mapping, Sequence
+import statistics
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +12,16 @@ import numpy as np
 from reslice._errors import NonFiniteLoss, ResliceError
 from reslice.protocol import MAX_LOSS_POINTS
 
+_MIN_RECENT, _MAX_RECENT = 20, 100
+_SPIKE_FACTOR = 5
+
 
 class LossTracker:
-    def __init__(self, points: Sequence[tuple[int, float]] = ()) -> None:
+    def __init__(
+        self, points: Sequence[tuple[int, float]] = (), on_spike: Callable[[int, float, float], None] | None = None
+    ) -> None:
+        """`on_spike` is called with the step, its loss and the usual one."""
+        self._on_spike, self._recent = on_spike, deque[float](maxlen=_MAX_RECENT)
         self.points = list(points)
         """The curve is saved with each snapshot, so a replayed step never appears on it twice."""
         self.latest: float | None = None
@@ -36,6 +45,15 @@ class LossTracker:
         if not math.isfinite(value):
             raise NonFiniteLoss(step, value)  # If the script catches it, the next check raises it again.
         self.latest, self._unchecked = value, None
+        self._look_for_spike(step, value)
         stride = 1 << ((step - 1) // MAX_LOSS_POINTS).bit_length()
         if step % stride == 0:
             self.points = [point for point in self.points if point[0] % stride == 0] + [(step, value)]
+
+    def _look_for_spike(self, step: int, value: float) -> None:
+        """A spike at least doubles the usual loss, and rises several times as far above it as any recent one."""
+        if self._on_spike and len(self._recent) >= _MIN_RECENT and value > (highest := max(self._recent)):
+            usual = statistics.median(self._recent)
+            if value - usual > max(abs(usual), _SPIKE_FACTOR * (highest - usual)):
+                self._on_spike(step, value, usual)
+        self._recent.append(value)

@@ -108,6 +108,8 @@ class StateManager:
         if self.checkpoints:
             self.checkpoints.resume_from(flat)
         health, self._resumed_at = self.monitor.resume(flat), flat.step
+        if self.checkpoints:
+            self.checkpoints.saver.spikes = health.spikes
         flat = replace(flat, metadata=flat.metadata.updated(health=health, lineage=self._lineage))
         if self._world.is_leader:
             size = len(self._world.slices)
@@ -149,8 +151,8 @@ class StateManager:
         max_restore_step, directory = self._world.directive.ceiling, self._settings.checkpoint_directory
         stored = f"{directory} holds no checkpoint" if directory else "the job has no spec.checkpoint"
         if max_restore_step is not None:
-            bad_step = max_restore_step + 2
-            return f"the loss of step {bad_step} is not finite, no earlier snapshot is left, and {stored} before it"
+            cause = self._world.directive.rollback_cause or f"the loss of step {max_restore_step + 2} is not finite"
+            return f"{cause}, no earlier snapshot is left, and {stored} before it"
         why = f": {self._too_many_failures}" if self._has_backups else ""
         return (
             f"training had reached step {reached}, but no snapshot survives and {stored}{why}."
@@ -189,6 +191,14 @@ class StateManager:
             self._protection = protection
             self._world.emit(events.ProtectionChanged(protection=protection))
 
+    def note_spike(self, step: int, loss: float, usual: float) -> None:
+        self.monitor.note_spike(step)
+        if self.checkpoints:
+            self.checkpoints.saver.spikes = self.monitor.spikes
+        kept = ", and the last checkpoint before it is not pruned" * bool(self.checkpoints)
+        message = f"the loss of step {step} is {loss:.4g}, where {usual:.4g} was usual. Training goes on{kept}"
+        self._world.warn("LossSpike", message)
+
     def is_save_due(self, step: int) -> bool:
         snapshot = self._snapshots is not None and step % self._settings.snapshot_every_steps == 0
         return snapshot or self.is_checkpoint_due(step)
@@ -207,6 +217,7 @@ class StateManager:
     def save(self, step: int, capture: Callable[[], Captured], *, checkpoint: bool) -> None:
         """Examines the step's state, snapshots it, and starts its checkpoint if asked. No step is saved twice."""
         self._world.confirm_programs()
+        self.monitor.check_replicas()
         snapshots = self._snapshots if self._snapshot_step != step else None
         saver = self.checkpoints.saver if self.checkpoints and checkpoint else None
         saver = None if saver and saver.is_saved(step) else saver
@@ -229,7 +240,7 @@ class StateManager:
         flat = self._to_examine(step, capture())
         examined = self.monitor.start_examining(flat)
 
-        def confirmed() -> FlatState:
+        def confirmed() -> FlatState | None:
             self._world.confirm_programs()
             return examined()
 

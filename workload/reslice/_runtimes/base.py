@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 
 import jax
@@ -14,6 +15,7 @@ from jax.stages import Compiled
 from reslice._control import events
 from reslice._control.updates import update_transfer
 from reslice._errors import clipped
+from reslice._health.timing import StepTimer
 from reslice._log import log
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout
@@ -79,13 +81,17 @@ class Snapshots(ABC):
         self,
         layout: Layout,
         arrays: Sequence[jax.Array],
-        examined: Callable[[], FlatState],
+        examined: Callable[[], FlatState | None],
         done: Callable[[], None],
         *,
         hold: bool,
     ) -> None:
-        """`take`, for a state that is still being examined. With `hold`, the arrays may stay in use for a while."""
-        self.take(layout, examined(), done)
+        """`take`, for a state that is still being examined. With `hold`, the arrays may stay in use for a while.
+
+        Nothing is kept if the examination gives None, which it does on all hosts or on none.
+        """
+        if flat := examined():
+            self.take(layout, flat, done)
 
     def steps_to_hold(self, layout: Layout) -> int:
         """How many finished steps a host must hold, so that all that survive a failure have one in common."""
@@ -160,6 +166,15 @@ class World(ABC):
     """The newest step that this host rescued when the last epoch broke off."""
     rescue: Callable[[], Rescue] | None = None
     """Set while the loop holds its live state. The runtime calls it, from any thread, when the epoch breaks off."""
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether other hosts run the loop too, and report to the operator."""
+        return False
+
+    @cached_property
+    def timer(self) -> StepTimer:
+        return StepTimer(is_leader=self.is_leader, has_peers=self.has_peers)
 
     @abstractmethod
     def emit(self, event: events.Event) -> None:

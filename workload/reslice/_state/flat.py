@@ -23,7 +23,7 @@ class StoredModel(BaseModel):
 
 
 class Health(StoredModel):
-    """Which leaves are not finite."""
+    """What is known to be odd about a state and its history."""
 
     from_init: dict[str, NonFinite] = {}
     """The leaves that `init` made non-finite on purpose: a mask may hold infinity, and a table of results NaN."""
@@ -31,11 +31,15 @@ class Health(StoredModel):
     """The other non-finite leaves, each with the step at which that was first seen."""
     reported: list[str] = []
     """The leaves that the user has been warned about."""
+    differing: list[str] = []
+    """The leaves whose replicas the script itself makes differ."""
+    spikes: list[int] = []
+    """The last few steps at which the loss spiked."""
 
     def after(self, step: int, found: Mapping[str, NonFinite]) -> "Health":
         turned = [path for path, kind in found.items() if self.from_init.get(path) not in (kind, "NaN")]
         since = {path: self.since.get(path, step) for path in turned}
-        return Health(from_init=self.from_init, since=since, reported=sorted({*self.reported, *turned}))
+        return copy_with(self, {"since": since, "reported": sorted({*self.reported, *turned})})
 
 
 class ExperimentChanges(TypedDict, total=False):

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from reslice._text import shorten
 from reslice_operator import api
 from reslice_operator.api.model import Json, first_problem, format_time, parse_time
+from reslice_operator.api.requests import Requests
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 from reslice_operator.backends.kubernetes.cache import Cache
@@ -55,8 +56,8 @@ class KubernetesBackend(Backend):
             except ValidationError as error:
                 await self._report_unreadable(first_problem(error))
                 return None
-            owner, generation = self._owner, body["metadata"]["generation"]
-            self._job = Job(owner.name, owner.namespace, owner.uid, generation, owner.created, spec, status)
+            owner, generation, asked = self._owner, body["metadata"]["generation"], Requests.of(body["metadata"])
+            self._job = Job(owner.name, owner.namespace, owner.uid, generation, owner.created, spec, status, asked)
         return self._job
 
     def observe(self, job: Job, heard: Mapping[str, Heard], now: float) -> tuple[Mapping[str, Group], tuple[Host, ...]]:

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import assert_never, final
 
 from reslice_operator.api.model import parse_time
+from reslice_operator.api.requests import Requests
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 from reslice_operator.backends.local.command import Command
@@ -67,8 +68,8 @@ class LocalBackend(Backend):
     async def load(self) -> Job:
         self._resource = self._directory.job()
         metadata, spec = self._resource["metadata"], Spec.model_validate(self._resource["spec"])
-        created = parse_time(metadata["creationTimestamp"])
-        return Job(metadata["name"], "", metadata["uid"], metadata["generation"], created, spec, self._status)
+        created, asked = parse_time(metadata["creationTimestamp"]), Requests.of(metadata)
+        return Job(metadata["name"], "", metadata["uid"], metadata["generation"], created, spec, self._status, asked)
 
     def observe(self, job: Job, heard: Mapping[str, Heard], now: float) -> tuple[Mapping[str, Group], tuple[Host, ...]]:
         groups = {name: self._group(record, heard) for name, record in self._slices.items()}

@@ -7,6 +7,8 @@ logs/       each host's output, the controller's log and the Events
 import fcntl
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
@@ -104,13 +106,25 @@ class JobDirectory:
     def status(self) -> Status:
         return Status.from_json(self.stored_status())
 
+    @contextmanager
+    def _changing_job(self) -> Iterator[Json]:
+        """A command may annotate the job just as Ctrl-C suspends it."""
+        with (self.private / "job.lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield (job := self.job())
+            write_json(self.job_file, job)
+
     def edit(self, changes: Json) -> int:
         """Replaces these fields of the spec. Returns the new generation."""
-        job = self.job()
-        job["spec"] |= changes
-        job["metadata"]["generation"] += 1
-        write_json(self.job_file, job)
+        with self._changing_job() as job:
+            job["spec"] |= changes
+            job["metadata"]["generation"] += 1
         return int(job["metadata"]["generation"])
+
+    def annotate(self, name: str, value: str | None) -> None:
+        with self._changing_job() as job:
+            annotations = (job["metadata"].get("annotations") or {}) | {name: value}
+            job["metadata"]["annotations"] = {key: text for key, text in annotations.items() if text is not None}
 
     def add_event(self, event: Event, now: float) -> None:
         with self.events_file.open("a", encoding="utf-8") as file:

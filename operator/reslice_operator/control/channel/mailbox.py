@@ -29,6 +29,9 @@ def _decisive(report: Report) -> tuple[object, ...]:
         report.save,
         report.save_error,
         report.notices,
+        report.timing_changes,
+        report.overdue,
+        report.stack,
     )
 
 
@@ -70,7 +73,7 @@ class Mailbox:
         self.heard = {host: heard for host, heard in self.heard.items() if host in known}
         # Progress is sent with the next heartbeat. It is no reason to answer every poll at once.
         shared = directives.common and directives.common.model_dump_json(exclude={"reached", "checkpoint_step"})
-        text = f"{shared}{sorted(directives.ranks.items())}{sorted(directives.holders)}"
+        text = f"{shared}{sorted(directives.ranks.items())}{sorted(directives.holders)}{directives.delays}"
         self._revision = hashlib.sha256(text.encode()).hexdigest()[:16]
         for poll, host in self._polls.items():
             if self._revision != before or host not in directives.admitted:

@@ -4,12 +4,26 @@ from dataclasses import replace
 
 from reslice.protocol import Fault
 from reslice_operator.api.status import Status
-from reslice_operator.plan.epochs.outcome import count_restart, finish
+from reslice_operator.plan.epochs import restarts, rollbacks
+from reslice_operator.plan.epochs.outcome import finish
 from reslice_operator.plan.epochs.triggers import Trigger
-from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.health import stacks
+from reslice_operator.plan.inputs import Member, PlanInputs
 from reslice_operator.plan.observed import Host
 
-_PRECEDENCE = ("stale", "crowded", "error", "nonfinite", "indivisible", "unfit", "memory", "crash", "hang", "link")
+_PRECEDENCE = (
+    "stale",
+    "crowded",
+    "error",
+    "corrupt",
+    "nonfinite",
+    "indivisible",
+    "unfit",
+    "memory",
+    "crash",
+    "hang",
+    "link",
+)
 """One trainer's fault breaks the others' collectives, so the first kind here that is present is the cause."""
 
 
@@ -42,35 +56,45 @@ def judge(
         status = replace(status, control=replace(status.control, too_few=too_few))
     if fault.kind in ("unfit", "memory"):
         return status, Trigger("StateSize", fault.message)
-    if fault.kind == "nonfinite":
+    if fault.kind in ("nonfinite", "corrupt"):
+        roll_back = rollbacks.after_corruption if fault.kind == "corrupt" else rollbacks.after_non_finite_loss
         if no_member_lost or not _is_starting_well(status):
-            return _roll_back(inputs, status, fault)
+            return roll_back(inputs, status, fault)
         return status, None  # The report of the epoch's first step may be on its way, and it records the resize.
     if not no_member_lost:
         return status, None
-    message = f"{host}: {fault.message}"
     if fault.kind == "error":
-        return finish(inputs, status, "Failed", message), None
+        return finish(inputs, status, "Failed", f"{host}: {fault.message}"), None
+    return _restart(inputs, status, host, fault)
+
+
+def _restart(inputs: PlanInputs, status: Status, host: Host, fault: Fault) -> tuple[Status, Trigger | None]:
+    """A restart ends the trainers, so after a hang it first waits for their stacks."""
+    members, found = inputs.members(status), status.control.health.stacks
+    if fault.kind == "hang":
+        if stacks.is_collecting(status) or stacks.hang_request(status) not in status.control.health.asked:
+            return status, None
+        found = found if found and found.request == stacks.hang_request(status) else None
+        culprit = members[found.culprit] if found and found.culprit is not None and members else None
+        summary = f". {found.summary}" if found and found.summary else ""
+        trigger = Trigger("Hang", f"{culprit.host if culprit else host}: {fault.message}{summary}")
+    else:
+        culprit, trigger = _crashed(inputs, status, members), Trigger("Crash", f"{host}: {fault.message}")
     resize, behind = status.control.epoch.resize, host.heard is not None and host.heard.report.epoch < status.epoch
-    if not (behind and resize and resize.cause == "SliceLost"):  # In that case it hung on the slice that was lost.
-        status = count_restart(inputs, status, message)
-    return status, Trigger("Hang" if fault.kind == "hang" else "Crash", message)
+    if behind and resize and resize.cause == "SliceLost":  # It hung on the slice that was lost.
+        return status, trigger
+    if culprit:
+        return restarts.count_against(inputs, status, culprit, trigger.cause, trigger.detail), trigger
+    return restarts.count(inputs, status, trigger.detail), trigger
+
+
+def _crashed(inputs: PlanInputs, status: Status, members: list[Member]) -> Member | None:
+    """Trainers that crash in several slices at once have a common cause."""
+    hosts = {host.uid for host, fault in reported(inputs, status) if fault.kind == "crash"}
+    crashed = [member for member in members if member.host.uid in hosts]
+    return crashed[0] if len({member.slice.name for member in crashed}) == 1 else None
 
 
 def _is_starting_well(status: Status) -> bool:
     healthy = {record.name for record in status.slices if record.healthy}
     return healthy >= set(status.members) and not status.control.epoch.has_stepped
-
-
-def _roll_back(inputs: PlanInputs, status: Status, fault: Fault) -> tuple[Status, Trigger | None]:
-    earlier = status.control.nonfinite_step
-    if earlier is not None and fault.step <= earlier:
-        return finish(inputs, status, "Failed", f"{fault.message}, again after a rollback"), None
-    control = replace(
-        status.control,
-        nonfinite_step=fault.step,
-        max_restore_step=max(0, fault.step - 2),  # The loss of step n is computed from the state after step n - 1.
-        rollback_epoch=status.epoch + 1,
-    )
-    # Only the trainers know how far back they will go, so they may abandon the last checkpoint too.
-    return replace(status, checkpoint=None, control=control), Trigger("NonFiniteLoss", fault.message)

@@ -27,15 +27,6 @@ def conclude(inputs: PlanInputs, status: Status, faults: Sequence[tuple[Host, Fa
     return finish(inputs, status, "Succeeded", "the script has finished")
 
 
-def count_restart(inputs: PlanInputs, status: Status, message: str) -> Status:
-    """Fails the job instead if `maxRestarts` is used up."""
-    status = replace(status, control=replace(status.control, last_crash=shorten(message), crashed_at=inputs.now))
-    if status.restarts >= inputs.spec.max_restarts:
-        giving_up = f"\nGiving up: spec.maxRestarts is {inputs.spec.max_restarts}."
-        return finish(inputs, status, "Failed", message + giving_up)
-    return replace(status, restarts=status.restarts + 1)
-
-
 def left_finished_note(host: Host) -> bool:
     """The backend may add a message of its own to the note."""
     return host.exit is not None and FINISHED_NOTE in host.exit.message

@@ -1,9 +1,10 @@
 """Why an epoch ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from reslice_operator.api.resize import Cause
 from reslice_operator.api.status import Slice, Status
+from reslice_operator.plan.health.evictions import cause_of
 from reslice_operator.plan.inputs import PlanInputs
 
 
@@ -37,7 +38,7 @@ def membership_change(status: Status, stop: Trigger | None, size: int) -> Trigge
     if lost := [record for record in members if not record.alive]:
         return Trigger("SliceLost", f"slice {lost[0].index}: {lost[0].reason}")
     if draining := [record for record in members if not record.healthy]:
-        return warned(draining[0])
+        return replace(warned(draining[0]), cause=cause_of(status, draining[0]) or "SliceWarned")
     if len(members) < len(status.members):
         return Trigger("SliceLost", "the Pathways head was replaced")
     if stop:

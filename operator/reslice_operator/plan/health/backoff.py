@@ -8,18 +8,19 @@ from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.inputs import PlanInputs
 
 REASON = "backing off: it keeps failing"
-_REMEMBERED_SECONDS = 3600.0
+REMEMBERED_SECONDS = 3600.0
 _MAX_REMEMBERED = 128
 _STABLE_AFTER = 6
 """A slice that is lost within this many settling times of becoming ready has flapped."""
 _MAX_SETTLING_SECONDS = 600.0
 _AVOID_AFTER = 2
+_AVOID_EVICTED_SECONDS = 24 * 3600.0
 _HOLD_BACK_AFTER = 3
 _MAX_HOLD_SECONDS = 120.0
 
 
 def _recent(status: Status, now: float) -> list[SliceFailure]:
-    return [failure for failure in status.control.failures if now - failure.time < _REMEMBERED_SECONDS]
+    return [failure for failure in status.control.failures if now - failure.time < REMEMBERED_SECONDS]
 
 
 def remember(inputs: PlanInputs, status: Status, lost: list[Slice]) -> Status:
@@ -62,4 +63,5 @@ def places_to_avoid(status: Status, now: float) -> tuple[str, ...]:
     counts = Counter(failure.place for failure in _recent(status, now))
     failing = {place for place, count in counts.items() if count >= _AVOID_AFTER}
     draining = {record.place for record in status.slices if record.state == "Draining"}
-    return tuple(sorted(place for place in failing | draining if place))
+    evicted = {each.place for each in status.control.health.evictions if now - each.time < _AVOID_EVICTED_SECONDS}
+    return tuple(sorted(place for place in failing | draining | evicted if place))

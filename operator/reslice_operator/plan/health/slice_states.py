@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.health import backoff
+from reslice_operator.plan.health.evictions import cause_of
 from reslice_operator.plan.health.groups import Health, Role, examine, short_reason
 from reslice_operator.plan.health.hosts import trouble_of
 from reslice_operator.plan.inputs import PlanInputs
@@ -50,7 +51,7 @@ def _next(inputs: PlanInputs, status: Status, record: Slice, health: Health, sil
     if health.verdict == "lost" or (silent and record.state == "Draining"):
         reason = record.reason if record.state == "Draining" else short_reason(health.reason)
         return replace(record, state="Lost", reason=reason, holds_state=False, place=_place(inputs, status, record))
-    if record.state == "Draining" and (status.members or health.verdict != "ready"):
+    if record.state == "Draining" and (status.members or health.verdict != "ready" or cause_of(status, record)):
         return record  # A withdrawn warning matters only to a job that has nothing else to train on.
     if health.verdict == "warned":
         return replace(record, state="Draining", reason=health.reason, place=_place(inputs, status, record))

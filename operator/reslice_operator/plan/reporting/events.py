@@ -8,6 +8,7 @@ from reslice.protocol import Notice
 from reslice_operator.api.resize import Resize
 from reslice_operator.api.status import Status
 from reslice_operator.api.wording import counted
+from reslice_operator.plan.health.stacks import OVERDUE
 from reslice_operator.plan.inputs import PlanInputs
 
 _MAX_NOTICES = 32
@@ -35,6 +36,7 @@ def from_notices(inputs: PlanInputs, status: Status, own: Sequence[Notice]) -> t
 
 
 def between(before: Status, after: Status) -> Iterator[Event]:
+    yield from _about_hosts(before, after)
     states = {(record.name, record.uid): record.state for record in before.slices}
     for record in after.slices:
         if record.state != states.get((record.name, record.uid)):
@@ -63,6 +65,25 @@ def between(before: Status, after: Status) -> Iterator[Event]:
     for c in after.conditions:
         if c.type == "Degraded" and c.status == "True" and c.reason != "BelowMax" and (c.type, c.reason) not in known:
             yield Event(c.reason, c.message, warning=True)
+
+
+def _about_hosts(before: Status, after: Status) -> Iterator[Event]:
+    old, new = before.control.health, after.control.health
+    yield from (Event("SliceSlow", slow.message, warning=True) for slow in new.slow if slow not in old.slow)
+    if new.corruption and new.corruption != old.corruption and new.corruption.verdict != "script":
+        message = f"{new.corruption.message}. The job goes back to the last state whose replicas agreed"
+        yield Event("SliceCorrupt", message, warning=True)
+    stacks = new.stacks
+    if stacks and stacks != old.stacks and stacks.groups and stacks.request.startswith(f"{OVERDUE}/"):
+        step = int(stacks.request.rpartition("/")[2]) + 1
+        message = f"step {step} is taking far longer than earlier ones. {stacks.summary}"
+        yield Event("StepOverdue", f"{message}. The job restarts only after spec.timeouts.stepSeconds", warning=True)
+    if old.nonfinite_size and not new.nonfinite_size:
+        meaning = "If your steps are deterministic, which on GPUs they are not by default, some host computed wrongly"
+        if old.nonfinite_size != len(after.members):
+            meaning = "It ran on another number of slices, which rounds differently, so that does not show the cause"
+        message = f"the loss of step {after.control.nonfinite_step} was finite when the step was taken again"
+        yield Event("LossRecovered", f"{message}. {meaning}", warning=True)
 
 
 def _cost(resize: Resize) -> str:

@@ -2,7 +2,7 @@
 
 Hosts report what they spent in each epoch, as running totals. This books the part that is not yet booked, and
 moves `until` forward by exactly that much, so the parts always sum to the whole. Time that no host reports is booked
-by what the job was doing.
+by what the job was doing. What a slow slice has cost is taken out of the next productive time.
 """
 
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ def book(inputs: PlanInputs, previous: Status, status: Status) -> Status:
     if ledger.until is None:
         ledger = Goodput(until=inputs.observed.created)
     booked_epoch, booked = status.control.booked_epoch, status.control.booked
+    owed = status.control.health.slowed_seconds
     # An epoch is opened only once it is under way, because survivors close the one before it late.
     under_way = status.control.epoch.has_stepped or previous.control.epoch.has_stepped or status.finished
     last = previous.epoch if under_way else 0
@@ -27,11 +28,16 @@ def book(inputs: PlanInputs, previous: Status, status: Status) -> Status:
         if epoch < booked_epoch or (epoch >= previous.epoch and epoch != last):
             continue
         known = booked if epoch == booked_epoch else {}
-        ledger = _add(inputs, previous, ledger, {a: s - known.get(a, 0) for a, s in spent.items()})
+        parts = {activity: seconds - known.get(activity, 0) for activity, seconds in spent.items()}
+        slowed = min(owed, max(0, parts.get("productive", 0)))
+        parts, owed = parts | {"productive": parts.get("productive", 0) - slowed, "slowed": slowed}, owed - slowed
+        ledger = _add(inputs, previous, ledger, parts)
         booked_epoch, booked = epoch, known | {a: max(s, known.get(a, 0)) for a, s in spent.items()}
     if activity := _unreported_activity(inputs, previous, status):
         ledger = _add(inputs, previous, ledger, {activity: inputs.now - (ledger.until or 0)})
-    return replace(status, goodput=ledger, control=replace(status.control, booked_epoch=booked_epoch, booked=booked))
+    notes = replace(status.control.health, slowed_seconds=round(owed, 3))
+    control = replace(status.control, booked_epoch=booked_epoch, booked=booked, health=notes)
+    return replace(status, goodput=ledger, control=control)
 
 
 def _best_reports(inputs: PlanInputs) -> dict[int, Mapping[Activity, float]]:

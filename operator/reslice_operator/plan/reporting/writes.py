@@ -24,7 +24,13 @@ def _with_progress_of(stored: Status, live: Status) -> Status:
         losses=stored.losses,
         goodput=stored.goodput,
         snapshot=stored.snapshot,
-        control=replace(live.control, booked=stored.control.booked, booked_epoch=stored.control.booked_epoch),
+        timing=stored.timing,
+        control=replace(
+            live.control,
+            booked=stored.control.booked,
+            booked_epoch=stored.control.booked_epoch,
+            health=replace(live.control.health, slowed_seconds=stored.control.health.slowed_seconds),
+        ),
     )
 
 

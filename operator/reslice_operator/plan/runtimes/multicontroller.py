@@ -9,7 +9,7 @@ from reslice_operator.api.epoch import Saving, Starting
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.actions import Action, Create, delete_all_but
 from reslice_operator.plan.capacity import fleet
-from reslice_operator.plan.epochs import faults, outcome
+from reslice_operator.plan.epochs import faults, outcome, restarts
 from reslice_operator.plan.epochs.triggers import Trigger
 from reslice_operator.plan.health import backoff, slice_states
 from reslice_operator.plan.inputs import PlanInputs
@@ -37,7 +37,7 @@ class MultiControllerPolicy(RuntimePolicy):
         }
         status, lost = slice_states.update(inputs, before, healths)
         if crashed := [s for s in lost if healths[s.name].crash and _counts_as_restart(inputs, before, s)]:
-            status = outcome.count_restart(inputs, status, healths[crashed[0].name].reason)
+            status = restarts.count(inputs, status, healths[crashed[0].name].reason)
         if status.finished or not (reported := faults.reported(inputs, status)):
             return status, None
         host, fault = reported[0]

@@ -18,7 +18,7 @@ from reslice._recovery.checkpoints.saving import Saver
 from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver, Term
 from reslice._runtimes.base import RestoreFilter, World
 from reslice._settings import Settings
-from reslice._state import inspection
+from reslice._state import replicas
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout
 from reslice._threads import in_background
@@ -139,7 +139,7 @@ class Checkpoints:
         problem: str | None
         problem, *staged = agree("scratch", None, stage)
         if staged:
-            path, checksums = epath.Path(staged[0]), inspection.unify_replicas(layout.arrays, sample).checksums
+            path, checksums = epath.Path(staged[0]), replicas.unify(layout.arrays, sample).checksums
             problem = agree("scratch written", write(), finish)
             problem = problem or agree("scratch read", problem_of(read), first_problem)
             problem = problem or read_back(self._world, path, layout, checksums)

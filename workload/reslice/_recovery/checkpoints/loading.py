@@ -16,7 +16,7 @@ from reslice._recovery.checkpoints.manifest import Manifest
 from reslice._recovery.checkpoints.problems import describe, first_problem, problem_of, shows_damage
 from reslice._recovery.checkpoints.store import MANIFEST, Entry, Store
 from reslice._runtimes.base import RestoreFilter, World
-from reslice._state import inspection
+from reslice._state import replicas
 from reslice._state.flat import FlatState, is_suspect
 from reslice._state.layout import Layout
 
@@ -145,7 +145,7 @@ class Loader:
         # The manifest lists arrays in the order that they had, and the script's classes may have been edited since.
         ours = {leaf.path: index for index, leaf in enumerate(layout.arrays)}
         indexes = [ours[name] for name in manifest.leaves if name in ours]
-        unified = inspection.unify_replicas(layout.arrays, loaded)
+        unified = replicas.unify(layout.arrays, loaded)
         for index, expected in zip(indexes, manifest.checksums, strict=False):
             if unified.checksums[index] != expected:
                 return _Damaged(f"the checksum of {layout.arrays[index].path} is wrong")

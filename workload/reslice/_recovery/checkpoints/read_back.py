@@ -16,8 +16,8 @@ from reslice._recovery.checkpoints import arrays
 from reslice._recovery.checkpoints.orbax_tree import names, position_tree
 from reslice._recovery.checkpoints.problems import WrongChecksum, first_problem, problem_of
 from reslice._runtimes.base import World
-from reslice._state.inspection import host_checksum
 from reslice._state.layout import Layout
+from reslice._state.replicas import host_checksum
 
 _BYTES_IN_FLIGHT = 128 << 20
 

@@ -23,11 +23,11 @@ from reslice._recovery.checkpoints.problems import first_problem, problem_of, sh
 from reslice._recovery.checkpoints.read_back import read_back
 from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver
 from reslice._runtimes.base import World
-from reslice._state import inspection
+from reslice._state import replicas
 from reslice._state.encoding import digest_of_json
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout
-from reslice._state.monitor import format_paths
+from reslice._state.monitor import tolerated_difference
 from reslice._threads import in_background
 from reslice.protocol import Transfer
 
@@ -54,6 +54,8 @@ class Saver:
         self.saved_step: int | None = None
         """A step that need not be saved again, as long as its checkpoint is still in the store."""
         self.known_to_differ: set[str] = set()
+        self.spikes: Sequence[int] = ()
+        """The steps at which the loss spiked. The last checkpoint before each is not pruned."""
 
     def is_saved(self, step: int) -> bool:
         """All ranks must call this together. It waits for the pending save if that is of the same step."""
@@ -82,7 +84,7 @@ class Saver:
             self._pending = save
             return
         staging, writes = epath.Path(staged.path), list[Any]()
-        unified = inspection.unify_replicas(self._layout.arrays, flat.arrays)
+        unified = replicas.unify(self._layout.arrays, flat.arrays)
         manifest = Manifest(
             step=step,
             leaves=self._layout.describe(),
@@ -90,6 +92,7 @@ class Saver:
             extras=flat.metadata,
             differing=unified.differing + staged.differing,
         )
+        self.known_to_differ.update(flat.metadata.health.differing if flat.metadata.health else ())
         self._warn_of_differences(manifest.differing)
         to_write = replace(flat, arrays=unified.arrays)
         problem = problem_of(lambda: writes.extend(arrays.start_writing(staging, self._layout, to_write)))
@@ -120,12 +123,7 @@ class Saver:
     def _warn_of_differences(self, differing: list[str]) -> None:
         if new := [path for path in differing if path not in self.known_to_differ]:
             self.known_to_differ.update(new)
-            self._world.warn(
-                "ReplicasDiffer",
-                f"the replicas of {format_paths(new)} in the state differ. That is harmless for something like a"
-                " timestamp, but in a weight it means that a host computes wrongly. Checkpoints hold one replica, and"
-                " the last one whose replicas agreed is never pruned",
-            )
+            self._world.warn("ReplicasDiffer", tolerated_difference(new))
 
     def _finish(
         self,
@@ -176,7 +174,7 @@ class Saver:
 
         def prune() -> None:
             with suppress(Superseded):  # The newer epoch will prune.
-                self._store.prune(manifest, self._keep)
+                self._store.prune(manifest, self._keep, self.spikes)
 
         if self._world.is_leader and (problem := problem or problem_of(prune)):
             self._world.warn("PruningFailed", f"the old checkpoints in {self._store.root} were not pruned: {problem}")

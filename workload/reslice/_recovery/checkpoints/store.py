@@ -14,6 +14,7 @@ long it was frozen. An object store has no such rename: there the term is checke
 import errno
 import os
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -198,14 +199,17 @@ class Store:
         if not self._rename(staging, path):
             raise OSError(f"{self.root} cannot rename a directory of this size, so the next save will not try to")
 
-    def prune(self, newest: Manifest, keep: int) -> None:
+    def prune(self, newest: Manifest, keep: int, spikes: Sequence[int] = ()) -> None:
         """Call it once `newest` has been read back. An older checkpoint stays if `newest` has a defect that it lacks.
 
         Later steps are left alone: they are from before a rewind, and must not push out what replaces them.
         """
         earlier = [entry for entry in self.entries() if entry.step <= newest.step]
         leftovers = [entry for entry in earlier if entry.is_half_written or entry.is_abandoned]
-        for entry in [entry for entry in earlier if entry.is_committed and not entry.is_abandoned][keep:]:
+        committed = [entry for entry in earlier if entry.is_committed and not entry.is_abandoned]
+        # The loss of step n is computed from the state after step n - 1, so that state may be spoiled already.
+        before_spikes = {next((entry for entry in committed if entry.step < spike - 1), None) for spike in spikes}
+        for entry in [entry for entry in committed[keep:] if entry not in before_spikes]:
             old = self.read_manifest(entry)
             if old is None or (self.is_own(entry, old) and newest.defects <= old.defects):
                 self.delete(self.path(entry.step))

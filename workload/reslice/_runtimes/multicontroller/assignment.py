@@ -1,6 +1,7 @@
 """How a process learns that it is an agent's child, and which epoch it is to train in."""
 
 import os
+import signal
 
 from reslice.protocol import Address, Directive, Message
 
@@ -8,8 +9,8 @@ DESCRIPTORS = "RESLICE_AGENT_DESCRIPTORS"
 """The variable that lists a child's file descriptors: its socket to the agent, then the snapshot slots."""
 READY = b"ready\n"
 """What a standby sends to its agent once its imports are done."""
-RESCUE = b"rescue\n"
-"""What an agent sends to its trainer when the epoch has broken off."""
+DUMP_SIGNAL = signal.SIGRTMIN + 2
+"""Has a trainer write its threads' stacks to its log, even if one of them holds the GIL."""
 
 
 class Assignment(Message):
@@ -20,6 +21,15 @@ class Assignment(Message):
     attempt: int = 0
     """How many times the trainers of this epoch have failed to start JAX."""
     rescued_step: int | None = None
+
+
+class Order(Message):
+    """What an agent asks of its trainer during the epoch."""
+
+    rescue: bool = False
+    """The epoch has broken off."""
+    stack_request: str | None = None
+    delay: float | None = None
 
 
 def is_child() -> bool:

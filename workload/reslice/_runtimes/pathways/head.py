@@ -13,6 +13,7 @@ import jax
 from reslice._control import events
 from reslice._control.channel import OPERATOR_TIMEOUT, TERMINATED, Channel
 from reslice._control.updates import update_directive
+from reslice._health.stacks import stack_of
 from reslice._log import log
 from reslice._runtimes.pathways.cleanup import CleanupWatchdog
 from reslice._runtimes.pathways.exit_report import ExitReporter
@@ -52,6 +53,7 @@ class Head:
         """The loop was last entered only to copy the state before a drain."""
         self._paused_at_step: int | None = None
         self._terminated_at: float | None = None
+        self._loop_thread = threading.get_ident()
         if threading.current_thread() is threading.main_thread():
             self._script_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
         self.progress.announce(expendable=0)
@@ -122,6 +124,7 @@ class Head:
             time.sleep(_TICK_SECONDS)
             self.progress.announce(terminating=self._terminated_at is not None)
             self.progress.check_deadline(self.channel.deadlines, handover=False)
+            self._answer_stack_request()
             if self.cleanup.watch():
                 self.progress.apply(events.Faulted(fault=_STUCK_IN_CLEANUP))
             # A loop that hangs, has not begun or is over never comes to the boundary at which it would exit.
@@ -129,6 +132,11 @@ class Head:
             stuck = not report.ready or (report.fault is not None and report.fault.kind == "hang")
             if self.must_exit and (stuck or (report.phase == "returned" and self._terminated_at)):
                 self._force_exit()
+
+    def _answer_stack_request(self) -> None:
+        directive, given = self.channel.directive, self.progress.current.stack
+        if directive and (request := directive.stack_request) and not (given and given.request == request):
+            self.progress.apply(events.StackTaken(stack=stack_of(self._loop_thread, request, waiting=False)))
 
     def _force_exit(self) -> NoReturn:
         if not self._exit_reporter.is_shutting_down:

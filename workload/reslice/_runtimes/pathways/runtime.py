@@ -15,7 +15,7 @@ from pathwaysutils.elastic import elastic, manager
 
 from reslice._control import events
 from reslice._entry import enter
-from reslice._errors import Crowded, NeedsNewEpoch, NonFiniteLoss, fault_of
+from reslice._errors import Crowded, NeedsNewEpoch, NeedsRollback, fault_of
 from reslice._log import log
 from reslice._runtimes.base import World
 from reslice._runtimes.pathways.cleanup import is_data_loss
@@ -124,7 +124,7 @@ class _Controller:
             return enter(self._script, world)
         except manager.ScaleUpSignalError:
             raise
-        except (NonFiniteLoss, NeedsNewEpoch) as error:
+        except (NeedsRollback, NeedsNewEpoch) as error:
             if isinstance(error, Crowded):
                 world.rescue_in_time()
             self._head.progress.apply(events.Faulted(fault=fault_of(error)))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.capacity import fleet
-from reslice_operator.plan.epochs import outcome
+from reslice_operator.plan.epochs import outcome, restarts
 from reslice_operator.plan.health.groups import Health, Role, examine
 from reslice_operator.plan.health.hosts import warning_of
 from reslice_operator.plan.inputs import PlanInputs
@@ -38,7 +38,7 @@ def update(inputs: PlanInputs, status: Status) -> Status:
         status, record = replace(status, slices=queued), replace(record, fingerprint=None, warning=None)
     else:
         status = fleet.end_all(status, "Lost", f"the Pathways head was lost: {health.reason}")
-        return outcome.count_restart(inputs, status, health.reason) if health.crash else status
+        return restarts.count(inputs, status, health.reason) if health.crash else status
     return replace(status, control=replace(status.control, controller=record))
 
 

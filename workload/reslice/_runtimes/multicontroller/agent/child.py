@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from reslice._control.events import Event
 from reslice._runtimes.multicontroller.agent.machine import inputs
 from reslice._runtimes.multicontroller.agent.processes import MARKER, ProcessTree
-from reslice._runtimes.multicontroller.assignment import DESCRIPTORS, READY, RESCUE, Assignment
+from reslice._runtimes.multicontroller.assignment import DESCRIPTORS, READY, Assignment, Order
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 _KILL_TIMEOUT = 60.0
@@ -86,15 +86,9 @@ class Child:
         self._notify(inputs.ChildExited(self._number, code))
         self._tree.end()
 
-    def assign(self, assignment: Assignment) -> None:
-        self._send(assignment.model_dump_json().encode() + b"\n")
-
-    def order_rescue(self) -> None:
-        self._send(RESCUE)
-
-    def _send(self, line: bytes) -> None:
+    def send(self, message: Assignment | Order) -> None:
         with suppress(OSError):  # If the child has died, `_reap` reports that.
-            self._socket.sendall(line)
+            self._socket.sendall(message.model_dump_json().encode() + b"\n")
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)

@@ -22,7 +22,7 @@ from reslice._runtimes.multicontroller.agent.machine.state import Agent
 from reslice._runtimes.multicontroller.agent.machine.transitions import transition
 from reslice._runtimes.multicontroller.agent.processes import adopt_orphans, reap_orphans
 from reslice._runtimes.multicontroller.agent.reporting import perform_on_report
-from reslice._runtimes.multicontroller.assignment import Assignment
+from reslice._runtimes.multicontroller.assignment import Assignment, Order
 from reslice._runtimes.multicontroller.command import own_command
 from reslice._runtimes.multicontroller.early_backend import refuse_early_backend
 from reslice._runtimes.multicontroller.peers.server import PeerServer
@@ -115,12 +115,15 @@ class AgentLoop:
             case effects.Assign(child, directive, attempt):
                 rescue, agent = self._channel.progress.rescue, self._server.address
                 step = rescue.step if rescue else None
-                self._children[child].assign(
+                self._children[child].send(
                     Assignment(directive=directive, agent=agent, attempt=attempt, rescued_step=step)
                 )
             case effects.OrderRescue(child):
-                if child in self._children:
-                    self._children[child].order_rescue()
+                self._order(child, Order(rescue=True))
+            case effects.OrderStack(child, request):
+                self._order(child, Order(stack_request=request))
+            case effects.OrderDelay(child, seconds):
+                self._order(child, Order(delay=seconds))
             case effects.SignalChild(child, number):
                 if child in self._children:
                     self._children[child].send_signal(number)
@@ -129,6 +132,10 @@ class AgentLoop:
                     self._children.pop(child).end(grace)
             case _:
                 assert_never(effect)
+
+    def _order(self, child: int, order: Order) -> None:
+        if child in self._children:
+            self._children[child].send(order)
 
     def _perform_on_host(self, effect: effects.HostEffect) -> None:
         match effect:

@@ -1,9 +1,9 @@
 """`run.jit`: load the executable if an agent has it, and compile the next smaller size before it is needed."""
 
 import logging
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -38,8 +38,8 @@ class Compiler:
     """Only the leader stores executables and compiles ahead."""
     recalls: bool = True
     """Whether the first step may run before its function has been traced."""
-    running: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Wraps each call of an executable."""
+    run: Callable[[Callable[[], Any]], Any] = operator.call
+    """Makes each call of an executable."""
 
 
 class ElasticJit:
@@ -98,8 +98,7 @@ class ElasticJit:
         return self._compiled[signature]
 
     def _call(self, compiled: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._compiler.running():
-            return compiled(*args, **kwargs)
+        return self._compiler.run(lambda: compiled(*args, **kwargs))
 
     def _on_mesh(self, leaf: Any) -> bool:
         sharding = getattr(leaf, "sharding", None)

@@ -12,7 +12,7 @@ from reslice._runtimes.multicontroller.peers.moves import Region
 from reslice._runtimes.multicontroller.peers.slots import Contents, SnapshotHeader
 from reslice.protocol import Address
 
-VERSION = 7
+VERSION = 8
 
 
 class PeerMessage(BaseModel):

@@ -57,6 +57,15 @@ def select_snapshot(
     return []
 
 
+def differing_snapshots(holdings: Sequence[Holding]) -> set[tuple[int, int, str]]:
+    """The identities of the rescued states of which two hosts hold the same share, but with other contents."""
+    checksums = defaultdict[tuple[tuple[int, int, str], tuple[int, ...]], set[int]](set)
+    for header in (header for holding in holdings for header in holding.headers):
+        if header.checksum is not None:
+            checksums[header.identity, header.positions].add(header.checksum)
+    return {identity for (identity, _), found in checksums.items() if len(found) > 1}
+
+
 def _offers(old: Geometry, new: Geometry, members: Sequence[Member], holders: Sequence[Holder]) -> list[Offer]:
     split_pairs = {(before.split, after.split) for before, after in zip(old.leaves, new.leaves, strict=True)}
 

@@ -42,6 +42,8 @@ class SnapshotHeader:
     """The epoch of the last rollback before it was taken, which tells it from snapshots of abandoned steps."""
     acknowledged: bool = field(default=False, compare=False)
     """Every host has its share and its backups."""
+    checksum: int | None = field(default=None, compare=False)
+    """Only a rescued share has one, because its replicas were not compared on the devices."""
 
     @property
     def identity(self) -> tuple[int, int, str]:

@@ -7,26 +7,28 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reslice._control import events
-from reslice._runtimes.multicontroller.assignment import READY, RESCUE, Assignment
+from reslice._runtimes.multicontroller.assignment import READY, Assignment, Order
 
 
 class AgentLink:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
+        self._lines = self._socket.makefile("rb", buffering=0)  # A thread in a buffered read could block the exit.
         self._lock = threading.Lock()
 
     def stand_by(self) -> Assignment:
         self._socket.sendall(READY)
-        with self._socket.makefile("rb") as lines:
-            line = lines.readline()
+        return Assignment.model_validate_json(self._read_line())
+
+    def next_order(self) -> Order:
+        return Order.model_validate_json(self._read_line())
+
+    def _read_line(self) -> bytes:
+        line = self._lines.readline()
         if not line:  # The agent has died, and the kernel is about to kill this process too.
             wait_to_be_killed()
-        return Assignment.model_validate_json(line)
-
-    def await_rescue_order(self) -> None:
-        if not self._socket.recv(len(RESCUE)):
-            wait_to_be_killed()
+        return line
 
     def emit(self, event: events.Event) -> None:
         with self._lock:

@@ -5,7 +5,7 @@ from typing import Any
 
 from reslice._control import events
 from reslice._entry import enter
-from reslice._errors import NeedsNewEpoch, NonFiniteLoss, ResliceError, clipped, fault_of
+from reslice._errors import NeedsNewEpoch, NeedsRollback, ResliceError, clipped, fault_of
 from reslice._log import log
 from reslice._runtimes.multicontroller.assignment import DESCRIPTORS
 from reslice._runtimes.multicontroller.early_backend import refuse_early_backend
@@ -17,6 +17,7 @@ from reslice._runtimes.multicontroller.failures import (
 )
 from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
 from reslice._runtimes.multicontroller.trainer.agent_link import AgentLink, wait_to_be_killed
+from reslice._runtimes.multicontroller.trainer.orders import Orders
 from reslice._runtimes.multicontroller.trainer.unwinding import Resizing
 from reslice._runtimes.multicontroller.trainer.warm_up import warm_up
 from reslice._runtimes.multicontroller.trainer.world import TrainerWorld
@@ -60,9 +61,11 @@ def train(script: Script) -> Any:
     first, *others = map(int, descriptors.split(","))
     link, slots = AgentLink(first), [SnapshotSlot(descriptor) for descriptor in others]
     warm_up(script.settings)
-    assignment = link.stand_by()
+    orders, assignment = Orders(link), link.stand_by()
+    orders.start()
     try:
         world = TrainerWorld(script, link, assignment, slots)
+        orders.attach(world)
         result = _run_epoch(script, world)
     except StartFailure as error:
         link.emit(events.StartFailed(message=clipped(str(error))))
@@ -71,7 +74,7 @@ def train(script: Script) -> Any:
         log.warning("%s", error)
         link.emit(events.Faulted(fault=Fault(kind="crash", message=clipped(str(error)))))
         wait_to_be_killed()
-    except (NonFiniteLoss, NeedsNewEpoch) as error:
+    except (NeedsRollback, NeedsNewEpoch) as error:
         link.emit(events.Faulted(fault=fault_of(error)))
         wait_to_be_killed()
     except SystemExit as stop:

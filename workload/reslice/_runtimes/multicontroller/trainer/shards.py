@@ -3,12 +3,13 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
 import numpy as np
+import xxhash
 
 from reslice._runtimes.multicontroller.peers.geometry import Block, Geometry, Leaf, Share, Split, spans_slices
 from reslice._state.layout import ArrayLeaf, Layout
@@ -86,6 +87,14 @@ class Shards:
 
     def store(self, arrays: Sequence[jax.Array], buffer: memoryview) -> None:
         self.write(self.start_reading(arrays), buffer)
+
+    def checksum(self, buffer: memoryview, left_out: Collection[int]) -> int:
+        """Of the shards that were written to the buffer, but for those of some leaves."""
+        checksum = xxhash.xxh3_64()
+        for shard in self._shards:
+            if shard.leaf not in left_out:
+                checksum.update(buffer[shard.offset :][: shard.view(buffer).nbytes])
+        return checksum.intdigest()
 
     def new_buffer(self) -> memoryview:
         return _aligned(self.share.size).data

@@ -17,7 +17,13 @@ from reslice._runtimes.multicontroller.peers.connection import PeerError
 from reslice._runtimes.multicontroller.peers.geometry import Geometry
 from reslice._runtimes.multicontroller.peers.messages import Holder
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
-from reslice._runtimes.multicontroller.peers.selection import Holding, Member, Offer, select_snapshot
+from reslice._runtimes.multicontroller.peers.selection import (
+    Holding,
+    Member,
+    Offer,
+    differing_snapshots,
+    select_snapshot,
+)
 from reslice._runtimes.multicontroller.peers.slots import (
     RESCUE_SLOTS,
     Contents,
@@ -50,9 +56,10 @@ class SlotSnapshots(Snapshots):
         on_cpu: bool,
         redundancy: int,
         for_rescue: Sequence[SnapshotSlot] = (),
+        warn: Callable[[str, str], None] = lambda _reason, _message: None,
     ) -> None:
         self._directive = directive = assignment.directive
-        self._rendezvous, self._on_cpu = rendezvous, on_cpu
+        self._rendezvous, self._on_cpu, self._warn = rendezvous, on_cpu, warn
         self._generations = Generations(slots, redundancy, for_rescue)
         self._peers = Peers(
             assignment.agent, [*slots, *for_rescue], directive.secret, max(1.0, directive.deadlines.heartbeat)
@@ -96,13 +103,13 @@ class SlotSnapshots(Snapshots):
         self,
         layout: Layout,
         arrays: Sequence[jax.Array],
-        examined: Callable[[], FlatState],
+        examined: Callable[[], FlatState | None],
         done: Callable[[], None],
         *,
         hold: bool,
     ) -> None:
         if self._on_cpu and not hold:  # A CPU's arrays leave it only by the copy into the slot.
-            self.take(layout, examined(), done)
+            super().take_later(layout, arrays, examined, done, hold=hold)
             return
         self.wait()
         shards = self._shards_of(layout)
@@ -120,7 +127,8 @@ class SlotSnapshots(Snapshots):
                 if shards.geometry.spans_slices:
                     self._backups.skip()
                 return
-            self._write(shards, on_host, examined(), done)()
+            if flat := examined():
+                self._write(shards, on_host, flat, done)()
 
         self._in_flight = in_background(copy)
 
@@ -132,6 +140,7 @@ class SlotSnapshots(Snapshots):
             generation = self._generations.to_overwrite(suspect=flat.is_suspect)
             generation.clear()
             header, contents = self._fill(generation.own, shards, sources, flat)
+            generation.own.seal(header, contents)
 
         def complete() -> None:
             if header.acknowledged or self._backups.exchange(generation, shards.geometry, header, contents):
@@ -147,7 +156,6 @@ class SlotSnapshots(Snapshots):
         contents = Contents(shards.geometry.encoded, flat.metadata.model_dump_json())
         slot.clear()
         shards.write(sources, slot.data(header.size))
-        slot.seal(header, contents)
         return header, contents
 
     def steps_to_hold(self, layout: Layout) -> int:
@@ -165,7 +173,13 @@ class SlotSnapshots(Snapshots):
         is_idle = self._writing.acquire(blocking=False)  # No snapshot may follow, so this is never released.
         spare = self._generations.spare() if is_idle and shards.is_whole_state else None
         slot = spare or self._generations.to_rescue_into(self.steps_to_hold(layout))
-        self._fill(slot, shards, shards.start_reading(flat.arrays), flat)
+        header, contents = self._fill(slot, shards, shards.start_reading(flat.arrays), flat)
+        if self._directive.compares_replicas:
+            known = flat.metadata.health.differing if flat.metadata.health else ()
+            left_out = {n for n, leaf in enumerate(layout.arrays) if leaf.path in known}
+            checksum = shards.checksum(slot.view(header.size), left_out.union(self._directive.tolerated_leaves))
+            header = replace(header, checksum=checksum)
+        slot.seal(header, contents)
 
     def round_trip(self, layout: Layout, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         shards = Shards(layout)
@@ -196,7 +210,7 @@ class SlotSnapshots(Snapshots):
         def allows(header: SnapshotHeader) -> bool:
             # A host that took no part in a rollback may still hold steps that it abandoned.
             is_current = allowed.max_restore_step is not None or header.rollback_epoch == directive.rollback_epoch
-            return is_current and allowed.allows(header.step, header.suspect)
+            return is_current and header.identity not in differing and allowed.allows(header.step, header.suspect)
 
         def read_geometry(holders: Sequence[Holder]) -> Geometry | None:
             contents = self._peers.read_contents(holders)
@@ -205,6 +219,12 @@ class SlotSnapshots(Snapshots):
         with ThreadPoolExecutor(32) as threads:
             donors = list(threads.map(ask, directive.donors))
         members = [Member.model_validate(vote) for vote in votes]
+        if differing := differing_snapshots([*members, *donors]):
+            self._warn(
+                "SliceCorrupt",
+                f"the survivors' rescued states of step {max(differing)[0]} differ, so a host may compute wrongly."
+                " The job resumes from an earlier state",
+            )
         offers = select_snapshot(geometry, members, donors, allows=allows, read_geometry=read_geometry)
         return {str(rank): offer for rank, offer in enumerate(offers)}
 
@@ -235,7 +255,7 @@ class SlotSnapshots(Snapshots):
 
     def _replica(self, shards: Shards, contents: Contents) -> tuple[memoryview, str]:
         """Every slice has the same shares. A host that lacks its own pulls it into a slot, as part of that snapshot."""
-        header = replace(self._offer[0].header, positions=shards.positions, size=shards.share.size)
+        header = replace(self._offer[0].header, positions=shards.positions, size=shards.share.size, checksum=None)
         if slot := slot_with(self._peers.slots, header):
             return slot.data(header.size), "snapshot"
         slot = self._generations.to_overwrite(suspect=header.suspect).own

@@ -1,6 +1,5 @@
 """The runtime interface for one MultiController trainer."""
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
@@ -52,6 +51,7 @@ class TrainerWorld(World):
             on_cpu=kind == "cpu",
             redundancy=script.settings.snapshot_redundancy,
             for_rescue=slots[-RESCUE_SLOTS:],
+            warn=self.warn,
         )
         self._early_exit = EarlyExitWatch(self._rendezvous, assignment.directive, link.emit)
         self._compiler = Compiler(
@@ -60,12 +60,19 @@ class TrainerWorld(World):
             self.directive.sizes,
             is_leader=self.is_leader,
             recalls=not self.directive.stale,
-            running=self._early_exit.calling,
+            run=self._run_program,
         )
         self.rescued_step = assignment.rescued_step
-        threading.Thread(target=self._rescue_when_ordered, name="reslice-rescue", daemon=True).start()
         self._boundaries = 0
         self.is_unwinding = False
+
+    @property
+    def has_peers(self) -> bool:
+        return len(self.directive.slices) * self.directive.hosts_per_slice > 1
+
+    def _run_program(self, call: Callable[[], T]) -> T:
+        with self._early_exit.calling():
+            return self.timer.dispatch(call)
 
     @property
     def in_batch(self) -> bool:
@@ -100,11 +107,6 @@ class TrainerWorld(World):
 
     def confirm_programs(self) -> None:
         self._compiler.background.confirm()
-
-    def _rescue_when_ordered(self) -> None:
-        """The loop's own thread may be stuck in a collective with a host that is frozen."""
-        self._link.await_rescue_order()
-        self.rescue_now()
 
     def rescue_now(self) -> None:
         if rescue := self.rescue:

@@ -28,6 +28,20 @@ class OrderRescue:
 
 
 @dataclass(frozen=True)
+class OrderStack:
+    """The trainer answers with the event `StackTaken`, if it can."""
+
+    child: int
+    request: str
+
+
+@dataclass(frozen=True)
+class OrderDelay:
+    child: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class SignalChild:
     child: int
     number: int
@@ -165,7 +179,7 @@ class Exit:
     code: int
 
 
-ChildEffect = StartStandby | Assign | OrderRescue | SignalChild | EndChild
+ChildEffect = StartStandby | Assign | OrderRescue | OrderStack | OrderDelay | SignalChild | EndChild
 ReportEffect = Record | ReportEpoch | ReportJoining | ReportReady | ReportTerminating | ReportFinished | CheckDeadline
 LeaderEffect = AskIfUnderWay | RaiseFlags | WatchStart | StopWatchingStart | ProposeStartFailure
 HostEffect = AdvanceRendezvous | RejectExecutables | ClearSnapshots | Sleep | TickAt | Log | Exit

@@ -67,6 +67,8 @@ Stage = AwaitingStandby | Joining | JoinFailed | Training | Returned | Unwinding
 class Trainer:
     child: int
     assigned_at: float
+    delay: float = 0
+    """By how much it has been told to hold up each step."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,10 @@ class Agent:
     """How many standbys in a row have exited before they were ready."""
     exit_code: int = 1
     """What the pod exits with if the job fails."""
+    stack_request: str | None = None
+    """The operator's latest."""
+    stack_due_at: float | None = None
+    """The deadline of the trainer's answer to it, while that is awaited."""
     terminated_at: float | None = None
     dismissed: bool = False
 

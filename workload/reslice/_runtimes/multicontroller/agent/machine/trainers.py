@@ -50,6 +50,8 @@ def on_event(agent: Agent, member: Member, event: events.Event, now: float) -> T
             member = replace(member, rescue_seconds=seconds)
         case events.RescueEnded():
             member = replace(member, rescue_seconds=None)
+        case events.StackTaken(stack=stack) if stack.request == agent.stack_request:
+            agent = replace(agent, stack_due_at=None)
         case events.Unwinding():
             member = replace(member, stage=Unwinding(kill_at=now + UNWIND_SECONDS), rescue_seconds=None)
             todo.append(effects.Record(events.Entered(phase="save")))

@@ -5,7 +5,15 @@ from dataclasses import replace
 from typing import assert_never
 
 from reslice._control.channel import TERMINATED
-from reslice._runtimes.multicontroller.agent.machine import effects, epochs, inputs, standbys, start_retries, trainers
+from reslice._runtimes.multicontroller.agent.machine import (
+    effects,
+    epochs,
+    inputs,
+    requests,
+    standbys,
+    start_retries,
+    trainers,
+)
 from reslice._runtimes.multicontroller.agent.machine.changes import Transition, exit_with, with_member
 from reslice._runtimes.multicontroller.agent.machine.state import Agent, Exited, Finished, Member, Paused, Unwinding
 
@@ -24,6 +32,8 @@ def transition(agent: Agent, happened: inputs.Input, now: float) -> Transition:
         epochs.follow_directive,
         standbys.assign_if_needed,
         standbys.start_if_needed,
+        requests.ask_for_stack,
+        requests.pass_on_delay,
     ):
         if isinstance(agent.role, Exited):
             break

@@ -1,0 +1,92 @@
+"""`status.control.health`: what the planner remembers of hosts that were slow, hung or wrong."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from reslice_operator.api.model import Record, Time
+from reslice_operator.api.resize import Cause
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlowSlice(Record):
+    name: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offence(Record):
+    """A crash or a hang that one host caused."""
+
+    time: Time
+    machine: str
+    rank: int
+    step: int
+    excused: bool = False
+    """Its host was evicted, so it does not count toward `maxRestarts`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eviction(Record):
+    time: Time
+    slice_name: str
+    cause: Cause
+    place: str | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Corruption(Record):
+    """The last time that replicas differed."""
+
+    time: Time
+    epoch: int
+    """The epoch that began its rollback."""
+    step: int
+    leaves: tuple[int, ...]
+    verdict: Literal["host", "unknown", "script"]
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackGroup(Record):
+    """Hosts that are at the same place."""
+
+    hosts: tuple[str, ...]
+    """The first few."""
+    count: int
+    step: int | None = None
+    frames: tuple[str, ...] = ()
+    place: str = ""
+    waiting: bool = False
+    odd: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stacks(Record):
+    request: str
+    asked_at: Time
+    groups: tuple[StackGroup, ...] | None = None
+    """None until the hosts have answered. The odd ones come first."""
+    hosts: int = 0
+    """How many were asked. The smallest groups may have been left out."""
+    culprit: int | None = None
+    """The rank of an odd host, if all of them are in one slice."""
+    summary: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HealthNotes(Record):
+    slow: tuple[SlowSlice, ...] = ()
+    slowed_seconds: float = 0
+    """Time that slow slices have cost, and that is yet to be taken out of the productive time."""
+    offences: tuple[Offence, ...] = ()
+    evictions: tuple[Eviction, ...] = ()
+    productive_at_restart: float = 0
+    """The job's productive seconds when it last restarted."""
+    corruption: Corruption | None = None
+    tolerated_leaves: tuple[int, ...] = ()
+    nonfinite_size: int | None = None
+    """The number of slices on which the loss was not finite, until that step has been taken again."""
+    stacks: Stacks | None = None
+    asked: tuple[str, ...] = ()
+    """The last few requests for stacks."""

@@ -1,0 +1,37 @@
+"""What the commands ask of a running job. They set annotations, which needs only the right to patch it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import Field, ValidationError
+
+from reslice_operator.api import GROUP
+from reslice_operator.api.model import Json, Record
+
+STACKS = f"{GROUP}/stacks"
+SLOW_DRILL = f"{GROUP}/slow-drill"
+_MAX_REQUEST = 48
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlowDrill(Record):
+    slice_name: str
+    delay: Annotated[float, Field(gt=0, le=3600)]
+    """Seconds for each step."""
+    until: float
+    """So that it ends even if its command is killed."""
+
+
+@dataclass(frozen=True)
+class Requests:
+    stacks: str | None = None
+    """Each new value has the hosts' stacks collected once."""
+    slow_drill: SlowDrill | None = None
+
+    @classmethod
+    def of(cls, metadata: Json) -> Self:
+        annotations, drill = metadata.get("annotations") or {}, None
+        with suppress(KeyError, ValidationError):  # An annotation that someone has garbled must not stop the job.
+            drill = SlowDrill.adapter().validate_json(annotations[SLOW_DRILL])
+        return cls(f"user/{annotations[STACKS]}"[:_MAX_REQUEST] if STACKS in annotations else None, drill)

@@ -1,0 +1,140 @@
+"""Compares the hosts' timings, names a slice that holds the others up, and evicts it if that is faster."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from reslice.protocol import TIMING_PROBES, TIMING_STEPS, Timing
+from reslice_operator.api.epoch import Training
+from reslice_operator.api.health import SlowSlice
+from reslice_operator.api.status import SliceTiming, Status, StepTiming
+from reslice_operator.plan.health import evictions
+from reslice_operator.plan.inputs import Member, PlanInputs
+
+_MIN_SHARE, _MIN_SECONDS = 0.25, 0.05
+"""A slow slice costs at least this share of a step, and this much time."""
+_PROBE_RATIO = {"cpu": 4.0, "gpu": 1.5, "tpu": 1.5}
+"""CPUs are shared with all else on the machine, so their times vary far more."""
+_MIN_GAIN = 0.9
+_STEPS_BEFORE_VERDICT = TIMING_STEPS * 3 // 4
+
+_Timed = tuple[Member, Timing]
+
+
+@dataclass(frozen=True)
+class _Delay:
+    """By how much a host lengthens each step."""
+
+    member: Member
+    seconds: float
+    step_seconds: float
+    where: str
+
+    def __str__(self) -> str:
+        cost = f"{self.seconds:.2g} s of {self.step_seconds:.2g} s"
+        return f"{self.member.host} holds up each step by {cost}, {self.where}"
+
+
+def judge(inputs: PlanInputs, status: Status) -> Status:
+    notes, members = status.control.health, inputs.members(status)
+    is_on = inputs.spec.health.slow_slices != "Ignore"
+    slow = {each.name: each for each in notes.slow if is_on and each.name in status.members}
+    timings = [report.timing for report in inputs.current_reports(status, status.members) if report.timing]
+    if not (timings and isinstance(status.control.epoch, Training)) or len(timings) < len(members):
+        return evictions.with_notes(status, replace(notes, slow=tuple(slow.values())))
+    by_slice = defaultdict[str, list[_Timed]](list)
+    for member, timing in zip(members, timings, strict=False):  # A controller reports for no slice of its own.
+        by_slice[member.slice.name].append((member, timing))
+
+    delays = _delays(inputs, by_slice, slow) if is_on else {}
+    steps = max(0, status.step - status.timing.step) if status.timing else 0
+    cost = max(
+        (d.seconds * (steps if name in slow else _STEPS_BEFORE_VERDICT) for name, d in delays.items()), default=0
+    )
+    found = [
+        slow.get(name) or SlowSlice(name=name, message=f"slice {d.member.slice.index}: {d}")
+        for name, d in delays.items()
+    ]
+    notes = replace(notes, slow=tuple(found), slowed_seconds=round(notes.slowed_seconds + cost, 3))
+    status = evictions.with_notes(replace(status, timing=_table(status, timings, by_slice, delays)), notes)
+    if delays and inputs.spec.health.slow_slices == "Evict":
+        return _evict_if_faster(inputs, status, max(delays.values(), key=lambda delay: delay.seconds))
+    return status
+
+
+def _delays(
+    inputs: PlanInputs, by_slice: Mapping[str, Sequence[_Timed]], slow: Mapping[str, SlowSlice]
+) -> dict[str, _Delay]:
+    """A slice is cleared only well below the level at which it is named, so that no verdict flickers."""
+    everyone = [timing for hosts in by_slice.values() for _, timing in hosts]
+    least_idle = min((timing.idle_seconds for timing in everyone), default=0)
+    least_probe = min((min(timing.probe_seconds, default=0) for timing in everyone), default=0)
+    ratio, found = _PROBE_RATIO[inputs.spec.shape.kind], {}
+    for name, hosts in by_slice.items():
+        leniency = 0.5 if name in slow else 1
+        least_ratio, delays = ratio**leniency, list[_Delay]()
+        for member, own in hosts:
+            least = leniency * max(_MIN_SECONDS, _MIN_SHARE * own.step_seconds)
+            has_slow_probes = min(own.probe_seconds, default=0) > least_ratio * least_probe
+            if len(by_slice) < 2 or not (own.own_seconds - least_idle >= least or has_slow_probes):
+                continue  # This spares a large job from comparing every pair.
+            others = [[timing for _, timing in peers] for other, peers in by_slice.items() if other != name]
+            delays += [
+                delay
+                for delay in (_on_host(member, own, others), _on_devices(member, own, others, least_ratio))
+                if delay.seconds >= least and (name in slow or _is_felt(delay, others))
+            ]
+        if delays:
+            found[name] = max(delays, key=lambda delay: delay.seconds)
+    return found
+
+
+def _on_host(member: Member, own: Timing, others: Sequence[Sequence[Timing]]) -> _Delay:
+    """Nothing is gained as long as the devices would wait for the leader's logging anyway."""
+    usual = statistics.median_high(max(timing.idle_seconds for timing in hosts) for hosts in others)
+    logging = others[0][0].idle_seconds - others[0][0].own_seconds if member.rank else 0
+    seconds = min(own.own_seconds - max(usual, logging), own.step_seconds)
+    return _Delay(member, seconds, own.step_seconds, "in its input or its own code")
+
+
+def _on_devices(member: Member, own: Timing, others: Sequence[Sequence[Timing]], least_ratio: float) -> _Delay:
+    """This host's best probe is held against the others' usual one. The cost is an upper bound."""
+    probes = [[statistics.median_high(t.probe_seconds) for t in hosts if t.probe_seconds] for hosts in others]
+    usual = statistics.median_high(max(hosts, default=0) for hosts in probes)
+    ratio = min(own.probe_seconds) / usual if usual and len(own.probe_seconds) == TIMING_PROBES else 1
+    seconds = max(0, own.step_seconds - own.idle_seconds) * (1 - 1 / ratio) if ratio >= least_ratio else 0
+    return _Delay(member, seconds, own.step_seconds, f"on its devices, which are {ratio:.2g} times slower")
+
+
+def _is_felt(delay: _Delay, others: Sequence[Sequence[Timing]]) -> bool:
+    """Whether the others' steps are as long. If not, they reported before or after all hosts were slow together."""
+    theirs = statistics.median_low(min(timing.step_seconds for timing in hosts) for hosts in others)
+    return theirs > delay.step_seconds - delay.seconds / 2
+
+
+def _table(
+    status: Status, timings: Sequence[Timing], by_slice: Mapping[str, Sequence[_Timed]], delays: Mapping[str, _Delay]
+) -> StepTiming:
+    step_seconds = statistics.median_high(timing.step_seconds for timing in timings)
+    idle = {name: max(timing.idle_seconds for _, timing in hosts) for name, hosts in by_slice.items()}
+    least, rows = min(idle.values(), default=0), []
+    for name, ((member, _), *_) in by_slice.items():
+        seconds = max(idle[name] - least, delays[name].seconds if name in delays else 0)
+        share = round(min(1, seconds / step_seconds), 3) if step_seconds else 0
+        rows.append(SliceTiming(index=member.slice.index, wait_share=share, slow=name in delays))
+    return StepTiming(step=status.step, step_seconds=round(step_seconds, 4), slices=tuple(rows))
+
+
+def _evict_if_faster(inputs: PlanInputs, status: Status, delay: _Delay) -> Status:
+    """If the same rank is slow again on another host, the script is the cause, and another eviction would not help."""
+    member, drill = delay.member, inputs.slow_drill
+    is_drill = drill is not None and drill.slice_name == member.slice.name
+    earlier = [each.rank for each in evictions.recent(status, inputs.now) if each.cause == "SliceSlow"]
+    healthy = {record.name for record in status.slices if record.healthy}
+    if (member.rank in earlier and not is_drill) or not healthy.issuperset(status.members):
+        return status
+    size = evictions.size_without(inputs, status, member.slice.name)
+    if not size or (delay.step_seconds - delay.seconds) * len(status.members) / size > _MIN_GAIN * delay.step_seconds:
+        return status
+    return evictions.evict(inputs, status, member, "SliceSlow", str(delay), drill=is_drill)

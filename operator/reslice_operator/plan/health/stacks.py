@@ -1,0 +1,116 @@
+"""Collects the hosts' stacks when a step is overdue or a user asks, groups them, and finds the odd ones out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from reslice.protocol import Stack
+from reslice_operator.api.health import StackGroup, Stacks
+from reslice_operator.api.status import Status
+from reslice_operator.api.wording import counted
+from reslice_operator.plan.health.evictions import with_notes
+from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.observed import Host
+
+OVERDUE = "overdue"
+_ANSWER_SECONDS = 5.0
+_MAX_GROUPS, _MAX_NAMES, _MAX_ASKED = 8, 4, 4
+
+
+class _Answer(NamedTuple):
+    rank: int
+    host: Host
+    step: int | None
+    stack: Stack
+
+
+def hang_request(status: Status) -> str:
+    return f"hang/{status.epoch}"
+
+
+def is_collecting(status: Status) -> bool:
+    return status.control.health.stacks is not None and status.control.health.stacks.groups is None
+
+
+def update(inputs: PlanInputs, status: Status, *, hung: bool) -> Status:
+    """One request is served at a time. A host with an older SDK gives no stacks, and is not waited for."""
+    notes, hosts = status.control.health, inputs.reporting_hosts(status, status.members)
+    if not is_collecting(status):
+        reports = [host.heard.report for host in hosts if host.heard and host.heard.report.epoch == status.epoch]
+        overdue = any(report.overdue for report in reports) and f"{OVERDUE}/{status.epoch}/{status.step}"
+        wanted = hung and hang_request(status), inputs.observed.requests.stacks, overdue
+        if request := next((each for each in wanted if each and each not in notes.asked), None):
+            asked = (*notes.asked, request)[-_MAX_ASKED:]
+            notes = replace(notes, stacks=Stacks(request=request, asked_at=inputs.now), asked=asked)
+    if notes.stacks and notes.stacks.groups is None:
+        notes = replace(notes, stacks=_collect(inputs, notes.stacks, hosts))
+    return with_notes(status, notes)
+
+
+def _collect(inputs: PlanInputs, stacks: Stacks, hosts: Sequence[Host]) -> Stacks:
+    answers, is_complete = [], True
+    for rank, host in enumerate(hosts):
+        report = host.heard.report if host.heard else None
+        if report is None or report.gives_stacks:
+            given = report.stack if report and report.stack and report.stack.request == stacks.request else None
+            answers.append(_Answer(rank, host, report.step if report else None, given or Stack(request="")))
+            is_complete &= given is not None
+    if not is_complete and inputs.now - max(stacks.asked_at, inputs.observed.listening_since) < _ANSWER_SECONDS:
+        return stacks
+    odd = _odd_ones(answers)
+    groups, slices = _groups(answers, odd), {answer.rank // inputs.spec.shape.hosts for answer in odd}
+    culprit = odd[0].rank if len(slices) == 1 else None
+    return replace(stacks, groups=groups[:_MAX_GROUPS], hosts=len(answers), culprit=culprit, summary=_summary(groups))
+
+
+def _odd_ones(answers: Sequence[_Answer]) -> list[_Answer]:
+    """A host that waits for its devices is only held up by another, wherever its own code has stopped."""
+    idle = [answer for answer in answers if not answer.stack.waiting]
+    for suspects in ([answer for answer in answers if not answer.stack.frames], idle):
+        if 0 < len(suspects) <= len(answers) / 2:
+            return suspects
+    common = max(_by_place(answers), key=len, default=[])
+    ranks = {answer.rank for answer in common}
+    return [answer for answer in idle if answer.rank not in ranks] if len(common) > len(answers) / 2 else []
+
+
+def _by_place(answers: Sequence[_Answer]) -> list[list[_Answer]]:
+    groups = defaultdict[object, list[_Answer]](list)
+    for answer in answers:
+        groups[answer.stack.frames, answer.stack.waiting].append(answer)
+    return list(groups.values())
+
+
+def _groups(answers: Sequence[_Answer], odd: Sequence[_Answer]) -> tuple[StackGroup, ...]:
+    ranks = {answer.rank for answer in odd}
+    groups = (
+        StackGroup(
+            hosts=tuple(str(answer.host) for answer in group[:_MAX_NAMES]),
+            count=len(group),
+            step=min((answer.step for answer in group if answer.step is not None), default=None),
+            frames=group[0].stack.frames,
+            place=group[0].stack.place,
+            waiting=group[0].stack.waiting,
+            odd=group[0].rank in ranks,
+        )
+        for group in _by_place(answers)
+    )
+    return tuple(sorted(groups, key=lambda group: (not group.odd, -group.count)))
+
+
+def _summary(groups: Sequence[StackGroup]) -> str:
+    def where(group: StackGroup) -> str:
+        if not group.frames:
+            return "no answer from the trainer"
+        return f"{'waiting for the devices ' * group.waiting}at {group.place}"
+
+    if not groups:
+        return ""
+    first, usual = groups[0], next((group for group in groups if not group.odd), groups[0])
+    if first.odd:
+        more = sum(group.count for group in groups if group.odd) - 1
+        odd = f"The odd one out is {first.hosts[0]}{f' and {more} more' * (more > 0)}: {where(first)}"
+        return f"{odd}, after step {first.step or 0}. {counted(usual.count, 'other host')}: {where(usual)}"
+    total = sum(group.count for group in groups)
+    return f"No host stands out. {first.count} of {total}: {where(first)}" if total > 1 else f"It is {where(first)}"

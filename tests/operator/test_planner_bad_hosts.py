@@ -1,0 +1,257 @@
+"""The planner's verdicts on hosts that are slow, hang, crash or compute wrongly."""
+
+import pytest
+
+from reslice.protocol import Fault, Stack, Timing
+from tests.support.model import Toy
+
+CRASH, HANG = Fault(kind="crash", message="killed"), Fault(kind="hang", message="too long")
+
+
+def started(low=2, high=3, spares=0, **spec):
+    return Toy(slices={"min": low, "max": high, "spares": spares, "settleSeconds": 1}, **spec).start()
+
+
+def messages(toy, reason):
+    return [event.message for event in toy.events if event.reason == reason]
+
+
+def members(toy):
+    return [record.index for name in toy.status.members for record in toy.status.slices if record.name == name]
+
+
+def timed(toy, *hosts):
+    """Each host's step time, idle time, own time and probes."""
+    for index, (step, idle, own, *probes) in zip(members(toy), hosts, strict=True):
+        timing = Timing(step=toy.step, step_seconds=step, idle_seconds=idle, own_seconds=own, probe_seconds=probes)
+        toy.say(index, timing=timing)
+    return toy.plan()
+
+
+def slow_input(toy, rank, seconds=2.0):
+    hosts = [(1 + seconds, 0, 0)] * len(toy.status.members)
+    hosts[rank] = 1 + seconds, seconds, seconds
+    timed(toy, *hosts)
+    for index in [record.index for record in toy.status.slices if record.healthy]:
+        toy.say(index, timing=None)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "where"),
+    [
+        ([(3, 0, 0), (3, 2, 2), (3, 0.1, 0.1)], "1.9 s of 3 s, in its input"),
+        ([(3, 0, 0, 1, 1, 1), (3, 0, 0, 6, 9, 6), (3, 0, 0, 1, 9, 1)], "2.5 s of 3 s, on its devices"),
+    ],
+)
+def test_a_slow_slice_is_named_once_and_its_cost_is_not_productive(hosts, where):
+    toy = started()
+    status = timed(toy, *hosts)
+    assert [(each.slow, each.wait_share > 0.6) for each in status.timing.slices] == [(n == 1,) * 2 for n in range(3)]
+    toy.say(0, spent={status.epoch: {"productive": 60.0}})
+    toy.now += 100
+    status = toy.run(11)
+    (message,) = messages(toy, "SliceSlow")
+    assert message.startswith(f"slice 1: pod {toy.at(1).pod.name} holds up each step by {where}")
+    assert status.goodput.seconds["slowed"] > 28
+    assert (status.epoch, toy.states()) == (1, ["Active"] * 3)
+    assert not timed(toy, *[(1, 0, 0)] * 3).control.health.slow
+
+
+@pytest.mark.parametrize(
+    "hosts",
+    [
+        pytest.param([(3, 2, 2)] * 3, id="all are slow"),
+        pytest.param([(1, 0, 0), (3, 2, 2), (1, 0, 0)], id="all are slow, and only one has reported since"),
+        pytest.param([(3, 0, 0), (3, 2, 2), (3, 2, 2)], id="most are slow"),
+        pytest.param([(3, 2, 0), (3, 0, 0), (3, 0, 0)], id="the leader logs"),
+        pytest.param([(3, 2, 0), (3, 1.5, 1.5), (3, 0, 0)], id="the leader's logging takes longer anyway"),
+        pytest.param([(3, 0, 0), (3, 2, 0), (3, 0, 0)], id="only some steps are slow"),
+        pytest.param([(3, 0, 0), (3, 0.5, 0.5), (3, 0, 0)], id="it costs little"),
+        pytest.param([(0.03, 0, 0), (0.03, 0.02, 0.02), (0.03, 0, 0)], id="it is within a scheduler's noise"),
+        pytest.param([(3, 0, 0, 1, 1, 1), (3, 0, 0, 9, 1, 9), (3, 0, 0, 1, 1, 1)], id="one probe was quick"),
+        pytest.param([(3, 0, 0, 1), (3, 0, 0, 9), (3, 0, 0, 1)], id="there has been one probe"),
+    ],
+)
+def test_nobody_is_blamed(hosts):
+    toy = started(health={"slowSlices": "Evict"})
+    timed(toy, *hosts)
+    assert (messages(toy, "SliceSlow"), toy.states()) == ([], ["Active"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("low", "spares", "seconds", "policy", "size"),
+    [
+        (3, 1, 0.5, "Evict", 3),
+        (2, 0, 2, "Evict", 2),
+        (2, 0, 0.5, "Evict", None),
+        (3, 0, 2, "Evict", None),
+        (3, 1, 2, "Report", None),
+    ],
+)
+def test_a_slow_slice_is_drained_only_if_a_spare_or_a_smaller_job_is_faster(low, spares, seconds, policy, size):
+    toy = started(low, 3, spares, health={"slowSlices": policy})
+    node = toy.at(1).pod.node_name
+    slow_input(toy, 1, seconds)
+    assert toy.last.directives.common.graceful == bool(size)
+    resizes = toy.run(30).resizes
+    assert [(resize.cause, resize.to) for resize in resizes[:1]] == [("SliceSlow", size)] * bool(size)
+    assert (node in toy.at(1).avoid, len(messages(toy, "SliceSlow"))) == (bool(size), 1)
+
+
+def test_a_rank_that_is_slow_on_its_next_host_too_is_not_evicted_again():
+    toy = started(health={"slowSlices": "Evict"})
+    for _ in range(2):
+        slow_input(toy, 1)
+        toy.run(30)
+    assert [resize.cause for resize in toy.status.resizes] == ["SliceSlow", "Growth"]
+
+
+def test_ignore_names_nobody_and_still_shows_the_timing():
+    toy = started(health={"slowSlices": "Ignore", "corruption": "Ignore"})
+    slow_input(toy, 1)
+    directive = toy.last.directives.common
+    assert (messages(toy, "SliceSlow"), directive.times_devices, directive.compares_replicas) == ([], False, False)
+    assert toy.last.live.timing.slices[1].wait_share == pytest.approx(2 / 3, abs=0.01)
+
+
+def answer(toy, *places):
+    """A place that ends in `?` waits for its devices, and None does not answer."""
+    request = toy.last.directives.common.stack_request
+    for index, place in zip(members(toy), places, strict=True):
+        if place:
+            toy.say(index, stack=Stack(request=request, frames=(place,), place=place, waiting=place.endswith("?")))
+
+
+def hung(toy, *places):
+    for index in members(toy):
+        toy.say(index, gives_stacks=True, fault=HANG)
+    epoch = toy.plan().epoch
+    assert toy.run(1).epoch == epoch, "the restart waits for the stacks"
+    answer(toy, *places)
+    return toy.run(5)
+
+
+@pytest.mark.parametrize(
+    ("places", "odd"),
+    [
+        (["log?", "read", "commit?"], 1),
+        (["read", "commit?"], 0),
+        (["step", "step", "read"], 2),
+        (["step", None, "step"], 1),
+        (["log?", "commit?", "commit?"], None),
+        (["read", "read", "read"], None),
+        (["log", "read"], None),
+    ],
+)
+def test_a_hang_names_the_odd_one_out_if_there_is_one(places, odd):
+    toy = started(len(places), len(places))
+    assert hung(toy, *places).restarts == 1
+    expected = "No host stands out" if odd is None else f"The odd one out is pod {toy.at(odd).pod.name}:"
+    assert expected in messages(toy, "Restarting")[0]
+
+
+def test_an_overdue_step_is_reported_once_and_ends_nothing():
+    toy = started()
+    for index in range(3):
+        toy.say(index, gives_stacks=True, overdue=20)
+    toy.plan()
+    answer(toy, "commit?", "commit?", "read")
+    status = toy.run(60, train=False)
+    (message,) = messages(toy, "StepOverdue")
+    assert (toy.at(2).pod.name in message, status.epoch, status.restarts) == (True, 1, 0)
+
+
+def crash(toy, rank):
+    toy.say(members(toy)[rank], fault=CRASH)
+    return toy.run(30)
+
+
+def test_a_host_that_hangs_and_then_crashes_is_replaced_by_the_spare_and_costs_no_restart():
+    toy = started(3, 3, 1, maxRestarts=1)
+    bad = toy.at(1).pod
+    hung(toy, "commit?", "read", "commit?")
+    status = crash(toy, 1)
+    assert (status.phase, status.restarts, status.restarts_spent) == ("Running", 2, 0)
+    assert bad.name not in [each.pod.name for each in toy.slices.values()]
+    assert toy.at(1).avoid == (bad.node_name,)
+
+
+def test_a_host_stays_if_min_would_not_hold_or_its_faults_are_an_hour_apart():
+    for low, pause in [(3, 0), (2, 3600)]:
+        toy = started(low)
+        pod = toy.at(1).pod.name
+        crash(toy, 1)
+        toy.now += pause
+        assert (crash(toy, 1).restarts_spent, toy.at(1).pod.name) == (2, pod)
+
+
+def test_a_fault_that_follows_the_rank_fails_the_job_as_soon_as_it_always_did():
+    toy = started(maxRestarts=3)
+    assert [crash(toy, 1).restarts_spent for _ in range(3)] == [1, 0, 3]
+    status = crash(toy, 1)
+    assert (status.phase, "the script is the likely cause" in status.message) == ("Failed", True)
+
+
+def test_a_fault_that_follows_the_step_does_too():
+    toy = started(maxRestarts=3)
+    for rank in (1, 1, 0, 0):
+        toy.step = 500
+        toy.say(members(toy)[rank], fault=CRASH, step=500)
+        toy.run(30)
+    assert toy.status.phase == "Failed"
+
+
+def test_an_hour_of_new_steps_refills_the_budget_and_an_hour_of_replays_does_not():
+    toy = started(3)
+    crash(toy, 1)
+    for activity, spent in [("replayed", 1), ("productive", 0)]:
+        toy.now += 3700
+        toy.say(0, spent={toy.status.epoch: {"replayed": 3700.0, activity: 3700.0}})
+        assert (toy.run(11).restarts, toy.status.restarts_spent) == (1, spent)
+
+
+def corrupt(toy, step, ranks=(), leaves=(4,)):
+    toy.say(members(toy)[0], fault=Fault(kind="corrupt", message="w differs", step=step, leaves=leaves, ranks=ranks))
+    toy.run(1, train=False)
+    directive = toy.last.directives.common
+    toy.run(30)
+    return directive
+
+
+@pytest.mark.parametrize(
+    ("low", "policy", "ranks", "evicted"),
+    [(2, "Evict", (1,), True), (3, "Evict", (1,), True), (2, "Report", (1,), False), (2, "Evict", (), False)],
+)
+def test_replicas_that_differ_roll_the_job_back_and_cost_the_odd_slice(low, policy, ranks, evicted):
+    toy = started(low, health={"corruption": policy})
+    pod = toy.at(1).pod.name
+    assert corrupt(toy, 20, ranks).ceiling == 19
+    (message,) = messages(toy, "SliceCorrupt")
+    assert (pod in message, toy.at(1).pod.name != pod) == (bool(ranks), evicted)
+    assert (toy.status.phase, toy.status.restarts, toy.status.resizes[0].cause) == ("Running", 0, "SliceCorrupt")
+
+
+@pytest.mark.parametrize(
+    ("step", "ranks", "leaves", "tolerated"),
+    [(20, (1,), (4,), (4,)), (90, (), (4,), (4,)), (90, (1,), (4,), ()), (20, (1,), (5,), ())],
+)
+def test_a_leaf_that_differs_again_is_the_scripts_doing(step, ranks, leaves, tolerated):
+    toy = started()
+    corrupt(toy, 20, ranks)
+    pod = toy.at(1).pod.name
+    assert corrupt(toy, step, ranks, leaves).tolerated_leaves == tolerated
+    assert (len(messages(toy, "SliceCorrupt")), toy.at(1).pod.name == pod) == (2 - len(tolerated), bool(tolerated))
+
+
+@pytest.mark.parametrize(("lost", "meaning"), [(False, "some host computed wrongly"), (True, "another number of")])
+def test_a_loss_that_is_finite_in_the_replay_is_reported_with_what_that_means(lost, meaning):
+    toy = Toy(room=3, slices={"min": 2, "max": 3, "settleSeconds": 1}).start()
+    toy.say(0, fault=Fault(kind="nonfinite", message="nan", step=toy.step + 20))
+    toy.run(2)
+    if lost:
+        toy.room = 2
+        toy.kill(2)
+    assert not messages(toy, "LossRecovered")
+    toy.run(10)
+    (message,) = messages(toy, "LossRecovered")
+    assert meaning in message

@@ -1,0 +1,1 @@
+"""What a host measures of itself, so that the operator can tell which one is slow or has hung."""
