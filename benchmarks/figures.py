@@ -26,13 +26,15 @@ class Row:
         return "" if self.target == "no target" else "met" if met else "MISSED"
 
 
-def medians(*contenders: Callable[[], object], rounds: int = 7) -> list[float]:
+def medians(
+    *contenders: Callable[[], object], rounds: int = 7, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
     """Seconds for each. They take turns, so that a slow spell of the machine hits all alike."""
     times: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds + 1):
         for own, contender in zip(times, contenders, strict=True):
-            started = time.perf_counter()
+            started = clock()
             result = contender()
-            own.append(time.perf_counter() - started)
+            own.append(clock() - started)
             del result
     return [statistics.median(own[1:]) for own in times]

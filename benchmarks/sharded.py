@@ -94,13 +94,13 @@ def _pathways() -> Iterator[Row]:
 
     def pause(snapshots: PinnedSnapshots) -> float:
         started, flat = time.perf_counter(), four.to_flat(next(steps), four.flatten(state))
-        inspection.non_finite(four.arrays, flat.arrays)
+        inspection.Searcher(four.arrays).search(flat.arrays, compare=True)
         snapshots.take(four, flat, lambda: None)
         took = time.perf_counter() - started
         snapshots.wait()
         return took
 
-    inspection.non_finite(four.arrays, state)
+    inspection.Searcher(four.arrays).search(state, compare=True)
     before = psutil.Process().memory_info().rss
     for _ in range(ROUNDS):
         pause(protected)

@@ -145,7 +145,9 @@ def assert_cheap(resize, *, may_use_checkpoint, must_rescue):
         assert may_use_checkpoint, f"a snapshot should have survived: {resize}"
         assert resize.steps_lost <= 2 * CHECKPOINT_EVERY, resize
     else:
-        assert resize.steps_lost <= {"Growth": 0, "SliceWarned": 0, "SliceSlow": 0}.get(resize.cause, 2 * SNAPSHOT_EVERY), resize
+        assert resize.steps_lost <= {"Growth": 0, "SliceWarned": 0, "SliceSlow": 0}.get(
+            resize.cause, 2 * SNAPSHOT_EVERY
+        ), resize
 
 
 def slow_host(job, host, _position):

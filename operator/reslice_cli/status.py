@@ -36,7 +36,7 @@ def resize_table(resizes: Sequence[Resize]) -> Table:
     for r in resizes:
         parts = (r.seconds.detect, r.seconds.swap, r.seconds.resume, r.seconds.total) if r.seconds else ()
         lost = "-" if r.steps_lost is None else str(r.steps_lost)
-        rows.add_row(str(r.step), f"{r.from_} → {r.to}", r.cause, r.restored_from or "-", lost, *map(duration, parts))
+        rows.add_row(str(r.step), f"{r.from_} → {r.to}", r.cause, r.source or "-", lost, *map(duration, parts))
     return rows
 
 

@@ -35,7 +35,7 @@ def test_each_kind_of_bad_host_is_named_and_replaced_by_the_spare(launch):
     wrong = member(2)
     resize = job.flip_bit(2)
     assert (resize.cause, resize.restored_from) == ("SliceCorrupt", "peer")
-    assert f"['params']['v'] differ on device" in resize.detail
+    assert "['params']['v'] differ on device" in resize.detail
     job.until(lambda _: not wrong.running, "the eviction")
     (event,) = job.events("SliceCorrupt")
     assert wrong.name in event
@@ -55,7 +55,7 @@ def test_stacks_show_a_hang_before_its_timeout_and_a_trainer_that_is_stopped(lau
     assert f"The odd one out is host {host.name}" in job.events("StepOverdue")[0]
 
     def odd_group():
-        odd, other = json.loads(reslice("stacks", "--dir", job.home.root, "-o", "json").stdout)["groups"]
+        odd, other = json.loads(reslice("stacks", "--dir", job.home.root, "-o", "json").out)["groups"]
         assert (odd["hosts"], odd["odd"], other["odd"], other["waiting"]) == ([f"host {host.name}"], True, False, True)
         return odd
 
@@ -74,7 +74,7 @@ def test_pathways_rolls_back_from_a_flipped_bit_and_gives_the_heads_stack(apply)
     job.training(3)
     assert job.flip_bit(1).cause == "SliceCorrupt"
     assert job.until(lambda status: status.timing).timing.slices == ()
-    assert "probe.py" in reslice("stacks", job.name, "--kubeconfig", job.sandbox.kubeconfig).stdout
+    assert "probe.py" in reslice("stacks", job.name, "--kubeconfig", job.sandbox.config.kubeconfig).out
     job.finish()
     job.assert_same_experiment()
 
@@ -82,8 +82,8 @@ def test_pathways_rolls_back_from_a_flipped_bit_and_gives_the_heads_stack(apply)
 def test_a_slow_drill_on_a_cluster_names_the_pod_and_ends(apply, tmp_path):
     job = apply(slices=(2, 2))
     job.training(2)
-    flags = job.name, "--kubeconfig", job.sandbox.kubeconfig
+    flags = job.name, "--kubeconfig", job.sandbox.config.kubeconfig
     result = reslice("drill", *flags, "--slow", "--yes")
-    assert f"PASS: slice 1: pod {job.host_name(job.hosts(1)[0])} holds up each step" in result.stdout
+    assert f"PASS: slice 1: pod {job.host_name(job.hosts(1)[0])} holds up each step" in result.out
     job.until(lambda status: not status.control.health.slow, "the slice to be cleared")
     assert job.finish().epoch == 1

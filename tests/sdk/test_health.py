@@ -54,11 +54,14 @@ def test_a_hosts_own_time_leaves_out_saves_evaluations_and_the_leaders_logging(i
 
 def test_time_in_which_the_devices_still_work_is_not_the_hosts():
     clock, release = Clock(), threading.Event()
+
+    class Running(jax.Array):
+        dtype, is_deleted, is_ready, block_until_ready = jnp.float32, bool, release.is_set, release.wait
+
     timer = StepTimer(is_leader=False, has_peers=True, clock=clock)
-    held = jax.jit(lambda x: jax.pure_callback(lambda x: release.wait() and x, x, x @ x))
     for _ in range(21):
         release.clear()
-        timer.dispatch(lambda: held(jnp.ones((64, 64))))
+        timer.dispatch(Running)
         clock.sleep(5)
         assert timer.is_waiting
         release.set()
@@ -100,10 +103,12 @@ def test_a_loop_that_waits_for_its_batch_shows_where_the_reader_is():
 
         def __getitem__(self, index):
             if index == 50 and not stacks:
-                waiting = lambda: (stack := stack_of(loop, "", waiting=False)) and "__getitem__" in stack.place  # noqa: E731
-                wait_for(waiting, "the loop to wait")
-                stacks.append(stack_of(loop, "", waiting=False))
+                stacks.append(wait_for(stack_that_reaches_the_reader, "the loop to wait", 20))
             return index
+
+    def stack_that_reaches_the_reader():
+        stack = stack_of(loop, "", waiting=False)
+        return any(frame.endswith("in __getitem__") for frame in stack.frames) and stack
 
     def main(run):
         state = run.restore(lambda: jnp.zeros(2))

@@ -128,6 +128,23 @@ def test_a_change_that_the_digest_sees_is_traced_and_one_that_it_cannot_see_fail
     assert run(3, recalls=False) == 15
 
 
+def test_a_change_that_is_taken_back_before_the_check_is_not_kept(epoch, tmp_path):
+    factor = tmp_path / "factor"
+
+    def times(now, value):
+        factor.write_text(value)
+        return float(now.jit(lambda x: x * int(factor.read_text()))(now.ones)[0])
+
+    with epoch(2) as now:
+        assert times(now, "2") == 2
+    with epoch(2) as now:
+        assert (times(now, "2"), now.confirm(), times(now, "2")) == (2, None, 2)
+    with pytest.raises(StaleProgram, match="again before"), epoch(2) as now:  # noqa: PT012
+        times(now, "7")
+        with contextlib.suppress(StaleProgram):
+            times(now, "2")
+
+
 def test_a_function_whose_trace_changes_something_is_always_traced(epoch):
     for _ in range(2):
         shapes = []

@@ -157,7 +157,7 @@ class Session:
         # The loss is read one step late. If it is part of the state, it will have been donated by then.
         loss = jnp.copy(loss) if self._loss_is_in_state and loss is not None else loss
         self._losses.add(step, loss)
-        live.add(step, self._commit, loss, self._extras)
+        live.add(step, self._commit, loss, self.in_phase(_SAVING)(self._extras) if due else self._extras)
         stop = world.should_stop(step)
         if first or due or stop:
             self._losses.check()

@@ -64,3 +64,7 @@ class Resize(Record):
     """Committed steps that had to be taken again."""
     seconds: ResizeSeconds | None = None
     """How long training stood still."""
+
+    @property
+    def source(self) -> str | None:
+        return "rescue" if self.rescued else self.restored_from

@@ -91,7 +91,7 @@ def _cost(resize: Resize) -> str:
     if resize.seconds is None:
         return text
     text += (
-        f" in {resize.seconds.total:.2f} s, from {resize.restored_from or 'the start'}"
+        f" in {resize.seconds.total:.2f} s, from {resize.source or 'the start'}"
         f" at step {resize.step}, {counted(resize.steps_lost or 0, 'step')} lost"
     )
     return f"{text} (no rescue: {resize.rescue_failure})" if resize.rescue_failure and resize.steps_lost else text

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
+from typing import NoReturn
 
 from reslice._errors import StaleProgram
 
@@ -20,6 +21,8 @@ class Background:
         self._waiting_checks: list[Callable[[], None]] = []
         self._waiting_work: list[Callable[[], object]] = []
         self._checks: list[Future[None]] = []
+        self.unconfirmed: list[Callable[..., object]] = []
+        """The functions of `run.jit` that have run untraced, and of whose results nothing has been kept yet."""
 
     def check(self, what: str, is_unchanged: Callable[[], bool]) -> None:
         self._waiting_checks.append(partial(copy_context().run, _check, what, is_unchanged))
@@ -40,6 +43,15 @@ class Background:
         if not threading.current_thread().name.startswith(_THREAD):
             for check in self._start_checks():
                 check.result()
+            self.unconfirmed.clear()
+
+    def distrust(self, why: str) -> NoReturn:
+        """For a change that a check may have come too late to see. From now on `confirm` fails too."""
+        failed, error = Future[None](), _stale(why)
+        failed.set_exception(error)
+        with self._lock:
+            self._checks.append(failed)
+        raise error
 
     def _start_checks(self) -> list[Future[None]]:
         with self._lock:
@@ -57,4 +69,8 @@ def _check(what: str, is_unchanged: Callable[[], bool]) -> None:
     except Exception as error:
         problem = f"cannot be traced in the background ({error!r})"
     if problem:
-        raise StaleProgram(f"{what} {problem}, so the steps since the resize are taken again")
+        raise _stale(f"{what} {problem}")
+
+
+def _stale(why: str) -> StaleProgram:
+    return StaleProgram(f"{why}, so the steps since the resize are taken again")

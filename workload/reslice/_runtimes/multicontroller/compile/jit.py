@@ -20,6 +20,7 @@ from reslice._runtimes.base import JitContext
 from reslice._runtimes.multicontroller.compile.ahead import Arguments, next_smaller
 from reslice._runtimes.multicontroller.compile.background import Background
 from reslice._runtimes.multicontroller.compile.executables import Executables, Program, executable_key, platform_of
+from reslice._runtimes.multicontroller.compile.reach import Reach
 from reslice._runtimes.multicontroller.compile.traces import Trace
 from reslice._runtimes.multicontroller.failures import ExecutableFailure, is_device_failure, is_link_failure
 
@@ -55,6 +56,15 @@ class ElasticJit:
         """Those that were loaded, and have not run yet."""
         self._last: Compiled | None = None
         self._use_plain_jit = False
+        # A script jits a function again when it has changed what the trace reads. The check may have read it since.
+        if compiler.background.unconfirmed and not context.is_internal:
+            digest = Reach(function).digest
+            if any(Reach(other).digest == digest for other in compiler.background.unconfirmed):
+                compiler.background.distrust(f"{self._name} was given to run.jit again before it had been checked")
+
+    @property
+    def _name(self) -> str:
+        return getattr(self.__wrapped__, "__name__", "a function of run.jit")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._jitted, name)
@@ -138,7 +148,9 @@ class ElasticJit:
             return is_internal or self._identify(self._retrace(mesh, abstract), mesh) == program
 
         if recalled:
-            compiler.background.check(getattr(self.__wrapped__, "__name__", "a function of run.jit"), is_unchanged)
+            compiler.background.check(self._name, is_unchanged)
+            if not is_internal:
+                compiler.background.unconfirmed.append(self.__wrapped__)
         if compiler.is_leader and (key := program.key):
             is_skippable = compiler.recalls and (recalled is not None or trace.is_skippable())
 
