@@ -156,7 +156,9 @@ def test_an_overdue_step_is_reported_once_and_ends_nothing():
         toy.say(index, gives_stacks=True, overdue=20)
     toy.plan()
     answer(toy, "commit?", "commit?", "read")
-    status = toy.run(60, train=False)
+    toy.say(0, step=toy.run(60, train=False).step + 1, overdue=None)
+    toy.plan()
+    status = toy.run(10, train=False)
     (message,) = messages(toy, "StepOverdue")
     assert (toy.at(2).pod.name in message, status.epoch, status.restarts) == (True, 1, 0)
 

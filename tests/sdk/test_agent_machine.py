@@ -317,3 +317,13 @@ def test_a_failed_start_with_no_leader_to_tell_is_a_broken_link():
     host.tell(events.StartFailed(message="refused"))
     host.send(inputs.StartFailureNotDelivered(1, 0))
     assert host.report.fault == Fault(kind="link", message="lost touch with the leader while JAX started: refused")
+
+
+def test_the_agent_answers_for_a_trainer_that_gives_no_stack_and_passes_a_drills_delay_on_once():
+    host = joining()
+    assert of(effects.OrderStack, host.order(1, stack_request="why")) == [effects.OrderStack(1, "why")]
+    assert (of(effects.SignalChild, host.wait(1)), host.report.stack) == ([], None)
+    assert len(of(effects.SignalChild, host.wait(1.5))) == 1
+    assert (host.report.stack.request, host.report.stack.frames) == ("why", ())
+    delays = [of(effects.OrderDelay, host.order(1, delay=delay)) for delay in (2, 2, 0)]
+    assert delays == [[effects.OrderDelay(1, 2)], [], [effects.OrderDelay(1, 0)]]

@@ -38,7 +38,9 @@ def update(inputs: PlanInputs, status: Status, *, hung: bool) -> Status:
     notes, hosts = status.control.health, inputs.reporting_hosts(status, status.members)
     if not is_collecting(status):
         reports = [host.heard.report for host in hosts if host.heard and host.heard.report.epoch == status.epoch]
-        overdue = any(report.overdue for report in reports) and f"{OVERDUE}/{status.epoch}/{status.step}"
+        # When a hang ends, one host reports its next step while another's last word is still that it is overdue.
+        is_overdue = any(report.overdue and (report.step or 0) >= status.step for report in reports)
+        overdue = is_overdue and f"{OVERDUE}/{status.epoch}/{status.step}"
         wanted = hung and hang_request(status), inputs.observed.requests.stacks, overdue
         if request := next((each for each in wanted if each and each not in notes.asked), None):
             asked = (*notes.asked, request)[-_MAX_ASKED:]
