@@ -119,7 +119,7 @@ def test_a_loop_that_waits_for_its_batch_shows_where_the_reader_is():
     assert any(frame.endswith("in main") for frame in stacks[0].frames)
 
 
-def flipping(steps, *devices, spec=jax.P(), last=30):
+def flipping(steps, *devices, spec=None, last=30):
     """At these steps, each of the devices gets a value of its own."""
 
     def main(run):

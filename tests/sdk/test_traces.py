@@ -139,7 +139,7 @@ def test_a_change_that_is_taken_back_before_the_check_is_not_kept(epoch, tmp_pat
         assert times(now, "2") == 2
     with epoch(2) as now:
         assert (times(now, "2"), now.confirm(), times(now, "2")) == (2, None, 2)
-    with pytest.raises(StaleProgram, match="again before"), epoch(2) as now:  # noqa: PT012
+    with pytest.raises(StaleProgram, match="again before"), epoch(2) as now:
         times(now, "7")
         with contextlib.suppress(StaleProgram):
             times(now, "2")
