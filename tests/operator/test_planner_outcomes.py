@@ -96,10 +96,10 @@ def test_crashes_restart_in_place_until_the_budget_is_spent():
     toy = Toy(maxRestarts=2).start()
     slices = dict(toy.slices)
     for expected in (1, 2):
-        toy.say(1, fault=CRASH)
+        toy.say(expected, fault=CRASH)
         assert toy.run(2).restarts == expected
     assert toy.slices == slices
-    toy.say(1, fault=CRASH)
+    toy.say(0, fault=CRASH)
     assert "signal 11\nGiving up: spec.maxRestarts is 2" in toy.run(2).message
 
 

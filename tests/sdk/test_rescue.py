@@ -65,6 +65,18 @@ def counting(*, crash_at=None, error=Crash, specs=None, jit=None, donated=None, 
     return main
 
 
+def test_a_state_that_the_script_has_deleted_is_not_rescued():
+    def main(run):
+        state, step = run.restore(lambda: jnp.zeros(4)), run.jit(lambda state: state + 1)
+        for _ in range(3):
+            held, state = state, step(state)
+            run.commit(state)
+        held.delete(), state.delete()
+        raise Crash
+
+    assert crash(Epoch(1, snapshots=PinnedSnapshots(2)), main).step is None
+
+
 def test_a_rescued_step_comes_back_with_all_that_belongs_to_it_though_the_script_had_moved_on():
     def main(run, crash_at=None):
         counter = run.track("counter", Counter())

@@ -39,6 +39,12 @@ def protection(status):
     return next(condition for condition in status.conditions if condition.type == "Protected")
 
 
+def _telling_part(log):
+    """The end of it, or the thread that has crashed."""
+    lines = [line for line in log.read_text().splitlines() if not _NOISE.search(line)]
+    return next((lines[n : n + 40] for n, line in enumerate(lines) if line.startswith("Current thread")), lines[-40:])
+
+
 class Trial:
     """A subclass provides `status`, `edit`, `hosts`, `pid`, `kill`, `log`, `log_files`, `events` and `cordon`."""
 
@@ -90,7 +96,7 @@ class Trial:
             replace(status.control, failures=()),
         ]
         logs = sorted(self.log_files(), key=lambda path: path.stat().st_mtime)
-        tails = [[line for line in log.read_text().splitlines() if not _NOISE.search(line)][-40:] for log in logs[-4:]]
+        tails = [_telling_part(log) for log in logs[-4:]]
         return "\n".join([*map(str, summary), *("\n".join(["== log", *tail]) for tail in tails)])
 
     def training(self, size, *, spares=0):

@@ -155,12 +155,13 @@ def _fail_on_lost_arrays(slices: _Slices) -> None:
 
     array_class._check_if_deleted = check_if_deleted
     pathways_jax.concatenate_by_mesh_axis = _donating_copies(pathways_jax.concatenate_by_mesh_axis)
-    for module, names in {
+    for owner, names in {
+        array_class: ("is_ready",),
         jax: ("block_until_ready", "device_put", "make_array_from_callback"),
         pathways_jax: ("split_by_mesh_axis", "concatenate_by_mesh_axis"),
     }.items():
         for name in names:
-            setattr(module, name, guarded(getattr(module, name)))
+            setattr(owner, name, guarded(getattr(owner, name)))
 
 
 def _donating_copies(concatenate: Callable[..., Any]) -> Callable[..., Any]:

@@ -231,7 +231,7 @@ class LiveState:
     def _save(self, step: _Step, mesh: Mesh, values: Sequence[Any]) -> bool:
         """Returns False for a step that is still running, as it will be for good if it waits for a frozen host."""
         arrays: list[Any] = [jax.random.key_data(array) if _is_key(array) else array for array in _arrays(values)]
-        if not (self._world.snapshots and step.extras and all(array.is_ready() for array in arrays)):
+        if not (self._world.snapshots and step.extras and all(map(_has_ended, arrays))):
             return False
         jax.block_until_ready(arrays)
         *leaves, loss = values
@@ -246,6 +246,10 @@ class LiveState:
 
 def _arrays(values: Sequence[Any]) -> list[Any]:
     return [value for value in values if isinstance(value, jax.Array)]
+
+
+def _has_ended(array: jax.Array) -> bool:
+    return array.is_deleted() or array.is_ready()  # JAX crashes if a deleted array is asked whether it is ready.
 
 
 def _is_key(array: jax.Array) -> bool:
