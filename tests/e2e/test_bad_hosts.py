@@ -45,6 +45,39 @@ def test_each_kind_of_bad_host_is_named_and_replaced_by_the_spare(launch):
     job.assert_same_experiment()
 
 
+PACED = """
+import time, jax, jax.numpy as jnp, numpy as np, reslice
+
+class Data:
+    def __len__(self): return 1000
+    def __getitem__(self, index):
+        time.sleep(0.3 * (index >= 2 * 40 and jax.process_index()))
+        return np.float32(index)
+
+@reslice.elastic
+def main(run):
+    state = run.restore(lambda: jnp.zeros(()))
+    step = {jit}(lambda state, batch: state + batch.sum())
+    for batch in run.batches(Data(), global_batch=2, steps=75):
+        if run.step % 10 == 1:
+            with run.phase("eval"):
+                time.sleep(0.1 * jax.process_index())
+        time.sleep(0.12 * (run.step < 40))
+        state = step(state, batch)
+        run.commit(state)
+        {wait}
+main()
+"""
+
+
+@pytest.mark.parametrize(("jit", "wait"), [("run.jit", ""), ("jax.jit", "state.block_until_ready()")])
+def test_a_host_is_named_for_its_input_and_not_for_being_out_of_step(launch, tmp_path, jit, wait):
+    (script := tmp_path / "paced.py").write_text(PACED.format(jit=jit, wait=wait))
+    job = launch(slices=(2, 2), command=["python", str(script)], snapshot={"everySteps": 100})
+    assert job.until(lambda status: status.control.health.slow).step > 40
+    assert job.events("SliceSlow")[0].startswith("slice 1: ")
+
+
 def test_stacks_show_a_hang_before_its_timeout_and_a_trainer_that_is_stopped(launch):
     job = launch(slices=(2, 2), timeouts={"stepSeconds": 30})
     job.until(lambda status: status.step > 10)

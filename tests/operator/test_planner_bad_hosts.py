@@ -20,10 +20,11 @@ def members(toy):
     return [record.index for name in toy.status.members for record in toy.status.slices if record.name == name]
 
 
-def timed(toy, *hosts):
+def timed(toy, *hosts, waited=None):
     """Each host's step time, idle time, own time and probes."""
     for index, (step, idle, own, *probes) in zip(members(toy), hosts, strict=True):
-        timing = Timing(step=toy.step, step_seconds=step, idle_seconds=idle, own_seconds=own, probe_seconds=probes)
+        times = {"idle_seconds": idle, "own_seconds": own, "waited_seconds": waited or step - idle}
+        timing = Timing(step=toy.step, step_seconds=step, probe_seconds=probes, **times)
         toy.say(index, timing=timing)
     return toy.plan()
 
@@ -76,6 +77,12 @@ def test_nobody_is_blamed(hosts):
     toy = started(health={"slowSlices": "Evict"})
     timed(toy, *hosts)
     assert (messages(toy, "SliceSlow"), toy.states()) == ([], ["Active"] * 3)
+
+
+def test_a_host_that_is_only_out_of_step_with_loops_as_busy_as_its_own_is_not_blamed():
+    toy = started(health={"slowSlices": "Evict"})
+    timed(toy, (3, 0, 0), (3, 2.9, 2.9), (3, 0, 0), waited=0.03)
+    assert (messages(toy, "SliceSlow"), toy.last.live.timing.slices[1].wait_share) == ([], 0.01)
 
 
 @pytest.mark.parametrize(

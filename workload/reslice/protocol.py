@@ -166,6 +166,8 @@ class Timing(Message):
     """The median time in a step for which the devices waited for this host."""
     own_seconds: Seconds = 0
     """The same without the leader's logging, and reached in three steps of four."""
+    waited_seconds: Seconds = 0
+    """The median time in a step for which this host's loop waited for the devices."""
     probe_seconds: tuple[Seconds, ...] = Field(default=(), max_length=TIMING_PROBES)
     """What the same small program took on this host's devices, at the last few snapshots."""
 

@@ -153,15 +153,15 @@ def _fail_on_lost_arrays(slices: _Slices) -> None:
 
         return call
 
-    array_class._check_if_deleted = check_if_deleted
+    array_class._check_if_deleted, is_ready = check_if_deleted, array_class.is_ready
+    array_class.is_ready = guarded(lambda array: is_ready(array))  # A C method cannot be wrapped.
     pathways_jax.concatenate_by_mesh_axis = _donating_copies(pathways_jax.concatenate_by_mesh_axis)
-    for owner, names in {
-        array_class: ("is_ready",),
+    for module, names in {
         jax: ("block_until_ready", "device_put", "make_array_from_callback"),
         pathways_jax: ("split_by_mesh_axis", "concatenate_by_mesh_axis"),
     }.items():
         for name in names:
-            setattr(owner, name, guarded(getattr(owner, name)))
+            setattr(module, name, guarded(getattr(module, name)))
 
 
 def _donating_copies(concatenate: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,11 +1,13 @@
 """Measures how long this host keeps its devices waiting.
 
 Collectives make a step equally long on all hosts, and they finish it together. So the host that holds the others up is
-the one whose devices stand idle the longest before it hands them the next step.
+the one whose devices stand idle the longest before it hands them the next step. It may only be out of step with
+them, though, if all loops take longer than the devices do. It holds them up only for as long as their loops wait.
 """
 
 import queue
 import statistics
+import sys
 import threading
 import time
 from collections import deque
@@ -20,6 +22,7 @@ import jax.numpy as jnp
 from reslice.protocol import TIMING_STEPS, Timing
 
 T = TypeVar("T")
+_SAMPLES_PER_STEP, _MIN_SAMPLE_SECONDS, _MAX_SAMPLE_SECONDS = 12, 0.01, 0.5
 
 
 @dataclass
@@ -33,6 +36,7 @@ class _Step(NamedTuple):
     seconds: float
     idle: float
     own: float
+    waited: float
 
 
 class StepTimer:
@@ -45,13 +49,14 @@ class StepTimer:
         self._steps: deque[_Step] = deque(maxlen=TIMING_STEPS)
         self._began: float | None = None
         self._counted_until = clock()
-        self._idle = self._own = self._paused = 0.0
-        self._pauses = 0
+        self._idle = self._own = self._paused = self._waited = 0.0
+        self._pauses, self._loop = 0, threading.get_ident()
         self._is_preparing = self._has_dispatched = False
         self._work = _Work(clock())
         self._to_watch: queue.SimpleQueue[tuple[_Work, jax.Array]] = queue.SimpleQueue()
         if has_peers:
             threading.Thread(target=self._note_finishes, name="reslice-timer", daemon=True).start()
+            threading.Thread(target=self._sample_loop, name="reslice-sampler", daemon=True).start()
 
     @property
     def is_waiting(self) -> bool:
@@ -86,6 +91,14 @@ class StepTimer:
             work.finished_at = self._clock()
             del array
 
+    def _sample_loop(self) -> None:
+        """A script may wait for a result anywhere, as in `float(loss)`. Only its stack tells that from work."""
+        while True:
+            step_seconds, began = self._steps[-1].seconds if self._steps else 0, time.monotonic()
+            time.sleep(min(max(_MIN_SAMPLE_SECONDS, step_seconds / _SAMPLES_PER_STEP), _MAX_SAMPLE_SECONDS))
+            if not self._pauses and _may_be_blocked(self._loop, has_work=self.is_waiting):
+                self._waited += time.monotonic() - began
+
     def read_input(self, read: Callable[[], T]) -> T:
         self._count_idle_time()
         self._is_preparing = True
@@ -119,12 +132,13 @@ class StepTimer:
         if self._has_dispatched:
             self._count_idle_time()
         else:
+            self._waited += self._clock() - self._counted_until  # Its call may have waited, and has no frame.
             self._watch(state_leaves)
         now = self._clock()
         if self._began is not None and not self._pauses:
-            self._steps.append(_Step(max(0, now - self._began - self._paused), self._idle, self._own))
+            self._steps.append(_Step(max(0, now - self._began - self._paused), self._idle, self._own, self._waited))
         self._began = self._counted_until = now
-        self._idle = self._own = self._paused = 0.0
+        self._idle = self._own = self._paused = self._waited = 0.0
         self._is_preparing = self._has_dispatched = False
 
     def hold_up(self, state: Any) -> None:
@@ -136,11 +150,19 @@ class StepTimer:
     def timing(self, step: int, probe_seconds: tuple[float, ...]) -> Timing | None:
         if len(self._steps) < TIMING_STEPS:
             return None
-        seconds, idle, own = map(sorted, zip(*self._steps, strict=True))
+        seconds, idle, own, waited = map(sorted, zip(*self._steps, strict=True))
         return Timing(
             step=step,
             step_seconds=round(statistics.median_high(seconds), 6),
             idle_seconds=round(statistics.median_high(idle), 6),
             own_seconds=round(own[TIMING_STEPS // 4], 6),
+            waited_seconds=round(statistics.median_high(waited), 6),
             probe_seconds=probe_seconds,
         )
+
+
+def _may_be_blocked(thread: int, *, has_work: bool) -> bool:
+    """An array's own `block_until_ready` has no frame, so a function that names it is taken to be in it."""
+    if (frame := sys._current_frames().get(thread)) is None:
+        return False
+    return "/jax/_src/" in frame.f_code.co_filename or (has_work and "block_until_ready" in frame.f_code.co_names)

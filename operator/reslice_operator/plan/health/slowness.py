@@ -91,10 +91,11 @@ def _delays(
 
 
 def _on_host(member: Member, own: Timing, others: Sequence[Sequence[Timing]]) -> _Delay:
-    """Nothing is gained as long as the devices would wait for the leader's logging anyway."""
+    """Nothing is gained as long as the devices would wait for the leader's logging, or the other loops are busy."""
     usual = statistics.median_high(max(timing.idle_seconds for timing in hosts) for hosts in others)
     logging = others[0][0].idle_seconds - others[0][0].own_seconds if member.rank else 0
-    seconds = min(own.own_seconds - max(usual, logging), own.step_seconds)
+    waited = statistics.median_high(min(timing.waited_seconds for timing in hosts) for hosts in others)
+    seconds = min(own.own_seconds - max(usual, logging), waited, own.step_seconds)
     return _Delay(member, seconds, own.step_seconds, "in its input or its own code")
 
 
@@ -118,9 +119,9 @@ def _table(
 ) -> StepTiming:
     step_seconds = statistics.median_high(timing.step_seconds for timing in timings)
     idle = {name: max(timing.idle_seconds for _, timing in hosts) for name, hosts in by_slice.items()}
-    least, rows = min(idle.values(), default=0), []
+    least, waited, rows = min(idle.values(), default=0), max(timing.waited_seconds for timing in timings), []
     for name, ((member, _), *_) in by_slice.items():
-        seconds = max(idle[name] - least, delays[name].seconds if name in delays else 0)
+        seconds = max(min(idle[name] - least, waited), delays[name].seconds if name in delays else 0)
         share = round(min(1, seconds / step_seconds), 3) if step_seconds else 0
         rows.append(SliceTiming(index=member.slice.index, wait_share=share, slow=name in delays))
     return StepTiming(step=status.step, step_seconds=round(step_seconds, 4), slices=tuple(rows))
