@@ -248,8 +248,9 @@ def _arrays(values: Sequence[Any]) -> list[Any]:
     return [value for value in values if isinstance(value, jax.Array)]
 
 
-def _has_ended(array: jax.Array) -> bool:
-    return array.is_deleted() or array.is_ready()  # JAX crashes if a deleted array is asked whether it is ready.
+def _has_ended(array: Any) -> bool:
+    """JAX crashes if a deleted array is asked whether it is ready."""
+    return bool(array.is_deleted() or array.is_ready())
 
 
 def _is_key(array: jax.Array) -> bool:
