@@ -190,7 +190,7 @@ class Trial:
 
         One that followed a NaN or a flipped bit is not, but it must have been taken again.
         """
-        taken = [entry for entry in self.steps() if not (np.isnan(entry["loss"]) or entry["spoiled"])]
+        taken = [entry for entry in self.steps() if not (np.isnan(entry["loss"]) or entry.get("spoiled"))]
         plain = uninterrupted(self.options, max(entry["step"] for entry in taken))
         # A leader that is killed between a step and its record leaves a gap. The next step's `uses` accounts for it.
         unrecorded = {after["step"] - 1 for before, after in itertools.pairwise(taken) if before["pid"] != after["pid"]}
