@@ -1,5 +1,7 @@
 """What a host measures of itself: its share of the waiting, its replicas, its loss and its reads."""
 
+import gc
+import sys
 import threading
 
 import jax
@@ -12,7 +14,7 @@ from reslice._control.progress import Progress
 from reslice._data.batches import Rows
 from reslice._errors import ReplicasDiffer
 from reslice._health.device_probe import DeviceProbe
-from reslice._health.stacks import stack_of
+from reslice._health.stacks import current_frames, stack_of
 from reslice._health.timing import StepTimer
 from reslice._recovery.losses import LossTracker
 from reslice._runtimes.multicontroller.peers.selection import Holding, differing_snapshots
@@ -71,10 +73,16 @@ def test_time_in_which_the_devices_still_work_is_not_the_hosts():
     assert timer.timing(21, ()).own_seconds == 1
 
 
-def test_the_probe_keeps_its_last_three_times():
-    probe = DeviceProbe(jax.devices()[:2])
-    wait_for(lambda: probe.run() or len(probe.seconds) == 3, "three probes")
+@pytest.mark.parametrize(("apart", "counts"), [(20, [1, 2, 3, 3]), (5, [0, 0, 0, 1]), (7, [0, 0, 0, 1])])
+def test_hosts_probe_at_the_same_snapshots_and_keep_their_last_three_times(apart, counts):
+    probe = DeviceProbe(jax.devices()[:2], clock := Clock())
+    assert [clock.sleep(apart) or probe.run_if_due() or len(probe.seconds) for _ in counts] == counts
     assert min(probe.seconds) > 0
+
+
+def test_no_garbage_is_collected_while_the_threads_frames_are_listed(monkeypatch):
+    monkeypatch.setattr(sys, "_current_frames", lambda: {0: gc.isenabled()})
+    assert (current_frames(), gc.isenabled()) == ({0: False}, True)
 
 
 @pytest.mark.parametrize(("steps", "learned"), [([0.1] * 9, 20), ([5] * 9, 50), ([1] * 8 + [70], 140), ([1] * 3, None)])

@@ -56,6 +56,7 @@ start(main)
 @pytest.fixture
 def start(tmp_path_factory, directory, monkeypatch):
     settings = {"CHECKPOINT_DIRECTORY": directory, "CHECKPOINT_EVERY_STEPS": 10, "CHECKPOINT_KEEP": 2}
+    settings["SNAPSHOT_REDUNDANCY"] = 0  # So that every epoch resumes from a checkpoint.
     for name, value in (settings | {"JOB_CREATED": 1, "JOB_UID": "job"}).items():
         monkeypatch.setenv(f"RESLICE_{name}", str(value))
     started = []

@@ -190,7 +190,7 @@ class Session:
         timer, probe = self._world.timer, self._probe
         if probe and devices_are_idle and self.step - self._first_step > _TIMING_EVERY:
             with timer.paused():
-                probe.run()
+                probe.run_if_due()
         is_due = devices_are_idle or self.step % _TIMING_EVERY == 0
         if is_due and (timing := timer.timing(self.step, probe.seconds if probe else ())):
             self._world.emit(events.Timed(timing=timing))

@@ -169,7 +169,7 @@ class Timing(Message):
     waited_seconds: Seconds = 0
     """The median time in a step for which this host's loop waited for the devices."""
     probe_seconds: tuple[Seconds, ...] = Field(default=(), max_length=TIMING_PROBES)
-    """What the same small program took on this host's devices, at the last few snapshots."""
+    """What the same small program took on this host's devices, in the last few probes."""
 
 
 FrameText = Annotated[str, Field(max_length=MAX_FRAME_TEXT)]

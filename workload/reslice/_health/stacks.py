@@ -1,20 +1,35 @@
 """Reads the stack of the training loop from another thread."""
 
+import gc
 import sys
 import threading
 import traceback
 from pathlib import Path
+from types import FrameType
 
 from reslice._errors import clipped, is_library
 from reslice._text import shorten
 from reslice.protocol import MAX_FRAME_TEXT, MAX_FRAMES, Stack
 
 READER_THREAD = "reslice-batches"
+_listing = threading.Lock()
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Python 3.11 can deadlock if it collects garbage while it lists them."""
+    with _listing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def stack_of(thread: int, request: str, *, waiting: bool) -> Stack:
     """A loop that waits for a batch is continued by the stack of the thread that reads it."""
-    running = sys._current_frames()
+    running = current_frames()
     frames = list(traceback.extract_stack(running[thread])) if thread in running else []
     entry = next((n for n, frame in enumerate(frames) if frame.filename.endswith("reslice/_entry.py")), 0)
     frames = frames[entry:]

@@ -7,7 +7,6 @@ them, though, if all loops take longer than the devices do. It holds them up onl
 
 import queue
 import statistics
-import sys
 import threading
 import time
 from collections import deque
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from reslice._health.stacks import current_frames
 from reslice.protocol import TIMING_STEPS, Timing
 
 T = TypeVar("T")
@@ -163,6 +163,6 @@ class StepTimer:
 
 def _may_be_blocked(thread: int, *, has_work: bool) -> bool:
     """An array's own `block_until_ready` has no frame, so a function that names it is taken to be in it."""
-    if (frame := sys._current_frames().get(thread)) is None:
+    if (frame := current_frames().get(thread)) is None:
         return False
     return "/jax/_src/" in frame.f_code.co_filename or (has_work and "block_until_ready" in frame.f_code.co_names)
