@@ -126,7 +126,7 @@ def test_neither_a_kill_during_a_save_nor_a_writer_of_an_old_epoch_spoils_a_chec
 
     begin(new, 4, 41, reached=31)
     leader = await_save(new, 40)
-    assert (leader.resumed.step, reasons(leader)) == (30, [])
+    assert (leader.resumed.step, reasons(leader)) == (30, ["ShardedAcrossSlices"])
 
 
 @pytest.mark.gcs
@@ -135,7 +135,8 @@ def test_a_timestamp_of_each_hosts_own_saves_and_resumes_with_one_warning(start,
     await_save(hosts, 30)
     begin(hosts, 2, 41, stamps=True, reached=31)
     leader = await_save(hosts, 40)
-    assert (leader.resumed.step, reasons(leader), saved(directory)) == (30, ["ReplicasDiffer"], [40, 30])
+    assert (leader.resumed.step, saved(directory)) == (30, [40, 30])
+    assert reasons(leader) == ["ShardedAcrossSlices", "ReplicasDiffer"]
     assert "['clock'], ['time']" in leader.notices[-1].message
 
 

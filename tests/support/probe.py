@@ -124,12 +124,14 @@ def with_flipped_bit(array, device):
 
 
 def flip_if_asked(directory, mesh, state):
-    """In a weight, if that has replicas on other slices."""
+    """In a weight, if that has replicas on other slices, and otherwise in the key."""
     for position, device in enumerate(mesh.devices[:, 0]):
         if device in mesh.local_devices and (directory / f"flip-{position}").exists():
             (directory / f"flip-{position}").unlink()
-            owner, name = (state["params"], "v") if state["params"]["v"].is_fully_replicated else (state, "uses")
-            owner[name] = with_flipped_bit(owner[name], device)
+            if state["params"]["v"].is_fully_replicated:
+                state["params"]["v"] = with_flipped_bit(state["params"]["v"], device)
+            else:
+                state["key"] = jax.random.wrap_key_data(with_flipped_bit(jax.random.key_data(state["key"]), device))
             return True
     return False
 
