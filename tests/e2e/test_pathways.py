@@ -42,6 +42,7 @@ def test_a_job_loses_a_slice_trains_on_and_grows_back(apply, sandbox):
     wait_for(lambda: not job.pods(), "the head's pod to go")
 
 
+@pytest.mark.slow
 def test_one_loss_drops_one_slice_when_pathways_numbers_them_differently(apply):
     job = apply(**PATHWAYS, slices=(1, 3))
     job.training(3)
@@ -54,6 +55,7 @@ def test_one_loss_drops_one_slice_when_pathways_numbers_them_differently(apply):
     job.assert_same_experiment()
 
 
+@pytest.mark.slow
 def test_warnings_cost_no_step_whichever_job_has_the_only_snapshot_and_a_shell_hides_no_crash(apply, tmp_path):
     pipeline = f"python {shlex.join([probe.__file__, str(tmp_path), '{}'])} | tee {tmp_path / 'log'}"
     job = apply(

@@ -68,7 +68,14 @@ def test_workers_end_with_a_trainer_that_died_and_orphans_are_reaped(start, wrap
     signal_group(hosts.agents[0].pid, signal.SIGSTOP)  # This is how the sandbox freezes and kills a pod.
     hosts.until(lambda _: all(process.status() == psutil.STATUS_STOPPED for process in family))
     signal_group(hosts.agents[0].pid, signal.SIGKILL)
-    hosts.until(lambda _: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
+    hosts.until(lambda _: all(map(has_ended, family)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 BUSY_DEVICE = """

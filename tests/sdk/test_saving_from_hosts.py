@@ -130,6 +130,7 @@ def test_neither_a_kill_during_a_save_nor_a_writer_of_an_old_epoch_spoils_a_chec
 
 
 @pytest.mark.gcs
+@pytest.mark.slow
 def test_a_timestamp_of_each_hosts_own_saves_and_resumes_with_one_warning(start, directory):
     begin(hosts := start(), 1, 31, stamps=True)
     await_save(hosts, 30)
