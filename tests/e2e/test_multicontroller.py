@@ -7,6 +7,7 @@ import pytest
 
 from reslice_sandbox.processes import signal_group
 from reslice_sandbox.sandbox import wait_for
+from tests.support.processes import has_ended
 
 DEBUG_LOGS = {"env": [{"name": "RESLICE_LOG_LEVEL", "value": "DEBUG"}]}
 
@@ -122,10 +123,7 @@ class TestThreeSlices:
         children = agent.children()
         job.resize(agent.kill)
         assert children
-        wait_for(
-            lambda: not any(c.is_running() and c.status() != "zombie" for c in children),
-            "its children to die",
-        )
+        wait_for(lambda: all(map(has_ended, children)), "its children to die")
 
     def test_the_parameters_are_those_of_an_uninterrupted_run_bit_for_bit(self, job):
         leader = job.hosts(0)[0]

@@ -8,6 +8,7 @@ import pytest
 
 from reslice_sandbox.processes import signal_group
 from tests.support.hosts import Hosts
+from tests.support.processes import has_ended
 
 AS_PID_1 = ("unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc")
 
@@ -69,13 +70,6 @@ def test_workers_end_with_a_trainer_that_died_and_orphans_are_reaped(start, wrap
     hosts.until(lambda _: all(process.status() == psutil.STATUS_STOPPED for process in family))
     signal_group(hosts.agents[0].pid, signal.SIGKILL)
     hosts.until(lambda _: all(map(has_ended, family)))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 BUSY_DEVICE = """
