@@ -98,7 +98,7 @@ def _train_through_a_failure(sandbox: Sandbox, runtime: str, directory: Path) ->
 
 
 def _losses(path: Path) -> dict[int, list[float]]:
-    """The losses by step. A step that was replayed has more than one."""
+    """The losses by step. Each host that took a step has logged one."""
     losses: dict[int, list[float]] = {}
     for line in path.read_text().split("\n")[:-1]:
         step, loss = line.split()

@@ -57,9 +57,9 @@ def main(run: reslice.Run, steps: int, losses: Path | None, until: Path | None) 
     train_step = run.jit(step, donate_argnums=0)
     for batch in run.batches(passages(), global_batch=BATCH, steps=steps):
         state, loss = train_step(state, batch)
-        if losses and run.is_leader:
+        if losses:  # On every host, since the others may finish a step that the leader does not live to log.
             with losses.open("a") as log:
-                print(run.step + 1, float(loss), file=log)
+                log.write(f"{run.step + 1} {float(loss)}\n")
         run.commit(state, loss=loss)
         if run.is_leader and run.step % 50 == 0:
             print(f"step {run.step}: loss {loss:.4f} on {run.slice_count} slices")
