@@ -29,7 +29,7 @@ def enter(script: Script, world: World) -> Any:
         except BaseException as error:
             session.abort(error)
             if isinstance(error, ReplicasDiffer) and world.has_peers:
-                error.odd_ranks = world.agree("odd", error.is_odd, lambda odd: [n for n, is_ in enumerate(odd) if is_])
+                error.odd_ranks = world.agree("odd", error.is_odd, _ranks_that_say_yes)
             if session.live and session.live.crowds_devices and is_out_of_memory(error):
                 raise Crowded(f"the devices ran out of memory beside an extra copy of the state: {error}") from error
             has_shrunk = len(world.slices) < world.directive.trained_size
@@ -39,3 +39,7 @@ def enter(script: Script, world: World) -> Any:
     world.rescue = None  # The rest of the script may need the memory that it holds.
     world.emit(events.Entered(phase="returned"))
     return result
+
+
+def _ranks_that_say_yes(votes: list[bool]) -> list[int]:
+    return [rank for rank, vote in enumerate(votes) if vote]

@@ -28,6 +28,7 @@ from reslice.protocol import Phase
 
 _SAVING = events.Entered(phase="save")
 _TIMING_EVERY = 5
+_STEPS_BEFORE_PROBING = 5
 
 
 class Session:
@@ -186,9 +187,9 @@ class Session:
         world.timer.hold_up(state)
 
     def _report_timing(self, *, devices_are_idle: bool) -> None:
-        """A recovery does not wait for the probe to compile, so it sits out the first steps of an epoch."""
+        """The first steps of an epoch run no probe, so that a recovery does not wait for it to compile."""
         timer, probe = self._world.timer, self._probe
-        if probe and devices_are_idle and self.step - self._first_step > _TIMING_EVERY:
+        if probe and devices_are_idle and self.step - self._first_step > _STEPS_BEFORE_PROBING:
             with timer.paused():
                 probe.run_if_due()
         is_due = devices_are_idle or self.step % _TIMING_EVERY == 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from reslice.protocol import Directive
 from reslice_operator.api.epoch import Saving
 from reslice_operator.api.status import Status
+from reslice_operator.plan.health.stacks import is_collecting
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Host
 
@@ -83,7 +84,7 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
         compares_replicas=health.corruption != "Ignore",
         tolerated_leaves=notes.tolerated_leaves,
         times_devices=health.slow_slices != "Ignore",
-        stack_request=notes.stacks.request if notes.stacks and notes.stacks.groups is None else None,
+        stack_request=notes.stacks.request if notes.stacks and is_collecting(status) else None,
     )
 
     def uids(names: list[str]) -> frozenset[str]:
