@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from reslice._data.batches import batch_axes
 from reslice._errors import ResliceError
-from reslice._mesh import SLICE_AXIS, state_is_sharded
+from reslice._mesh import slice_axis, state_is_sharded
 
 Sums = tuple[jax.Array, jax.Array, Any]
 """The sums of the weighted losses, the weights and the gradients."""
@@ -38,6 +38,17 @@ def accumulate(
 
     def value_and_grad(
         params: Any, batch: Any, key: jax.Array | None = None, weights: jax.Array | None = None
+    ) -> tuple[jax.Array, Any]:
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return on_auto_axes(params, batch, key, weights)
+        specs = P(), jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, params)
+        result: tuple[jax.Array, Any] = jax.sharding.auto_axes(on_auto_axes, out_sharding=specs)(
+            params, batch, key, weights
+        )
+        return result
+
+    def on_auto_axes(
+        params: Any, batch: Any, key: jax.Array | None, weights: jax.Array | None
     ) -> tuple[jax.Array, Any]:
         def weighted(params: Any, work: Any) -> tuple[jax.Array, jax.Array]:
             rows, row_weights, number = work
@@ -142,7 +153,8 @@ def _sum_at_each_turn(weighted: Callable[..., Any], params: Any, work: Any, _nam
 
 def _sum_in_any_order(weighted: Callable[..., Any], params: Any, work: Any, names: tuple[str, ...]) -> Sums:
     """Each slice sums its own turns, so gradients cross the slow links between slices only once."""
-    slices = _devices(names[:1]) if SLICE_AXIS in names else 1
+    axis = slice_axis.get()
+    slices = axis.count(jax.sharding.get_abstract_mesh()) if axis.name in names else 1
 
     def turn(part: Any) -> Any:
         by_slice = jax.tree.map(lambda array: array.reshape(slices, -1, *array.shape[1:]), part)
@@ -155,8 +167,10 @@ def _sum_in_any_order(weighted: Callable[..., Any], params: Any, work: Any, name
 
 
 def _on_own_slice(array: jax.Array, names: tuple[str, ...]) -> jax.Array:
-    spec = P(SLICE_AXIS, *[P.UNCONSTRAINED] * (array.ndim - 1))
-    return jax.lax.with_sharding_constraint(array, spec) if SLICE_AXIS in names else array
+    axis = slice_axis.get()
+    if axis.name not in names or axis.inner > 1:  # No spec can name a part of an axis.
+        return array
+    return jax.lax.with_sharding_constraint(array, P(axis.name, *[P.UNCONSTRAINED] * (array.ndim - 1)))
 
 
 def _sum_in_order(weighted: Callable[..., Any], params: Any, work: Any, names: tuple[str, ...]) -> Sums:

@@ -12,6 +12,7 @@ from reslice._settings import read_settings
 from reslice._source import source_digest
 
 if TYPE_CHECKING:
+    from reslice._mesh import MakeMesh
     from reslice._run import Run
 
 P = ParamSpec("P")
@@ -22,13 +23,14 @@ T = TypeVar("T")
 def elastic(main: "Callable[Concatenate[Run, P], T]", /) -> Callable[P, T]: ...
 @overload
 def elastic(
-    *, mesh: Mapping[str, int] | None = None, seed: int = 0
+    *, mesh: "Mapping[str, int] | MakeMesh | None" = None, seed: int = 0
 ) -> "Callable[[Callable[Concatenate[Run, P], T]], Callable[P, T]]": ...
-def elastic(main: Any = None, /, *, mesh: Mapping[str, int] | None = None, seed: int = 0) -> Any:
+def elastic(main: Any = None, /, *, mesh: "Mapping[str, int] | MakeMesh | None" = None, seed: int = 0) -> Any:
     """Makes `main(run)` survive resizes: it is entered again after each, with a new `Run`.
 
     `mesh` gives the axes inside one slice, of which one may be -1; the axis `slice` is put in front. It is
-    `{"data": -1}` by default. `seed` is what `run.key()` derives from.
+    `{"data": -1}` by default. It may also be a function from the slices, which are lists of devices, to a `Mesh`
+    that has them along one axis. `seed` is what `run.key()` derives from.
 
         @reslice.elastic(mesh={"fsdp": -1})
         def main(run: reslice.Run) -> None: ...
@@ -42,8 +44,8 @@ def elastic(main: Any = None, /, *, mesh: Mapping[str, int] | None = None, seed:
 
     @functools.wraps(main)
     def start(*args: Any, **kwargs: Any) -> Any:
-        axes = dict(mesh or {"data": -1})
-        script = Script(lambda run: main(run, *args, **kwargs), axes, seed, read_settings(), source_digest())
+        wanted = mesh if callable(mesh) else dict(mesh or {"data": -1})
+        script = Script(lambda run: main(run, *args, **kwargs), wanted, seed, read_settings(), source_digest())
         ensure_visible(script.settings.log_level)
         # Each runtime is imported only where it runs: they are slow to import, and an agent needs no JAX.
         if script.settings.runtime == "Pathways":

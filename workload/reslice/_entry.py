@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import jax
-
 from reslice._control import events
 from reslice._errors import Crowded, ReplicasDiffer, TooFewSlices, is_out_of_memory
+from reslice._mesh import epoch_mesh
 from reslice._run import Run
 from reslice._runtimes.base import World
 from reslice._script import Script
@@ -15,9 +14,9 @@ from reslice._session import Session
 def enter(script: Script, world: World) -> Any:
     """Returns what `main` returned, once the final checkpoint is committed."""
     world.emit(events.Entered(phase="start"))
-    session = Session(script, world)
-    run = Run(script, world, session)
-    with jax.set_mesh(session.mesh):
+    with epoch_mesh(world.slices, script.mesh) as mesh:
+        session = Session(script, world, mesh)
+        run = Run(script, world, session)
         try:
             try:
                 result = script.main(run)

@@ -33,7 +33,7 @@ class Run:
 
     @property
     def mesh(self) -> Mesh:
-        """This epoch's mesh, with `slice` as its first axis. It is also the current mesh."""
+        """This epoch's mesh, which is also the current mesh. Unless it is your own, `slice` is its first axis."""
         return self._mesh
 
     @property

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reslice._settings import Settings
+
+if TYPE_CHECKING:
+    from reslice._mesh import MakeMesh
 
 
 @dataclass(frozen=True)
 class Script:
     main: Callable[[Any], Any]
-    axes: dict[str, int]
+    mesh: "dict[str, int] | MakeMesh"
     seed: int
     settings: Settings
     source: str | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from reslice import _lifecycle as lifecycle
 from reslice._control import events
@@ -16,7 +17,7 @@ from reslice._data.loops import LoopEnd
 from reslice._data.tracking import Tracker
 from reslice._errors import NeedsRollback, ResliceError, UnfitState
 from reslice._health.device_probe import DeviceProbe
-from reslice._mesh import build_mesh, state_is_sharded
+from reslice._mesh import state_is_sharded
 from reslice._recovery.live_state import LiveState
 from reslice._recovery.losses import LossTracker
 from reslice._recovery.state_manager import Captured, Extras, StateManager
@@ -32,9 +33,8 @@ _STEPS_BEFORE_PROBING = 5
 
 
 class Session:
-    def __init__(self, script: Script, world: World) -> None:
-        self._script, self._world = script, world
-        self.mesh = build_mesh(world.slices, script.axes)
+    def __init__(self, script: Script, world: World, mesh: Mesh) -> None:
+        self._script, self._world, self.mesh = script, world, mesh
         self.step = self._first_step = 0
         self.reached = 0
         """The highest step that was committed in an earlier epoch. Steps up to it are replays."""

@@ -18,7 +18,7 @@ from reslice._data import fields
 from reslice._errors import ResliceError
 from reslice._health.stacks import READER_THREAD
 from reslice._log import log
-from reslice._mesh import SLICE_AXIS, place
+from reslice._mesh import place, slice_axis
 from reslice._state.encoding import digest
 
 _PREFETCH = 2
@@ -34,11 +34,12 @@ _with_retries = tenacity.retry(
 
 
 def batch_axes(mesh: Mesh | AbstractMesh, axes: Sequence[str] | str | None) -> tuple[str, ...]:
-    """The axes that rows are split over: `slice`, and the given ones, or else all the others."""
-    wanted = mesh.axis_names if axes is None else [SLICE_AXIS, *([axes] if isinstance(axes, str) else axes)]
-    if unknown := set(wanted) - {SLICE_AXIS, *mesh.axis_names}:
+    """The axes that rows are split over: the slice axis, and then the given ones, or else all the others."""
+    first = slice_axis.get().name
+    wanted = mesh.axis_names if axes is None else [first, *([axes] if isinstance(axes, str) else axes)]
+    if unknown := set(wanted) - {first, *mesh.axis_names}:
         raise ResliceError(f"axes={axes}: the mesh has no axis {unknown.pop()!r}, only {mesh.axis_names}")
-    return tuple(name for name in mesh.axis_names if name in wanted)
+    return tuple(sorted((name for name in mesh.axis_names if name in wanted), key=lambda name: name != first))
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class BatchShape:
         if not isinstance(global_batch, int | np.integer) or global_batch < 1:
             raise ResliceError(f"global_batch must be a positive whole number, not {global_batch!r}")
         names = batch_axes(mesh, axes)
-        ways = math.prod(mesh.shape[name] for name in names[1:])
+        ways = math.prod(slice_axis.get().size_in_slice(mesh, name) for name in names)
         if global_batch % ways and not pad:
             raise ResliceError(f"a batch of {global_batch} does not divide over a slice's {ways} devices; {remedy}")
         return cls(int(global_batch), names, ways, pad)
@@ -68,12 +69,15 @@ class BatchShape:
         parts = slices * self.parts_per_slice
         return -(-self.global_batch // parts) * parts
 
+    def rows_on(self, mesh: Mesh) -> int:
+        return self.rows(math.prod(mesh.shape[name] for name in self.axes) // self.parts_per_slice)
+
     def sharding(self, mesh: Mesh) -> NamedSharding:
         return NamedSharding(mesh, PartitionSpec(self.axes))
 
     def weights(self, mesh: Mesh) -> jax.Array:
         """1 for each real row, 0 for padding."""
-        real = np.arange(self.rows(mesh.shape[SLICE_AXIS])) < self.global_batch
+        real = np.arange(self.rows_on(mesh)) < self.global_batch
         return place(real.astype(np.float32), self.sharding(mesh))
 
 
@@ -132,7 +136,7 @@ class Rows:
 
 def stream(rows: Rows, shape: BatchShape, mesh: Mesh, steps: range) -> Generator[Any, None, None]:
     """Each host reads only the rows of its own devices, a little ahead of the loop."""
-    total, sharding = shape.rows(mesh.shape[SLICE_AXIS]), shape.sharding(mesh)
+    total, sharding = shape.rows_on(mesh), shape.sharding(mesh)
     indexes = sharding.addressable_devices_indices_map((total,)).values()
     spans = sorted({index[0].indices(total) for index in indexes if index})
     # Padding repeats the last real row, so it is as harmless to the model as real data.

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from reslice._errors import ResliceError, UnfitState
-from reslice._mesh import SLICE_AXIS, place
+from reslice._mesh import place, slice_axis
 from reslice._state import sharing
 from reslice._state.encoding import decode, encode_exactly
 from reslice._state.flat import FlatState, StateMetadata
@@ -31,6 +31,8 @@ class ArrayLeaf:
     dtype: Any
     """As the user sees it. For a typed key, `raw` describes its data."""
     raw: jax.ShapeDtypeStruct
+    spans_slices: bool
+    """If so, no other slice holds a slice's part of it."""
 
     @property
     def is_key(self) -> bool:
@@ -39,11 +41,6 @@ class ArrayLeaf:
     @property
     def description(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
-
-    @property
-    def spans_slices(self) -> bool:
-        """If so, no other slice holds a slice's part of it."""
-        return self.raw.size > 0 and SLICE_AXIS in jax.tree.leaves(tuple(self.raw.sharding.spec))
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,7 @@ class Commit:
 class Layout:
     def __init__(self, init: Callable[[], Any], specs: Any, mesh: Mesh, traced: TracedState | None = None) -> None:
         """`traced` is the result of `trace(init)`, if the caller has it. `init` runs for real only in `initial`."""
-        self.mesh, self._init = mesh, init
+        self.mesh, self.slice_axis, self._init = mesh, slice_axis.get(), init
         traced = traced or trace(init)
         self.treedef, self.ties, self.paths, offloaded = traced.treedef, traced.ties, traced.paths, traced.offloaded
         self.initial_values = traced.values
@@ -88,11 +85,15 @@ class Layout:
         self.sharded_leaf = next((leaf.path for leaf in self.sized_leaves if leaf.may_span_slices), None)
         """A leaf that `specs` shards across slices, if there is one. At some sizes it may be replicated instead."""
         self.size_limits = divisibility_limits(self.sized_leaves, mesh)
-        UnfitState.check(len(mesh.devices), self.size_limits)
+        UnfitState.check(self.slice_count, self.size_limits)
         self.arrays = [self._array_leaf(i, shapes[i], leaf_specs[i], i in offloaded) for i in positions]
         self.initial_metadata = StateMetadata(values=self._encode(self.initial_values))
         self.nbytes = sum(math.prod(leaf.raw.shape) * leaf.raw.dtype.itemsize for leaf in self.arrays)
         """Counted from the logical shapes, so it is the same on every runtime and at every size."""
+
+    @property
+    def slice_count(self) -> int:
+        return self.slice_axis.count(self.mesh)
 
     def _array_leaf(self, position: int, shaped: Any, spec: LeafSpec, offloaded: bool) -> ArrayLeaf:
         path, is_key = self.paths[position], jnp.issubdtype(shaped.dtype, jax.dtypes.prng_key)
@@ -100,7 +101,8 @@ class Layout:
         sharding = spec.sharding(path, shaped.shape, self.mesh)
         sharding = sharding.with_memory_kind("pinned_host") if offloaded else sharding
         raw = jax.ShapeDtypeStruct(raw.shape, raw.dtype, sharding=sharding)
-        return ArrayLeaf(position, path, shaped.shape, shaped.dtype, raw)
+        spans_slices = raw.size > 0 and self.slice_axis.name in jax.tree.leaves(tuple(sharding.spec))
+        return ArrayLeaf(position, path, shaped.shape, shaped.dtype, raw, spans_slices)
 
     def sharding_on(self, mesh: Mesh, like: jax.ShapeDtypeStruct) -> NamedSharding | None:
         """The sharding that a leaf with this shape and sharding would get on a mesh of another size."""

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from reslice._mesh import SLICE_AXIS
+from reslice._mesh import SliceAxis, slice_axis
 from reslice._state.specs import LeafSpec
 from reslice._text import shorten
 from reslice.protocol import MAX_SLICES, SizeLimit
@@ -24,6 +24,7 @@ class SizedLeaf:
     itemsize: int
     spec: LeafSpec
     offloaded: bool
+    slice_axis: SliceAxis = field(default_factory=slice_axis.get)
 
     @property
     def sides(self) -> list[tuple[int, list[str]]]:
@@ -32,7 +33,7 @@ class SizedLeaf:
 
     @property
     def may_span_slices(self) -> bool:
-        return math.prod(self.shape) > 0 and any(SLICE_AXIS in axes for _, axes in self.sides)
+        return math.prod(self.shape) > 0 and any(self.slice_axis.name in axes for _, axes in self.sides)
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ def divisibility_limits(leaves: Sequence[SizedLeaf], mesh: Mesh) -> list[SizeLim
     for leaf in dict.fromkeys(leaves):
         if not leaf.may_span_slices or leaf.spec.is_optional(leaf.shape):
             continue
-        size, axes = next(side for side in leaf.sides if SLICE_AXIS in side[1])
-        ways = math.prod(mesh.shape.get(name, 1) for name in axes if name != SLICE_AXIS)
+        size, axes = next(side for side in leaf.sides if leaf.slice_axis.name in side[1])
+        ways = math.prod(leaf.slice_axis.size_in_slice(mesh, name) for name in axes)
         parts, rest = divmod(size, ways)
         if not rest and (parts % sizes).any():
             sizes = sizes[parts % sizes == 0]
@@ -70,12 +71,13 @@ def shares(leaves: Sequence[SizedLeaf], mesh: Mesh) -> Shares:
         on_device = np.full(len(ALL_SIZES), float(count * leaf.itemsize * math.prod(leaf.shape)))
         shards_on_host, spans = np.ones(len(ALL_SIZES)), np.zeros(len(ALL_SIZES), bool)
         for size, axes in leaf.sides:
-            inner = [mesh.axis_names.index(name) for name in axes if name != SLICE_AXIS]
-            parts = math.prod(mesh.axis_sizes[axis] for axis in inner) * ALL_SIZES ** (SLICE_AXIS in axes)
+            inner, crosses = [mesh.axis_names.index(name) for name in axes], leaf.slice_axis.name in axes
+            in_slice = [leaf.slice_axis.size_in_slice(mesh, name) for name in axes]
+            parts = math.prod(in_slice) * ALL_SIZES**crosses
             is_split = (size % parts == 0) | (not leaf.spec.is_optional(leaf.shape))
             on_device /= np.where(is_split, parts, 1)
-            shards_on_host *= np.where(is_split, len({tuple(place[inner]) for place in coordinates}), 1)
-            spans |= is_split & (SLICE_AXIS in axes)
+            shards_on_host *= np.where(is_split, len({tuple(place[inner] % in_slice) for place in coordinates}), 1)
+            spans |= is_split & crosses
         device += 0 if leaf.offloaded else on_device
         host += on_device * shards_on_host
         spanning += on_device * shards_on_host * spans

@@ -13,7 +13,6 @@ from orbax.checkpoint.experimental.v1.training.pathways import Snapshotter
 from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
 
 from reslice._log import log
-from reslice._mesh import SLICE_AXIS
 from reslice._runtimes.base import RestoreFilter, Snapshots, slot_to_overwrite
 from reslice._runtimes.pathways.spanning import SpanningSnapshot
 from reslice._state.flat import FlatState, StateMetadata
@@ -46,9 +45,10 @@ class _Slot:
     def start(self, layout: Layout, step: int, arrays: Sequence[jax.Array]) -> None:
         self.spans = [leaf.spans_slices for leaf in layout.arrays]
         replicated, spanning = self._parted(arrays)
+        self.snapshotter.replica_axis_index = layout.mesh.axis_names.index(layout.slice_axis.name)
         self.snapshotter.save(step, replicated)
         _, shardings = self._parted([leaf.raw.sharding for leaf in layout.arrays])
-        self.spanning = SpanningSnapshot(spanning, shardings) if spanning else None
+        self.spanning = SpanningSnapshot(spanning, shardings, layout.slice_axis) if spanning else None
 
     def finish(self, step: int, redundancy: int) -> bool:
         """Waits for every copy, and returns whether they were all made."""
@@ -65,7 +65,7 @@ class _Slot:
     def load(self, layout: Layout) -> list[jax.Array] | None:
         """None if the slices that had some part of it are all lost."""
         replicated, spanning = self._parted([leaf.raw for leaf in layout.arrays])
-        assembled = self.spanning.load(spanning) if self.spanning else []
+        assembled = self.spanning.load(spanning, layout.slice_axis) if self.spanning else []
         whole = None if assembled is None else self._load_replicated(replicated)
         if assembled is None or whole is None:
             return None
@@ -119,13 +119,14 @@ class PinnedSnapshots(Snapshots):
 
     def detach(self, layout: Layout, leaves: list[Any]) -> list[tuple[Mesh, list[Any]]]:
         """An array is lost whole with any of its slices. So each gets an alias on either half of the mesh."""
-        mesh, half = layout.mesh, len(layout.mesh.devices) // 2
+        mesh, axis, half = layout.mesh, layout.slice_axis, layout.slice_count // 2
         on_mesh = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, jax.Array) and _mesh_of(leaf) == mesh}
         if not (half and on_mesh):
             return [(mesh, leaves)]
         keys = {n: leaves[n].dtype for n, leaf in on_mesh.items() if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)}
         views = []
-        for part in split_by_mesh_axis(on_mesh | {n: jax.random.key_data(leaves[n]) for n in keys}, SLICE_AXIS, [half]):
+        raw = on_mesh | {n: jax.random.key_data(leaves[n]) for n in keys}
+        for part in split_by_mesh_axis(raw, axis.name, [half * axis.inner]):
             part |= {n: jax.random.wrap_key_data(part[n], dtype=dtype) for n, dtype in keys.items()}
             views.append(
                 (next(iter(part.values())).sharding.mesh, [part.get(n, leaf) for n, leaf in enumerate(leaves)])

@@ -16,7 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pathwaysutils.experimental.concatenate_by_mesh_axis import concatenate_by_mesh_axis
 from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
 
-from reslice._mesh import SLICE_AXIS
+from reslice._errors import ResliceError
+from reslice._mesh import SliceAxis
 from reslice._state.placement import backup_offsets
 
 _BATCHES = 16
@@ -27,11 +28,12 @@ Part = Sequence[jax.Array]
 
 
 class SpanningSnapshot:
-    def __init__(self, arrays: Sequence[jax.Array], shardings: Sequence[NamedSharding]) -> None:
+    def __init__(self, arrays: Sequence[jax.Array], shardings: Sequence[NamedSharding], axis: SliceAxis) -> None:
         """Starts the copy to the slices' own hosts. When this returns, the arrays may be donated.
 
         The arrays' own shardings would not do, because the compiler drops axes of size 1 from a result's spec.
         """
+        self._axis, self._slices = axis, axis.count(shardings[0].mesh)
         on_hosts = [sharding.with_memory_kind("pinned_host") for sharding in shardings]
         self._pinned = jax.device_put(list(arrays), on_hosts, may_alias=False)
         self._batches = list(_batches([array.nbytes for array in arrays]))
@@ -41,7 +43,7 @@ class SpanningSnapshot:
     def back_up(self, redundancy: int) -> None:
         """Blocks until every copy is made."""
         pinned, self._pinned = jax.block_until_ready(self._pinned), []
-        own = list(split_by_mesh_axis(pinned, SLICE_AXIS))
+        own = list(split_by_mesh_axis(pinned, self._axis.name, self._slices))
         backups = [self._copied(own, own[ahead:] + own[:ahead]) for ahead in backup_offsets(len(own), redundancy)]
         self._copies = list(zip(own, *backups, strict=True))
 
@@ -56,13 +58,15 @@ class SpanningSnapshot:
                 copy.extend(itertools.islice(moved, len(batch)))
         return list(copies)
 
-    def load(self, targets: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array] | None:
+    def load(self, targets: Sequence[jax.ShapeDtypeStruct], axis: SliceAxis) -> list[jax.Array] | None:
         """None if some part has been lost with all of its backups."""
+        if axis != self._axis:
+            raise ResliceError(f"the slices lay along the mesh axis {self._axis.name!r}, and must do so at every size")
         copies = self._readable(self._copies)
         while all(copies):
             try:
                 with jax.set_mesh(None):
-                    return [array for batch in self._batches for array in _load(copies, batch, targets)]
+                    return [array for batch in self._batches for array in _load(copies, batch, targets, axis)]
             except RuntimeError:
                 before, copies = copies, self._readable(copies)
                 if list(map(len, copies)) == list(map(len, before)):
@@ -95,8 +99,10 @@ def _is_readable(part: Part) -> bool:
     return True
 
 
-def _load(copies: Sequence[Sequence[Part]], leaves: range, targets: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
-    loaded = [_assemble([[part[leaf] for part in parts] for parts in copies], targets[leaf]) for leaf in leaves]
+def _load(
+    copies: Sequence[Sequence[Part]], leaves: range, targets: Sequence[jax.ShapeDtypeStruct], axis: SliceAxis
+) -> list[jax.Array]:
+    loaded = [_assemble([[part[leaf] for part in parts] for parts in copies], targets[leaf], axis) for leaf in leaves]
     return list(jax.block_until_ready(loaded))
 
 
@@ -107,9 +113,9 @@ class _Side(NamedTuple):
     runs: int
 
     @classmethod
-    def of(cls, sharding: Any) -> "_Side":
-        axis, names = next((i, n) for i, n in enumerate(map(jax.tree.leaves, sharding.spec)) if SLICE_AXIS in n)
-        return cls(axis, math.prod(sharding.mesh.shape[name] for name in names[: names.index(SLICE_AXIS)]))
+    def of(cls, sharding: Any, slice_axis: str) -> "_Side":
+        axis, names = next((i, n) for i, n in enumerate(map(jax.tree.leaves, sharding.spec)) if slice_axis in n)
+        return cls(axis, math.prod(sharding.mesh.shape[name] for name in names[: names.index(slice_axis)]))
 
     def unfolded(self, array: jax.Array) -> jax.Array:
         return array.reshape(*array.shape[: self.axis], self.runs, -1, *array.shape[self.axis + 1 :])
@@ -118,18 +124,18 @@ class _Side(NamedTuple):
         return array.reshape(*array.shape[: self.axis], -1, *array.shape[self.axis + 2 :])
 
 
-def _assemble(copies: Sequence[Sequence[Any]], target: Any) -> jax.Array:
+def _assemble(copies: Sequence[Sequence[Any]], target: Any, axis: SliceAxis) -> jax.Array:
     """Makes one leaf on the new mesh. Each new slice gets only the ranges that it needs, from itself if it can."""
     old, mesh = copies[0][0].sharding, target.sharding.mesh
-    side = _Side.of(old)
+    side = _Side.of(old, axis.name)
     # A leaf whose spec has changed with the size, as a small one's may, goes whole to every slice first.
     same_spec = _axes(old.spec) == _axes(target.sharding.spec)
-    spec = old.spec if same_spec else PartitionSpec(*(tuple(n for n in a if n != SLICE_AXIS) for a in _axes(old.spec)))
+    spec = old.spec if same_spec else PartitionSpec(*(tuple(n for n in a if n != axis.name) for a in _axes(old.spec)))
     length = target.shape[side.axis] // side.runs
-    old_run, new_run = length // len(copies), length // len(mesh.devices) if same_spec else length
+    old_run, new_run = length // len(copies), length // axis.count(mesh) if same_spec else length
     parts = []
-    for index, devices in enumerate(mesh.devices):
-        sharding, start = NamedSharding(Mesh(devices[None], mesh.axis_names), spec), index * new_run % length
+    for index, devices in enumerate(axis.by_slice(mesh)):
+        sharding, start = NamedSharding(Mesh(devices, mesh.axis_names), spec), index * new_run % length
         ranges = []
         for source in range(start // old_run, -(-(start + new_run) // old_run)):
             nearest = max(copies[source], key=lambda copy: copy.sharding.device_set == sharding.device_set)
@@ -139,7 +145,7 @@ def _assemble(copies: Sequence[Sequence[Any]], target: Any) -> jax.Array:
             ranges.append(jax.device_put(cut, sharding))
         # The parts must all have the very same spec, which a compiled program's result need not have.
         parts.append(jax.device_put(_joined(ranges, side, sharding), sharding) if len(ranges) > 1 else ranges[0])
-    whole = concatenate_by_mesh_axis(parts, SLICE_AXIS)
+    whole = concatenate_by_mesh_axis(parts, axis.name)
     if not same_spec:
         whole = _resharded(whole, NamedSharding(whole.sharding.mesh, target.sharding.spec))
     leaf: jax.Array = jax.device_put(whole, target.sharding)

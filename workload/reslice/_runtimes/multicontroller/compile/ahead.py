@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from reslice._mesh import slice_axis
 from reslice._runtimes.base import JitContext
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -18,13 +19,13 @@ def can_compile_while_training(device: jax.Device) -> bool:
 
 def next_smaller(context: JitContext, sizes: Sequence[int], abstract: Arguments) -> tuple[Mesh, Arguments] | None:
     """Ranks are renumbered for each epoch, so the first slices stand for whichever ones survive."""
-    size, layout = len(context.mesh.devices), context.layout()
+    size, layout = slice_axis.get().count(context.mesh), context.layout()
     smaller = [n for n in sizes if n < size and all(shape.fits(n) for shape in context.batch_shapes)]
     if layout:
         smaller = [n for n in smaller if all(n in limit.sizes for limit in layout.size_limits)]
     if not (smaller and can_compile_while_training(context.mesh.devices.flat[0])):
         return None
-    mesh = Mesh(context.mesh.devices[: max(smaller)], context.mesh.axis_names, context.mesh.axis_types)
+    mesh = slice_axis.get().first(context.mesh, max(smaller))
 
     def shrink(leaf: jax.ShapeDtypeStruct) -> Any:
         if leaf.sharding is None:
@@ -32,7 +33,7 @@ def next_smaller(context: JitContext, sizes: Sequence[int], abstract: Arguments)
         shape = leaf.shape
         for batch in context.batch_shapes:  # A padded batch has another length at another size.
             if shape[:1] == (batch.rows(size),) and leaf.sharding.spec == batch.sharding(mesh).spec:
-                shape = (batch.rows(len(mesh.devices)), *shape[1:])
+                shape = (batch.rows_on(mesh), *shape[1:])
                 break
         of_state = layout.sharding_on(mesh, leaf) if layout and layout.sharded_leaf else None
         return leaf.update(shape=shape, sharding=of_state or leaf.sharding.update(mesh=mesh))

@@ -16,6 +16,7 @@ from jax.tree_util import PyTreeDef
 
 from reslice._errors import is_out_of_memory
 from reslice._log import log
+from reslice._mesh import slice_axis
 from reslice._runtimes.base import JitContext
 from reslice._runtimes.multicontroller.compile.ahead import Arguments, next_smaller
 from reslice._runtimes.multicontroller.compile.background import Background
@@ -208,7 +209,8 @@ class ElasticJit:
 
 
 def _slices(mesh: Mesh) -> str:
-    return f"{len(mesh.devices)} slice{'s' * (len(mesh.devices) > 1)}"
+    count = slice_axis.get().count(mesh)
+    return f"{count} slice{'s' * (count > 1)}"
 
 
 def _nodes(treedef: PyTreeDef) -> Iterator[Any]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 Split = tuple[tuple[int, ...], ...]
-"""The axes by number, where 0 is `slice`. It ends with the last dimension that is sharded."""
+"""The axes by number, where 0 counts the slices. It ends with the last dimension that is sharded."""
 Cell = tuple[int, ...]
 _ALIGNMENT = 64
 

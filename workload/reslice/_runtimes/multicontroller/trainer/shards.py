@@ -21,8 +21,8 @@ _ALIGNMENT = 64
 
 def geometry_of(layout: Layout) -> Geometry:
     """Unless a leaf spans slices, this leaves their number out, so that a share is the same at every size."""
-    leaves = tuple(Leaf(leaf.raw.shape, leaf.raw.dtype.itemsize, _split(leaf)) for leaf in layout.arrays)
-    slices, *others = layout.mesh.axis_sizes
+    leaves = tuple(Leaf(leaf.raw.shape, leaf.raw.dtype.itemsize, _split(layout, leaf)) for leaf in layout.arrays)
+    slices, *others = layout.slice_axis.by_slice(layout.mesh).shape
     return Geometry(
         model=hashlib.sha256(repr([(leaf.path, leaf.description) for leaf in layout.arrays]).encode()).hexdigest()[:16],
         axis_sizes=(slices if any(spans_slices(leaf.split) for leaf in leaves) else 1, *others),
@@ -30,9 +30,14 @@ def geometry_of(layout: Layout) -> Geometry:
     )
 
 
-def _split(leaf: ArrayLeaf) -> Split:
-    sharding = leaf.raw.sharding
-    split = [tuple(map(sharding.mesh.axis_names.index, jax.tree.leaves(axes))) for axes in sharding.spec]
+def _split(layout: Layout, leaf: ArrayLeaf) -> Split:
+    """Axis 0 counts the slices, and the others are those of one slice's part of the mesh."""
+
+    def numbers(name: str) -> tuple[int, ...]:
+        inside = layout.mesh.axis_names.index(name) + 1
+        return (0, inside) if name == layout.slice_axis.name else (inside,)
+
+    split = [sum(map(numbers, jax.tree.leaves(axes)), ()) for axes in leaf.raw.sharding.spec]
     while split and not split[-1]:
         split.pop()
     return tuple(split) if leaf.raw.size else ()
@@ -56,7 +61,8 @@ class Shards:
         self._layout = layout
         self.geometry = geometry = geometry_of(layout)
         local, count = set(layout.mesh.local_devices), math.prod(geometry.axis_sizes)
-        positions = {device: n % count for n, device in enumerate(layout.mesh.devices.flat) if device in local}
+        devices_in_order = layout.slice_axis.by_slice(layout.mesh).flat
+        positions = {device: n % count for n, device in enumerate(devices_in_order) if device in local}
         self.positions = tuple(sorted(set(positions.values())))
         self.share = Share(geometry, self.positions)
         holders = {split: defaultdict[Block, list[jax.Device]](list) for split in geometry.block_sizes}
