@@ -170,10 +170,12 @@ def test_a_devices_block_is_the_shard_that_jax_gives_it(split):
     spec = jax.P(*(tuple(mesh.axis_names[axis] for axis in axes) for axes in split))
     layout = Layout(lambda: np.zeros((8, 16, 8), "f"), spec, mesh)
     geometry, indexes = geometry_of(layout), layout.arrays[0].raw.sharding.devices_indices_map((8, 16, 8))
+    (leaf,), numbers = geometry.leaves, [(0, 1), (2,), (3,)]  # The slices, then each axis's part in one slice.
+    assert leaf.split == tuple(sum((numbers[axis] for axis in axes), ()) for axes in split)
     for position, device in enumerate(mesh.devices.flat):
-        cell, shape = geometry.block_at(split, position).cell, geometry.piece_shape(geometry.leaves[0])
+        cell, shape = geometry.block_at(leaf.split, position).cell, geometry.piece_shape(leaf)
         corner = [index * size for index, size in itertools.zip_longest(cell, shape, fillvalue=0)]
-        assert (geometry.leaves[0].split, corner) == (split, [side.start or 0 for side in indexes[device]])
+        assert corner == [side.start or 0 for side in indexes[device]]
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.integers(0, 4))
