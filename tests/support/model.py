@@ -80,7 +80,7 @@ class Toy:
             s.pod = Pod(uid, uid, created=self.now, unschedulable=True, blocked="0/3 nodes are available")
             if len(taken) < self.room:
                 taken.add(node := next(free))
-                report = Report(job="uid", ready=True, address=Address(host=uid, port=1))
+                report = Report(job="uid", ready=True, knows_edits=True, address=Address(host=uid, port=1))
                 s.pod = Pod(
                     uid,
                     uid,

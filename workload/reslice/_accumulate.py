@@ -168,9 +168,9 @@ def _sum_in_any_order(weighted: Callable[..., Any], params: Any, work: Any, name
 
 def _on_own_slice(array: jax.Array, names: tuple[str, ...]) -> jax.Array:
     axis = slice_axis.get()
-    if axis.name not in names or axis.inner > 1:  # No spec can name a part of an axis.
-        return array
-    return jax.lax.with_sharding_constraint(array, P(axis.name, *[P.UNCONSTRAINED] * (array.ndim - 1)))
+    can_name_slices = axis.name in names and axis.inner == 1  # No spec can name a part of an axis.
+    spec = P(axis.name, *[P.UNCONSTRAINED] * (array.ndim - 1))
+    return jax.lax.with_sharding_constraint(array, spec) if can_name_slices else array
 
 
 def _sum_in_order(weighted: Callable[..., Any], params: Any, work: Any, names: tuple[str, ...]) -> Sums:

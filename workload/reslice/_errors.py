@@ -2,7 +2,8 @@
 
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -15,6 +16,23 @@ _SUMMARY_LENGTH = 300
 
 class ResliceError(Exception):
     """Training cannot continue because of the script, its state or its storage. The message says what to do."""
+
+
+class StateDonated(ResliceError):
+    """The committed state is gone from the devices."""
+
+
+@contextmanager
+def explaining_donation(step: int, action: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "deleted" not in str(error):
+            raise
+        raise StateDonated(
+            f"the state of step {step} cannot be saved: it was donated to a step that was never committed."
+            f" Call run.commit before {action}, or do that before the step"
+        ) from None
 
 
 class NeedsRollback(ResliceError):

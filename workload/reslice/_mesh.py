@@ -26,7 +26,7 @@ class SliceAxis:
     """How much of the axis one slice takes."""
 
     def count(self, mesh: Mesh | AbstractMesh) -> int:
-        return mesh.shape[self.name] // self.inner
+        return int(mesh.shape[self.name]) // self.inner
 
     def size_in_slice(self, mesh: Mesh | AbstractMesh, name: str) -> int:
         return self.inner if name == self.name else mesh.shape.get(name, 1)

@@ -1,5 +1,6 @@
 """`Run`, the API that a training loop calls. It is the same class on every runtime."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -55,17 +56,22 @@ class Run:
         """Whether the step just committed had been committed before a crash. If so, skip your own metrics."""
         return self.step <= self._session.reached
 
-    def restore(self, init: Callable[[], T], specs: Any = None) -> T:
+    def restore(self, init: Callable[[], T], specs: Any = None, *, warm_start: Callable[[T], T] | None = None) -> T:
         """Returns the state from the newest snapshot or checkpoint. Only a first start uses `init()`.
 
         `specs` is a pytree prefix of `PartitionSpec`s, or a function from the state's shapes to one. State is
         replicated by default. `init` is traced, so it must work under `jax.jit`.
 
             params, opt_state = run.restore(init_state, P("fsdp"))
+
+        On a first start, `warm_start` gets the state with a `ShapeDtypeStruct` for each array. It returns that with
+        the weights that it has in their places: arrays, or anything that slices like one. `init` makes the rest.
         """
         if not callable(init) or not jax.tree_util.all_leaves([init]):
             raise ResliceError("run.restore takes the function that makes the state, not the state")
-        state: T = self._session.restore(init, specs)
+        if warm_start is not None and not (callable(warm_start) and jax.tree_util.all_leaves([warm_start])):
+            raise ResliceError("warm_start takes the function that loads the weights, not the weights")
+        state: T = self._session.restore(init, specs, warm_start)
         return state
 
     def jit(self, function: Callable[..., T], **options: Any) -> Callable[..., T]:
@@ -142,3 +148,17 @@ class Run:
         For a resize, `main` is left when `run.batches` is next asked for a batch, or, in any other loop, here.
         """
         self._session.commit(state, loss)
+
+    def checkpoint(self, name: str | None = None) -> None:
+        """Checkpoints the last committed step, and waits for it. Every host must call it.
+
+        A named one goes to DIRECTORY/named/NAME. It replaces the earlier one of that name, and is never pruned.
+        """
+        if name is not None and not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,99}", name)):
+            raise ResliceError(f"run.checkpoint: a name has up to 100 letters, digits and inner . - _, unlike {name!r}")
+        self._session.checkpoint(name)
+
+
+def largest_size(run: Run) -> int:
+    """The most slices that the job may run on at present."""
+    return max((run.slice_count, *run._world.directive.sizes))

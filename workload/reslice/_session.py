@@ -15,7 +15,7 @@ from reslice._data.batches import BatchShape, Rows, stream
 from reslice._data.experiment import ExperimentWatch
 from reslice._data.loops import LoopEnd
 from reslice._data.tracking import Tracker
-from reslice._errors import NeedsRollback, ResliceError, UnfitState
+from reslice._errors import NeedsRollback, ResliceError, StateDonated, UnfitState, explaining_donation
 from reslice._health.device_probe import DeviceProbe
 from reslice._mesh import state_is_sharded
 from reslice._recovery.live_state import LiveState
@@ -25,6 +25,7 @@ from reslice._runtimes.base import World
 from reslice._script import Script
 from reslice._state.layout import Commit, Layout
 from reslice._state.monitor import format_paths
+from reslice._state.warm_start import warm_started
 from reslice.protocol import Phase
 
 _SAVING = events.Entered(phase="save")
@@ -100,7 +101,7 @@ class Session:
             raise ResliceError(f"call run.restore before {caller}: it finds the step to resume from")
         return self._manager
 
-    def restore(self, init: Callable[[], Any], specs: Any) -> Any:
+    def restore(self, init: Callable[[], Any], specs: Any, warm_start: Callable[[Any], Any] | None) -> Any:
         if self._manager:
             raise ResliceError("run.restore was called twice; put all of the state in one pytree")
         world = self._world
@@ -122,7 +123,10 @@ class Session:
                 manager.monitor.compare_replicas(directive.tolerated_leaves)
             flat, source = manager.restore(self.reached, checkpoint_step) or (None, None)
             metadata = flat.metadata if flat else layout.initial_metadata
-            state = layout.from_flat(flat) if flat else layout.initial()
+            if flat:
+                state = layout.from_flat(flat)
+            else:
+                state = warm_started(layout, warm_start) if warm_start else layout.initial()
             self._commit, self._losses = Commit(state), LossTracker(metadata.losses, manager.note_spike)
             self.step = self._first_step = flat.step if flat else 0
             if 0 < rescued == self.step == self.reached - 1:
@@ -244,6 +248,13 @@ class Session:
     def _save(self, *, checkpoint: bool) -> None:
         self.require_restored().save(self.step, self._capture, checkpoint=checkpoint)
 
+    def checkpoint(self, name: str | None) -> None:
+        manager = self.require_restored("run.checkpoint")
+        self._losses.check()
+        with self.in_phase(_SAVING), explaining_donation(self.step, "run.checkpoint"):
+            self.tracker.compare_hosts()
+            manager.checkpoint_now(self.step, self._capture, name)
+
     def _capture(self) -> Captured:
         end = self._loop_end
         leaves = end.leaves if end else self.require_restored().layout.flatten_commit(self._commit)
@@ -294,15 +305,11 @@ class Session:
         """Returns why the checkpoint failed, if it did."""
         manager = self.require_restored()
         try:
-            self._save(checkpoint=True)
-        except RuntimeError as error:
-            if "deleted" not in str(error):
-                raise
+            with explaining_donation(self.step, "you leave the loop"):
+                self._save(checkpoint=True)
+        except StateDonated:
             if manager.checkpoints:
-                raise ResliceError(
-                    f"the state of step {self.step} cannot be saved: it was donated to a step that was never"
-                    " committed. Call run.commit before you leave the loop, or leave it before the step"
-                ) from None
+                raise
         return manager.wait()
 
     def abort(self, error: BaseException) -> None:

@@ -1,13 +1,25 @@
 """The SDK's configuration. The operator sets these variables; without it, all are optional."""
 
+import json
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from reslice._errors import ResliceError
 from reslice.protocol import MAX_REDUNDANCY
+
+
+class ResumeFrom(BaseModel, frozen=True, extra="forbid"):
+    directory: str | None = None
+    step: int | None = Field(default=None, ge=0)
+    partial: bool = False
+
+    @property
+    def name(self) -> str:
+        """Checkpoints store it, so it must not change."""
+        return json.dumps([self.directory, self.step, self.partial])
 
 
 class Settings(BaseSettings):
@@ -31,11 +43,17 @@ class Settings(BaseSettings):
     checkpoint_directory: str | None = None
     checkpoint_every_steps: int = Field(default=1000, ge=1)
     checkpoint_keep: int = Field(default=3, ge=1)
+    checkpoint_resume_from: ResumeFrom | None = None
 
 
 def read_settings() -> Settings:
     try:
-        return Settings()
+        settings = Settings()
+    except SettingsError as error:
+        raise ResliceError(f"RESLICE_CHECKPOINT_RESUME_FROM is not JSON: {error.__cause__}") from None
     except ValidationError as error:
         first = error.errors()[0]
         raise ResliceError(f"RESLICE_{str(first['loc'][0]).upper()}={first['input']}: {first['msg']}") from None
+    if settings.checkpoint_resume_from and not settings.checkpoint_directory:
+        raise ResliceError("RESLICE_CHECKPOINT_RESUME_FROM needs RESLICE_CHECKPOINT_DIRECTORY")
+    return settings

@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 VERSION: Final = 1
 SYNC_PATH = "/v1/sync"
+DELETED_HEADER = "Reslice-Job-Deleted"
+"""On a 410: every host is being dismissed, so they can still checkpoint together."""
 AUDIENCE = "reslice.dev"
 MAX_REPORT_BYTES = 64 * 1024
 MAX_TEXT = 4000
@@ -234,6 +236,8 @@ class Report(Message):
     """The step has taken longer than this deadline, which was learned from earlier steps."""
     stack: Stack | None = None
     gives_stacks: bool = False
+    knows_edits: bool = False
+    """This SDK obeys `resumeFrom` and `Directive.moved_from`."""
 
     spent: dict[Count, dict[Activity, Seconds]] = Field(default={}, max_length=8)
     """Where the time of the last few epochs went."""
@@ -282,6 +286,10 @@ class Directive(Message):
     reached: int = 0
     """The highest step known to have been committed. Above zero, starting from scratch is an error."""
     checkpoint_step: int = 0
+    moved_from: str | None = None
+    """The job's previous checkpoint directory, until the new one has a checkpoint."""
+    revised: bool = False
+    """The spec has been edited, and no step has been committed since."""
     trained_size: int = 0
     """The number of slices in the last epoch that committed a step."""
     ceiling: int | None = None

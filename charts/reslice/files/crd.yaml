@@ -150,7 +150,8 @@ spec:
                     maximum: 3600
                     default: 10
               snapshot:
-                description: Copies of the state in host memory, from which a resize restores.
+                description: Copies of the state in host memory, from which a resize restores. Can be edited, given
+                  a `checkpoint`.
                 type: object
                 default: {}
                 properties:
@@ -185,7 +186,8 @@ spec:
                     - Never
                     default: Auto
               checkpoint:
-                description: Orbax checkpoints, from which the job resumes when no snapshot survives.
+                description: Orbax checkpoints, from which the job resumes when no snapshot survives. Can be edited,
+                  if it is set.
                 type: object
                 required:
                 - directory
@@ -208,6 +210,27 @@ spec:
                     minimum: 1
                     maximum: 2147483647
                     default: 3
+                  resumeFrom:
+                    description: Start from this checkpoint, once. The job's own later checkpoints are set aside
+                      when it next saves one.
+                    type: object
+                    properties:
+                      directory:
+                        description: The checkpoint directory to read, by default the job's own. Another one is
+                          never changed.
+                        type: string
+                        pattern: ^(/|gs://[^/])
+                        maxLength: 1024
+                      step:
+                        description: The checkpoint's step, by default the newest.
+                        type: integer
+                        minimum: 0
+                        maximum: 2147483647
+                      partial:
+                        description: Take the leaves whose path, shape and dtype match. The others come from `init`,
+                          and an Event lists them.
+                        type: boolean
+                        default: false
               timeouts:
                 description: When slow work counts as a hang. Can be edited while the job runs.
                 type: object
@@ -289,7 +312,7 @@ spec:
                 type: boolean
                 default: false
               pathways:
-                description: The Pathways servers.
+                description: The Pathways servers. Can be edited, given a `checkpoint`.
                 type: object
                 default: {}
                 properties:
@@ -328,7 +351,8 @@ spec:
                     additionalProperties:
                       type: string
               template:
-                description: 'The pod that runs the script: every host for MultiController, the head for Pathways.'
+                description: 'The pod that runs the script: each host, or Pathways'' head. Can be edited, given
+                  a `checkpoint`.'
                 type: object
                 required:
                 - spec
@@ -561,37 +585,45 @@ spec:
               message: 'a selfManaged script takes every healthy slice and saves by itself: it needs runtime Pathways,
                 and no spares, sizes or checkpoint'
               fieldPath: .selfManaged
-            - rule: 'has(self.runtime) ? has(oldSelf.runtime) && self.runtime == oldSelf.runtime : !has(oldSelf.runtime)'
+            - rule: '(has(self.runtime) ? has(oldSelf.runtime) && self.runtime == oldSelf.runtime : !has(oldSelf.runtime))'
               message: runtime cannot be changed; apply a new job, which resumes from the checkpoint directory
               fieldPath: .runtime
-            - rule: 'has(self.accelerator) ? has(oldSelf.accelerator) && self.accelerator == oldSelf.accelerator
-                : !has(oldSelf.accelerator)'
+            - rule: '(has(self.accelerator) ? has(oldSelf.accelerator) && self.accelerator == oldSelf.accelerator
+                : !has(oldSelf.accelerator))'
               message: accelerator cannot be changed; apply a new job, which resumes from the checkpoint directory
               fieldPath: .accelerator
-            - rule: 'has(self.hostsPerSlice) ? has(oldSelf.hostsPerSlice) && self.hostsPerSlice == oldSelf.hostsPerSlice
-                : !has(oldSelf.hostsPerSlice)'
+            - rule: '(has(self.hostsPerSlice) ? has(oldSelf.hostsPerSlice) && self.hostsPerSlice == oldSelf.hostsPerSlice
+                : !has(oldSelf.hostsPerSlice))'
               message: hostsPerSlice cannot be changed; apply a new job, which resumes from the checkpoint directory
               fieldPath: .hostsPerSlice
-            - rule: 'has(self.devicesPerHost) ? has(oldSelf.devicesPerHost) && self.devicesPerHost == oldSelf.devicesPerHost
-                : !has(oldSelf.devicesPerHost)'
+            - rule: '(has(self.devicesPerHost) ? has(oldSelf.devicesPerHost) && self.devicesPerHost == oldSelf.devicesPerHost
+                : !has(oldSelf.devicesPerHost))'
               message: devicesPerHost cannot be changed; apply a new job, which resumes from the checkpoint directory
               fieldPath: .devicesPerHost
-            - rule: 'has(self.snapshot) ? has(oldSelf.snapshot) && self.snapshot == oldSelf.snapshot : !has(oldSelf.snapshot)'
-              message: snapshot cannot be changed; apply a new job, which resumes from the checkpoint directory
-              fieldPath: .snapshot
-            - rule: 'has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint)'
-              message: checkpoint cannot be changed; apply a new job, which resumes from the checkpoint directory
-              fieldPath: .checkpoint
-            - rule: 'has(self.selfManaged) ? has(oldSelf.selfManaged) && self.selfManaged == oldSelf.selfManaged
-                : !has(oldSelf.selfManaged)'
+            - rule: '(has(self.selfManaged) ? has(oldSelf.selfManaged) && self.selfManaged == oldSelf.selfManaged
+                : !has(oldSelf.selfManaged))'
               message: selfManaged cannot be changed; apply a new job, which resumes from the checkpoint directory
               fieldPath: .selfManaged
-            - rule: 'has(self.pathways) ? has(oldSelf.pathways) && self.pathways == oldSelf.pathways : !has(oldSelf.pathways)'
-              message: pathways cannot be changed; apply a new job, which resumes from the checkpoint directory
-              fieldPath: .pathways
-            - rule: 'has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template : !has(oldSelf.template)'
-              message: template cannot be changed; apply a new job, which resumes from the checkpoint directory
+            - rule: '(has(oldSelf.checkpoint) && has(self.checkpoint)) || (has(self.template) ? has(oldSelf.template)
+                && self.template == oldSelf.template : !has(oldSelf.template))'
+              message: template cannot be changed unless the job has a checkpoint directory, both before and after
+                the edit
               fieldPath: .template
+            - rule: '(has(oldSelf.checkpoint) && has(self.checkpoint)) || (has(self.snapshot) ? has(oldSelf.snapshot)
+                && self.snapshot == oldSelf.snapshot : !has(oldSelf.snapshot))'
+              message: snapshot cannot be changed unless the job has a checkpoint directory, both before and after
+                the edit
+              fieldPath: .snapshot
+            - rule: '(has(oldSelf.checkpoint) && has(self.checkpoint)) || (has(self.checkpoint) ? has(oldSelf.checkpoint)
+                && self.checkpoint == oldSelf.checkpoint : !has(oldSelf.checkpoint))'
+              message: checkpoint cannot be changed unless the job has a checkpoint directory, both before and after
+                the edit
+              fieldPath: .checkpoint
+            - rule: '(has(oldSelf.checkpoint) && has(self.checkpoint)) || (has(self.pathways) ? has(oldSelf.pathways)
+                && self.pathways == oldSelf.pathways : !has(oldSelf.pathways))'
+              message: pathways cannot be changed unless the job has a checkpoint directory, both before and after
+                the edit
+              fieldPath: .pathways
             - rule: '!self.suspend || oldSelf.suspend || has(self.checkpoint) || self.selfManaged'
               message: suspending a job that has no checkpoint directory would lose its state
               fieldPath: .suspend
@@ -836,6 +868,7 @@ spec:
                       - Growth
                       - Scaled
                       - Suspended
+                      - Edited
                       - Crash
                       - Hang
                       - NonFiniteLoss

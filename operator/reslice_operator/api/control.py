@@ -52,6 +52,26 @@ class SliceFailure(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Revision(Record):
+    """The spec that the job's hosts are created from. Only a job with a checkpoint directory can have a second."""
+
+    digest: str
+    directory: str
+    resume_from: str | None = None
+    epoch: int = 0
+    """Reports from earlier epochs come from the hosts of an earlier revision."""
+    on_trial: bool = False
+    """It came by an edit, and has not committed a step. So if it fails, the job waits for another edit."""
+    rewinding: bool = False
+    """It has a new `resumeFrom`, so the steps that were reached before say nothing of where it resumes."""
+    moved_from: str | None = None
+    """The directory before the edit, until the new one has a checkpoint."""
+    failure: str | None = None
+    failed_spec: str | None = None
+    """A digest of the whole spec at the failure. Any change to it is worth another try."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Control(Record):
     version: Literal[1] = 1
     epoch: Annotated[Epoch, Field(exclude=True)] = field(default_factory=Idle)
@@ -68,6 +88,8 @@ class Control(Record):
     """The devices have run out of memory beside an extra copy of the state, so they get none any more."""
     stale: bool | None = None
     """A program that was reused without tracing has turned out to be stale, so none is reused that way any more."""
+
+    revision: Revision | None = None
 
     serial: int = 0
     """How many names have been given out for slices and controllers."""

@@ -1,5 +1,7 @@
 """The bases of the resource's models. All are frozen, and have camelCase names in JSON."""
 
+import hashlib
+import json
 from datetime import UTC, datetime
 from functools import cache
 from typing import Annotated, Any, Self
@@ -28,6 +30,11 @@ class Model(BaseModel):
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    def digest(self, *fields: str) -> str:
+        """Of these fields, or of all. Defaults are left out, so a field that a later release adds changes nothing."""
+        given = self.model_dump(mode="json", by_alias=True, include=set(fields) or None, exclude_defaults=True)
+        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Record:

@@ -14,6 +14,7 @@ Cause = Literal[
     "Growth",
     "Scaled",
     "Suspended",
+    "Edited",
     "Crash",
     "Hang",
     "NonFiniteLoss",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from reslice.protocol import MAX_SLICES
 from reslice_operator.api.accelerators import EIGHT_CHIP_TPUS, SHAPES
-from reslice_operator.api.spec import MAX_HOSTS, Spec
+from reslice_operator.api.spec import MAX_HOSTS, REVISED, Spec
 
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$"
 NAME_MESSAGE = "metadata.name must be at most 63 lower-case letters, digits and dashes, and start with a letter"
@@ -102,15 +102,28 @@ RULES = (
 
 EDITABLE = {"slices", "timeouts", "health", "maxRestarts", "suspend", "ttlSecondsAfterFinished"}
 
+
+def _unchanged(name: str) -> str:
+    return f"(has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} : !has(oldSelf.{name}))"
+
+
 EDIT_RULES = (
     *(
         Rule(
             name,
             f"{name} cannot be changed; apply a new job, which resumes from the checkpoint directory",
-            f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} : !has(oldSelf.{name})",
+            _unchanged(name),
         )
         for name in (str(field.alias) for field in Spec.model_fields.values())
-        if name not in EDITABLE
+        if name not in {*EDITABLE, *REVISED}
+    ),
+    *(
+        Rule(
+            name,
+            f"{name} cannot be changed unless the job has a checkpoint directory, both before and after the edit",
+            f"(has(oldSelf.checkpoint) && has(self.checkpoint)) || {_unchanged(name)}",
+        )
+        for name in REVISED
     ),
     Rule(
         "suspend",

@@ -9,6 +9,8 @@ from reslice_operator.api.accelerators import Shape, shape_of
 from reslice_operator.api.model import Model
 
 MAX_HOSTS = 4096
+REVISED = ("template", "snapshot", "checkpoint", "pathways")
+"""The fields that a host is created with, so that an edit of one replaces every host."""
 
 SliceCount = Annotated[int, Field(ge=1, le=MAX_SLICES)]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -45,6 +47,15 @@ class Snapshot(Model):
     """Whether a crash saves the survivors' live state, which takes another copy on the devices. `Auto`: if it fits."""
 
 
+class ResumeFrom(Model):
+    directory: str | None = Field(default=None, pattern=r"^(/|gs://[^/])", max_length=1024)
+    """The checkpoint directory to read, by default the job's own. Another one is never changed."""
+    step: Natural | None = None
+    """The checkpoint's step, by default the newest."""
+    partial: bool = False
+    """Take the leaves whose path, shape and dtype match. The others come from `init`, and an Event lists them."""
+
+
 class Checkpoint(Model):
     directory: str = Field(pattern=r"^(/|gs://[^/])", max_length=1024)
     """A `gs://` URL, or an absolute path that all of the job's pods share."""
@@ -52,6 +63,8 @@ class Checkpoint(Model):
     """Steps between checkpoints. One is also taken at the end, and before the job stops or waits."""
     keep: Positive = 3
     """How many checkpoints to keep."""
+    resume_from: ResumeFrom | None = None
+    """Start from this checkpoint, once. The job's own later checkpoints are set aside when it next saves one."""
 
 
 class Timeouts(Model):
@@ -141,9 +154,9 @@ class Spec(Model):
     slices: Slices
     """How many slices to use. Can be edited while the job runs."""
     snapshot: Snapshot = Snapshot()
-    """Copies of the state in host memory, from which a resize restores."""
+    """Copies of the state in host memory, from which a resize restores. Can be edited, given a `checkpoint`."""
     checkpoint: Checkpoint | None = None
-    """Orbax checkpoints, from which the job resumes when no snapshot survives."""
+    """Orbax checkpoints, from which the job resumes when no snapshot survives. Can be edited, if it is set."""
     timeouts: Timeouts = Timeouts()
     """When slow work counts as a hang. Can be edited while the job runs."""
     health: Health = Health()
@@ -157,9 +170,9 @@ class Spec(Model):
     self_managed: bool = False
     """Pathways: the script has its own `elastic_retry` and no SDK. The operator only replaces slices."""
     pathways: Pathways = Pathways()
-    """The Pathways servers."""
+    """The Pathways servers. Can be edited, given a `checkpoint`."""
     template: Template
-    """The pod that runs the script: every host for MultiController, the head for Pathways."""
+    """The pod that runs the script: each host, or Pathways' head. Can be edited, given a `checkpoint`."""
 
     @property
     def shape(self) -> Shape:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from reslice.protocol import Activity
 from reslice_operator.api.control import Control
-from reslice_operator.api.model import Record, Time
+from reslice_operator.api.model import Json, Record, Time
 from reslice_operator.api.resize import Resize
 
 Phase = Literal["Pending", "Running", "Resizing", "Waiting", "Suspended", "Succeeded", "Failed"]
@@ -21,6 +21,7 @@ SliceState = Literal[
     "Lost",
     "Released",
 ]
+_ABOUT_STEPS = ("step", "reachedStep", "stepsLost")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +195,11 @@ class Status(Record):
     control: Control = field(default_factory=Control)
     """The operator's own notes. Not an interface."""
 
+    def to_json_without_steps(self) -> Json:
+        """For a script with no SDK. Its steps are unknown, which 0 would not say."""
+        stored = {name: value for name, value in self.to_json().items() if name not in _ABOUT_STEPS}
+        return stored | {"resizes": [{k: v for k, v in each.items() if k != "step"} for each in stored["resizes"]]}
+
     @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
@@ -201,6 +207,23 @@ class Status(Record):
     @property
     def restarts_spent(self) -> int:
         return self.restarts - (self.restarts_excused or 0)
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self.control.revision is not None and self.control.revision.on_trial
+
+    @property
+    def is_rewinding(self) -> bool:
+        return self.control.revision is not None and self.control.revision.rewinding
+
+    @property
+    def failed_edit(self) -> str | None:
+        return self.control.revision.failure if self.control.revision else None
+
+    @property
+    def holds_only_copy(self) -> bool:
+        """The last checkpoint failed, so releasing the slices would lose steps."""
+        return bool(self.control.save_error) and any(record.alive and record.holds_state for record in self.slices)
 
     @property
     def members(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from reslice.protocol import Deadlines, Report
 from reslice_operator.api.requests import SlowDrill
-from reslice_operator.api.spec import Spec
+from reslice_operator.api.spec import REVISED, Spec
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.observed import Group, Heard, Host, Observed
 from reslice_operator.plan.sizes import usable_sizes
@@ -53,6 +53,18 @@ class PlanInputs:
     def slow_drill(self) -> SlowDrill | None:
         drill = self.observed.requests.slow_drill
         return drill if drill and self.now < drill.until else None
+
+    @cached_property
+    def revision_digest(self) -> str:
+        return self.spec.digest(*REVISED)
+
+    def is_edited(self, status: Status) -> bool:
+        """The hosts were created from another spec. No new one may be created until they are all gone."""
+        return status.control.revision is not None and status.control.revision.digest != self.revision_digest
+
+    def heard_of_revision(self, status: Status) -> list[Heard]:
+        first = status.control.revision.epoch if status.control.revision else 0
+        return [heard for heard in self.heard if heard.report.epoch >= first]
 
     def members(self, status: Status) -> list[Member]:
         """In rank order. There are none under a controller, or if a host is missing, which would shift the ranks."""

@@ -6,9 +6,10 @@ from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 from reslice_operator.plan import actions
 from reslice_operator.plan.actions import Action
+from reslice_operator.plan.capacity import fleet
 from reslice_operator.plan.capacity.members import choose_members
 from reslice_operator.plan.directives import Directives, directives
-from reslice_operator.plan.epochs import advance, faults, outcome, progress, restarts, rollbacks
+from reslice_operator.plan.epochs import advance, faults, outcome, progress, restarts, revisions, rollbacks
 from reslice_operator.plan.health import slowness, stacks
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Observed
@@ -40,6 +41,8 @@ def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progre
     live, noticed, wake_at = previous, list[Event](), None
     if not previous.finished:
         live, wake_at = _decide(inputs, policy, previous)
+        if live.phase == "Failed" and live.is_on_trial:
+            live = fleet.end_all(revisions.wait_after_failure(inputs, live), "Released", "the edited spec has failed")
         live = goodput.book(inputs, previous, live)
         live, noticed = events.from_notices(inputs, live, [*policy.notices(spec), *fit.notices(inputs, live)])
         live = summary.describe(inputs, previous, live)
@@ -52,6 +55,8 @@ def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progre
         urgent = not status.finished and (faults.reported(inputs, status) or policy.awaits_report(inputs, status))
         wakes.append(now + (_URGENT_TICK if urgent else min(progress_seconds, inputs.deadlines.beat)))
     needed = actions.clean_up(inputs, status) if status.finished else policy.actions(inputs, status)
+    if inputs.is_edited(status):
+        needed = [action for action in needed if not isinstance(action, actions.Create)]
     return Plan(
         status=status,
         live=live,
@@ -63,10 +68,13 @@ def plan(spec: Spec, observed: Observed, previous: Status, now: float, *, progre
 
 
 def _decide(inputs: PlanInputs, policy: RuntimePolicy, status: Status) -> tuple[Status, float | None]:
-    status = progress.record(inputs, status)
+    status = revisions.require_support(inputs, progress.record(inputs, revisions.update(inputs, status)))
+    if status.finished:
+        return status, None
     if policy.has_script_finished(inputs, status):
         return outcome.conclude(inputs, status, faults.reported(inputs, status)), None
-    if not inputs.sizes(status) and not status.control.size:  # A job that has trained waits for another edit.
+    awaits_edit = status.control.size or status.is_on_trial or inputs.is_edited(status)
+    if not inputs.sizes(status) and not awaits_edit:
         return outcome.finish(inputs, status, "Failed", fit.why_no_size(inputs, status)), None
 
     hung = any(fault.kind == "hang" for _, fault in faults.reported(inputs, status))

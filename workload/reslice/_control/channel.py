@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from reslice._control.progress import Progress
 from reslice._log import log
 from reslice._settings import Settings
-from reslice.protocol import FINISHED_NOTE, SYNC_PATH, Answer, Deadlines, Directive, Poll
+from reslice.protocol import DELETED_HEADER, FINISHED_NOTE, SYNC_PATH, Answer, Deadlines, Directive, Poll
 
 CONNECT_SECONDS = 2.0
 OPERATOR_TIMEOUT = 2.0
@@ -50,6 +50,8 @@ class Channel:
         self.directive: Directive | None = None
         self.dismissed = False
         """The job is gone, or has dropped this pod for good."""
+        self.saves_before_exit = False
+        """The job is gone, and has a checkpoint directory."""
         self._urgent = threading.Event()
         self.progress = Progress(settings.job_uid, self._send_now)
         self._settings, self._changed = settings, changed
@@ -141,6 +143,7 @@ class Channel:
             raise _Refused(f"{response.status} {text.decode(errors='replace')}")
         with self._delivery:
             self._delivered = max(self._delivered, report.sequence)
+            self.saves_before_exit |= DELETED_HEADER in response.headers and bool(self._settings.checkpoint_directory)
             self.dismissed |= response.status == 410
             self._delivery.notify_all()
         if self.dismissed:

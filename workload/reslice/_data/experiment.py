@@ -18,8 +18,8 @@ class ExperimentWatch:
     def resume(self, step: int, saved: Experiment, *, same_job: bool) -> None:
         if saved.seed not in (None, self.current.seed):
             self._warn(step, f"the seed was {saved.seed} and is now {self.current.seed}, so run.key() gives other keys")
-        # A new job may well have new code. Within a job, the hosts that have not restarted may still run the old.
-        if same_job and saved.source not in (None, self.current.source):
+        # A new job or revision may well have new code. Otherwise, the hosts that have not restarted may run the old.
+        if same_job and not self._world.directive.revised and saved.source not in (None, self.current.source):
             self._warn(step, "the script, or a module beside it, has been edited. Hosts may now run different code")
         self.current = saved.updated(seed=self.current.seed, source=self.current.source)
         self._saved, self._step, self._same_job = saved, step, same_job

@@ -16,7 +16,7 @@ from reslice._recovery import capacity
 from reslice._recovery.preflight import check_round_trip
 from reslice._runtimes.base import JitContext, RestoreFilter, Snapshots, World
 from reslice._settings import Settings
-from reslice._state.flat import Experiment, FlatState
+from reslice._state.flat import Experiment, FlatState, Origin
 from reslice._state.inspection import Searcher
 from reslice._state.layout import Layout, Leaves
 from reslice._state.monitor import StateMonitor, format_paths
@@ -54,7 +54,7 @@ class StateManager:
         self._resumed_at: int | None = None
         self._snapshot_incomplete = False
         self._catch_up_step: int | None = None
-        """An extra step to checkpoint, because a resize interrupted the last regular checkpoint."""
+        """An extra step to checkpoint, because a resize interrupted the last regular one, or the directory is new."""
         context = JitContext(layout.mesh, (), nullcontext, lambda: layout, is_internal=True)
         jit = partial(world.jit, options={}, context=context) if world.keeps_executables else None
         self.monitor = StateMonitor(layout, world.warn, Searcher(layout.arrays, jit))
@@ -77,7 +77,7 @@ class StateManager:
             found = self._find(RestoreFilter(max_restore_step, skip_suspect=True), reached, checkpoint_step)
         found = found or self._find(RestoreFilter(max_restore_step), reached, checkpoint_step)
         if found is None:
-            if reached:
+            if reached or self._settings.checkpoint_resume_from:
                 raise ResliceError(self._explain_lost_progress(reached))
             self._check_round_trips()
             return None
@@ -110,19 +110,22 @@ class StateManager:
         health, self._resumed_at = self.monitor.resume(flat), flat.step
         if self.checkpoints:
             self.checkpoints.saver.spikes = health.spikes
-        flat = replace(flat, metadata=flat.metadata.updated(health=health, lineage=self._lineage))
+        flat = replace(flat, metadata=flat.metadata.updated(health=health, lineage=self._lineage, origin=self._origin))
         if self._world.is_leader:
             size = len(self._world.slices)
             log.info("resuming at step %d from a %s, on %d slice%s", flat.step, source, size, "s" * (size > 1))
             if health.since:
                 log.warning("in that state, %s is not finite", format_paths(health.since))
         checkpoint_every, snapshot_every = self._settings.checkpoint_every_steps, self._settings.snapshot_every_steps
+        next_snapshot = (flat.step // snapshot_every + 1) * snapshot_every
+        if self._world.directive.moved_from:
+            self._catch_up_step = next_snapshot
         if source != "checkpoint" and self._world.snapshots and not self._snapshots:
             self._move_to_checkpoint(self._world.snapshots, flat)
         elif source != "checkpoint":
             self._snapshot_step = flat.step
             if flat.step // checkpoint_every > checkpoint_step // checkpoint_every:
-                self._catch_up_step = (flat.step // snapshot_every + 1) * snapshot_every
+                self._catch_up_step = next_snapshot
         elif self._snapshots:
             self._snapshots.take(self.layout, flat, self._begin_snapshot(flat.step))
         return flat
@@ -137,6 +140,10 @@ class StateManager:
     @property
     def _lineage(self) -> list[str]:
         return self.checkpoints.lineage if self.checkpoints else []
+
+    @property
+    def _origin(self) -> Origin | None:
+        return self.checkpoints.saver.origin if self.checkpoints else None
 
     def _check_round_trips(self) -> None:
         world, layout = self._world, self.layout
@@ -230,6 +237,18 @@ class StateManager:
         if saver:
             saver.save(flat)
 
+    def checkpoint_now(self, step: int, capture: Callable[[], Captured], name: str | None) -> None:
+        """Returns once it is committed, or its failure has been reported."""
+        if self.checkpoints is None:
+            self._world.warn("NotCheckpointed", "run.checkpoint saves nothing, because the job has no spec.checkpoint")
+        elif name is None:
+            self.save(step, capture, checkpoint=True)
+            self.wait()
+        else:
+            self._world.confirm_programs()
+            self.monitor.check_replicas()
+            self.checkpoints.save_named(name, self.monitor.examine(self._to_examine(step, capture())))
+
     def snapshot(self, step: int, capture: Callable[[], Captured], *, hold: bool) -> None:
         """A regular snapshot, which nothing waits for. With `hold`, its arrays may stay in use for a while."""
         if not (self._snapshots and self._snapshots.copies_in_background):
@@ -250,6 +269,7 @@ class StateManager:
         if self._snapshots and self._snapshots.copies_in_background:
             self._snapshots.wait()  # The monitor sees one state at a time.
         self.monitor.check_static_data(captured.leaves)
+        self.monitor.check_shardings(captured.leaves)
         flat = self.to_flat(self.layout, step, captured)
         jax.block_until_ready(flat.arrays)
         return flat
@@ -263,6 +283,7 @@ class StateManager:
             experiment=captured.extras.experiment,
             health=self.monitor.health,
             lineage=self._lineage,
+            origin=self._origin,
         )
         return replace(flat, metadata=metadata)
 

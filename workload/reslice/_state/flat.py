@@ -4,7 +4,7 @@ Snapshots, peers and checkpoints all move a `FlatState`, so none of them knows o
 the classes that the state is made of. `StateMetadata` is part of the checkpoint format, and names leaves by path.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -71,7 +71,17 @@ class Experiment(StoredModel):
         return copy_with(self, changes)
 
 
+class Origin(StoredModel):
+    """The `resumeFrom` that a state descends from, and the step that it gave."""
+
+    request: str
+    step: int
+
+
 class MetadataChanges(TypedDict, total=False):
+    values: dict[str, Any]
+    ties: dict[str, str]
+    origin: Origin | None
     weak: list[int]
     tracked: dict[str, Any]
     losses: list[tuple[int, float]]
@@ -102,9 +112,19 @@ class StateMetadata(StoredModel):
     experiment: Experiment = Experiment()
     lineage: list[str] = []
     """The jobs that trained this state, oldest first."""
+    origin: Origin | None = None
 
     def updated(self, **changes: Unpack[MetadataChanges]) -> Self:
         return copy_with(self, changes)
+
+    def descends_from(self, request: str) -> bool:
+        return self.origin is not None and self.origin.request == request
+
+    def about(self, paths: Container[str]) -> Self:
+        """Leaves out what it says of any other leaf by its path."""
+        tables = {"values": self.values, "as_numpy": self.as_numpy, "memory_kinds": self.memory_kinds}
+        kept = {name: {path: table[path] for path in table if path in paths} for name, table in tables.items()}
+        return copy_with(self, {**kept, "on_device": [path for path in self.on_device if path in paths]})
 
 
 @dataclass(frozen=True)

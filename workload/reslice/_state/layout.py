@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any, Self
@@ -21,6 +21,8 @@ from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.sizes import SizedLeaf, divisibility_limits
 from reslice._state.specs import LeafSpec, specs_per_leaf
 from reslice._state.tracing import TracedState, call_init, is_array, name_of, narrowed, trace
+
+PYTHON_VALUE = "a Python value"
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Layout:
         return None
 
     def describe(self) -> dict[str, str]:
-        described = {self.paths[position]: "a Python value" for position in self.initial_values}
+        described = {self.paths[position]: PYTHON_VALUE for position in self.initial_values}
         return described | {leaf.path: leaf.description for leaf in self.arrays}
 
     def with_shapes(self, shapes: Sequence[tuple[int, ...]]) -> Self:
@@ -121,6 +123,12 @@ class Layout:
         other.arrays = [
             replace(leaf, raw=leaf.raw.update(shape=shape)) for leaf, shape in zip(self.arrays, shapes, strict=True)
         ]
+        return other
+
+    def only(self, arrays: list[ArrayLeaf]) -> Self:
+        """The layout of some of the arrays. `from_flat` does not work on it."""
+        other = copy.copy(self)
+        other.arrays = arrays
         return other
 
     def on_mesh(self, mesh: Mesh) -> Self:
@@ -132,22 +140,25 @@ class Layout:
         ]
         return other
 
-    def drifted_leaf(self, leaves: Leaves) -> str | None:
-        """A leaf that is not sharded as its spec says, so that `to_flat` would have to move it between devices."""
+    def drifted(self, leaves: Leaves) -> Iterator[tuple[ArrayLeaf, jax.Array]]:
+        """The leaves that are not sharded as their specs say, so that `to_flat` has to move them between devices."""
         for leaf in self.arrays:
             value, wanted = leaves.values[leaf.position], leaf.raw.sharding
-            if isinstance(value, jax.Array) and not value.is_fully_addressable:
+            if isinstance(value, jax.Array):
                 own = value.sharding.with_memory_kind(wanted.memory_kind)
                 if not own.is_equivalent_to(wanted, value.ndim):
-                    return leaf.path
-        return None
+                    yield leaf, value
+
+    def drifted_leaf(self, leaves: Leaves) -> str | None:
+        """One that no host could move by itself."""
+        return next((leaf.path for leaf, value in self.drifted(leaves) if not value.is_fully_addressable), None)
 
     def _init_arrays(self) -> list[Any]:
         return [leaf for leaf in jax.tree.leaves(call_init(self._init)) if is_array(leaf)]
 
     def initial(self) -> Any:
         arrays = jax.jit(self._init_arrays, out_shardings=[leaf.raw.sharding for leaf in self.arrays])()
-        return self._assemble(arrays, self.initial_values, self.ties)
+        return self.assemble(arrays, self.initial_values, self.ties)
 
     def initial_arrays(self, indexes: Sequence[int]) -> list[jax.Array]:
         """Some of `init`'s arrays. The compiler leaves out the work and the memory of the others."""
@@ -159,7 +170,7 @@ class Layout:
         arrays: list[jax.Array] = jax.jit(some, out_shardings=[self.arrays[i].raw.sharding for i in indexes])()
         return arrays
 
-    def _assemble(self, arrays: Sequence[Any], values: dict[int, Any], ties: dict[str, str]) -> Any:
+    def assemble(self, arrays: Sequence[Any], values: dict[int, Any], ties: dict[str, str]) -> Any:
         leaves = {leaf.position: array for leaf, array in zip(self.arrays, arrays, strict=True)} | values
         return sharing.tie(self.treedef.unflatten([leaves[position] for position in range(len(self.paths))]), ties)
 
@@ -249,7 +260,7 @@ class Layout:
                 array = place(np.asarray(value, jax.typeof(value).dtype), self._replicated)
                 values[position] = _weakly_typed(array) if jax.typeof(value).weak_type else array
         # Format 1 records no ties. Its tied weights were trained separately, so they stay separate.
-        return self._assemble(arrays, values, metadata.ties)
+        return self.assemble(arrays, values, metadata.ties)
 
     @property
     def _replicated(self) -> NamedSharding:

@@ -1,4 +1,4 @@
-"""Examines each state that is saved: for non-finite leaves, replicas that differ, untied weights and static data."""
+"""Examines each state that is saved: for non-finite leaves, replicas that differ, and what a restore would change."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -14,14 +14,13 @@ from reslice._state.flat import FlatState, Health, NonFinite, StateMetadata
 from reslice._state.layout import Layout, Leaves
 from reslice._state.replicas import Difference
 
-_MAX_PATHS_SHOWN = 3
 _SPIKES_KEPT = 3
 
 
-def format_paths(paths: Iterable[str]) -> str:
+def format_paths(paths: Iterable[str], shown: int = 3) -> str:
     names = list(paths)
-    more = len(names) - _MAX_PATHS_SHOWN
-    return ", ".join(names[:_MAX_PATHS_SHOWN]) + f" and {more} more" * (more > 0)
+    more = len(names) - shown
+    return ", ".join(names[:shown]) + f" and {more} more" * (more > 0)
 
 
 def tolerated_difference(paths: Iterable[str]) -> str:
@@ -39,7 +38,7 @@ class StateMonitor:
         self._unexplained: set[str] = set()
         """The leaves whose sums have not been finite, in a search that could not tell why."""
         self._static: Any = None
-        self._compares = False
+        self._compares = self._has_drifted = False
         self._tolerated: frozenset[int] = frozenset()
         self._unchecked: tuple[int, Callable[[], inspection.Findings]] | None = None
         self.spikes: list[int] = []
@@ -57,12 +56,12 @@ class StateMonitor:
         self.spikes = sorted({*self.spikes, step})[-_SPIKES_KEPT:]
 
     def resume(self, flat: FlatState) -> Health:
-        self._health = flat.metadata.health or self._health_of_format_1(flat)
+        self._health = flat.metadata.health or self._health_from_init(flat)
         self.spikes = self._health.spikes
         return self._health
 
-    def _health_of_format_1(self, flat: FlatState) -> Health:
-        """Format 1 does not record which leaves `init` made non-finite, so `init` is run for those in question."""
+    def _health_from_init(self, flat: FlatState) -> Health:
+        """For a state that does not record which leaves `init` made non-finite, as in format 1."""
         layout = self._layout
         found = self._searcher.search(flat.arrays, compare=False).non_finite
         indexes = [index for index, leaf in enumerate(layout.arrays) if leaf.path in found]
@@ -157,12 +156,30 @@ class StateMonitor:
 
     def on_first_commit(self, leaves: Leaves) -> None:
         self._static = self._static_part(leaves)
+        self.check_shardings(leaves)
         if untied := [path for path in self._layout.ties if path not in leaves.ties]:
             self._warn(
                 "WeightsUntied",
                 f"init ties {untied[0]} to {self._layout.ties[untied[0]]}, but the committed state has two objects"
                 " there, which train separately. jax.jit and run.jit untie them; use nnx.jit, or keep"
                 " nnx.split's state",
+            )
+
+    def check_shardings(self, leaves: Leaves) -> None:
+        if self._has_drifted:
+            return
+        drifted = [
+            (leaf, value.sharding)
+            for leaf, value in self._layout.drifted(leaves)
+            if leaf.raw.size and not (value.is_fully_replicated and leaf.raw.sharding.is_fully_replicated)
+        ]
+        if drifted:
+            self._has_drifted, (first, sharding) = True, drifted[0]
+            self._warn(
+                "ShardingDrifted",
+                f"{format_paths(leaf.path for leaf, _ in drifted)} in the committed state is not sharded as specs says:"
+                f" {getattr(sharding, 'spec', sharding)} in place of {first.raw.sharding.spec}. That may take more"
+                " memory, and each save moves it. Give the step out_shardings, and load weights with warm_start",
             )
 
     def check_static_data(self, leaves: Leaves) -> None:

@@ -64,8 +64,9 @@ class KubernetesBackend(Backend):
         return observe(job.spec, *self._cache.owned_by(job.uid, job.namespace), heard, now)
 
     async def store(self, status: Status) -> bool:
+        stored = status.to_json_without_steps() if self._body["spec"].get("selfManaged") else status.to_json()
         try:
-            body = await self._kube.request("PUT", f"{self._path}/status", self._body | {"status": status.to_json()})
+            body = await self._kube.request("PUT", f"{self._path}/status", self._body | {"status": stored})
         except ApiError as error:
             if error.status not in (404, 409):
                 raise

@@ -90,7 +90,8 @@ class Cache:
             self._wake(job, True)
 
     def was_deleted(self, uid: str) -> bool:
-        return uid in self._tombstones
+        job = self.training_job(uid)
+        return uid in self._tombstones or (job is not None and "deletionTimestamp" in job["metadata"])
 
     def training_job(self, uid: str) -> Json | None:
         entry = self.entries[TRAINING_JOBS].get(uid)

@@ -91,15 +91,21 @@ class Kube:
     ) -> Json:
         content_type = f"application/{patch_type}-patch+json" if method == "PATCH" else "application/json"
         headers = {"Accept": accept, "Content-Type": content_type}
-        status, data = await self._send(method, path, body, query or {}, headers)
+        result: Json = json.loads(await self._answer(method, path, body, query or {}, headers))
+        return result
+
+    async def text(self, path: str, query: dict[str, str]) -> str:
+        return (await self._answer("GET", path, None, query, {})).decode(errors="replace")
+
+    async def _answer(self, method: str, path: str, body: Json | None, query: Json, headers: Json) -> bytes:
+        status, data = await self._send(method, path, body, query, headers)
         if status == 401 and self._log_in:
             await self._log_in()
-            status, data = await self._send(method, path, body, query or {}, headers)
+            status, data = await self._send(method, path, body, query, headers)
         if status >= 300:
             message = json.loads(data).get("message") if data.startswith(b"{") else data.decode(errors="replace")
             raise ApiError(status, message)
-        result: Json = json.loads(data)
-        return result
+        return data
 
     async def _send(self, method: str, path: str, body: Json | None, query: Json, headers: Json) -> tuple[int, bytes]:
         _, url, headers, _, _ = await self._api.param_serialize(

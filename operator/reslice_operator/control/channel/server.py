@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 from pydantic import ValidationError
 
-from reslice.protocol import MAX_REPORT_BYTES, SYNC_PATH, Poll, Report
+from reslice.protocol import DELETED_HEADER, MAX_REPORT_BYTES, SYNC_PATH, Poll, Report
 from reslice_operator.api.model import first_problem
 from reslice_operator.control.channel.mailbox import Mailbox
 from reslice_operator.control.channel.pacer import Pacer
@@ -59,7 +59,7 @@ class Channel:
             raise web.HTTPBadRequest(text=first_problem(error)) from None
         # 410 makes a host exit, so it is sent only for a deletion that was seen. A replica may merely be behind.
         if self._jobs.was_deleted(poll.report.job):
-            raise web.HTTPGone(text="the job has been deleted")
+            raise web.HTTPGone(text="the job has been deleted", headers={DELETED_HEADER: "true"})
         mailbox = self._jobs.mailbox_of(poll.report.job)
         if mailbox is None:
             _retry_elsewhere("this replica knows no such job")

@@ -5,6 +5,7 @@ import hashlib
 from dataclasses import replace
 
 from reslice_operator.api.status import Slice, SliceState, Status
+from reslice_operator.plan.epochs import revisions
 from reslice_operator.plan.epochs.triggers import reason_to_stop
 from reslice_operator.plan.health.groups import short_reason
 from reslice_operator.plan.inputs import PlanInputs
@@ -29,9 +30,8 @@ def new_slice(name: str, index: int) -> Slice:
     return Slice(name=name, index=index, reason="it is being created")
 
 
-def holds_only_copy(status: Status) -> bool:
-    """The last checkpoint failed, so releasing the slices would lose steps."""
-    return bool(status.control.save_error) and any(record.alive and record.holds_state for record in status.slices)
+def wants_slices(inputs: PlanInputs, status: Status) -> bool:
+    return not (inputs.spec.suspend or status.failed_edit)
 
 
 def is_needed(status: Status, record: Slice) -> bool:
@@ -55,12 +55,12 @@ def end_all(status: Status, state: SliceState, reason: str) -> Status:
 
 def release_if_stopped(inputs: PlanInputs, status: Status) -> Status:
     stop = reason_to_stop(inputs, status)
-    if stop is None or status.members or status.control.epoch.handover or holds_only_copy(status):
+    if stop is None or status.members or status.control.epoch.handover or status.holds_only_copy:
         return status
     controller = inputs.controller(status)
     if controller and controller.queued and stop.cause == "SliceWarned":
         return status  # The queue took its hosts back. A new controller would lose its place there.
-    return end_all(status, "Released", stop.detail)
+    return revisions.switch(inputs, end_all(status, "Released", stop.detail))
 
 
 def release_drained(inputs: PlanInputs, status: Status) -> Status:

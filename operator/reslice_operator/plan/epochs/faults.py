@@ -56,6 +56,8 @@ def judge(
         status = replace(status, control=replace(status.control, too_few=too_few))
     if fault.kind in ("unfit", "memory"):
         return status, Trigger("StateSize", fault.message)
+    if fault.kind == "nonfinite" and status.is_on_trial and not _has_committed(host):
+        return finish(inputs, status, "Failed", fault.message), None  # A rollback would blame a good checkpoint.
     if fault.kind in ("nonfinite", "corrupt"):
         roll_back = rollbacks.after_corruption if fault.kind == "corrupt" else rollbacks.after_non_finite_loss
         if no_member_lost or not _is_starting_well(status):
@@ -93,6 +95,10 @@ def _crashed(inputs: PlanInputs, status: Status, members: list[Member]) -> Membe
     hosts = {host.uid for host, fault in reported(inputs, status) if fault.kind == "crash"}
     crashed = [member for member in members if member.host.uid in hosts]
     return crashed[0] if len({member.slice.name for member in crashed}) == 1 else None
+
+
+def _has_committed(host: Host) -> bool:
+    return host.heard is not None and host.heard.report.resumed is not None
 
 
 def _is_starting_well(status: Status) -> bool:

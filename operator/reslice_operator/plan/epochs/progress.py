@@ -8,6 +8,7 @@ from reslice.protocol import Resumed, Transfer
 from reslice_operator.api.epoch import Starting
 from reslice_operator.api.resize import Resize, ResizeSeconds
 from reslice_operator.api.status import Copy, LossPoint, Status
+from reslice_operator.plan.epochs import revisions
 from reslice_operator.plan.epochs.advance import apply
 from reslice_operator.plan.epochs.transitions import FirstStep
 from reslice_operator.plan.inputs import PlanInputs
@@ -44,7 +45,7 @@ def _copy(transfer: Transfer, time: float) -> Copy:
 
 
 def _record_size_limits(inputs: PlanInputs, status: Status) -> Status:
-    for heard in inputs.heard:
+    for heard in inputs.heard_of_revision(status):
         if (report := heard.report).epoch == status.epoch and report.size_limits is not None:
             control = replace(status.control, sharded=report.sharded or None, size_limits=report.size_limits or None)
             return replace(status, control=control)
@@ -53,8 +54,9 @@ def _record_size_limits(inputs: PlanInputs, status: Status) -> Status:
 
 def _record_steps(inputs: PlanInputs, status: Status) -> Status:
     # A report from any epoch proves that a step was once committed, and so that there is state to restore.
-    reached = max([status.reached_step, *(heard.report.step or 0 for heard in inputs.heard)])
-    current = [heard for heard in inputs.heard if heard.report.epoch == status.epoch and heard.report.step is not None]
+    known = inputs.heard_of_revision(status)
+    reached = max([status.reached_step, *(heard.report.step or 0 for heard in known)])
+    current = [heard for heard in known if heard.report.epoch == status.epoch and heard.report.step is not None]
     if not current:
         return replace(status, reached_step=reached)
     newest = max((heard.report for heard in current), key=lambda report: report.step or 0)
@@ -77,13 +79,13 @@ def _record_steps(inputs: PlanInputs, status: Status) -> Status:
 
 def _record_checkpoints(inputs: PlanInputs, status: Status) -> Status:
     checkpoint, error = status.checkpoint, status.control.save_error
-    for heard in inputs.heard:
+    for heard in inputs.heard_of_revision(status):
         save = heard.report.save
         if save is None or (save.epoch is not None and save.epoch < (status.control.rollback_epoch or 0)):
             continue
         if checkpoint is None or save.step > checkpoint.step:
             checkpoint, error = _copy(save, heard.at), None
-    for heard in inputs.heard:
+    for heard in inputs.heard_of_revision(status):
         if heard.report.epoch == status.epoch:
             error = heard.report.save_error or error
     return replace(status, checkpoint=checkpoint, control=replace(status.control, save_error=error))
@@ -93,13 +95,16 @@ def _resume(inputs: PlanInputs, status: Status, reports: Sequence[Resumed]) -> S
     members, resize = set(status.members), status.control.epoch.resize
     slices = tuple(replace(s, holds_state=s.name in members, trained=s.name in members) for s in status.slices)
     control = replace(status.control, size=len(members), max_restore_step=None, crashed_at=None)
-    status = apply(replace(status, slices=slices, control=control), FirstStep())
+    went_back = status.is_rewinding
+    status = revisions.pass_trial(apply(replace(status, slices=slices, control=control), FirstStep()))
     if resize is None:
         return status
     if reports and len(members) == resize.from_ and not any(report.source for report in reports):
         return status  # A controller never left the slices that it was on.
     if reports:
         resize = _with_cost(resize, reports, inputs.now)
+    if went_back:
+        resize = replace(resize, steps_lost=0, rescued=None, rescue_failure=None, detail="resumeFrom chose the step")
     resize = replace(resize, epoch=status.epoch, to=len(members))
     return replace(
         status,

@@ -23,6 +23,8 @@ def reason_to_stop(inputs: PlanInputs, status: Status) -> Trigger | None:
     spec, controller = inputs.spec, status.control.controller
     if spec.suspend:
         return Trigger("Suspended", "spec.suspend is set")
+    if status.failed_edit or (inputs.is_edited(status) and not status.holds_only_copy):
+        return Trigger("Edited", "the spec has been edited")
     if controller and controller.warning and spec.checkpoint:
         return Trigger("SliceWarned", f"the Pathways head must move: {controller.warning}")
     # Without a good checkpoint, a new controller would lose steps. So the job stays as it is.

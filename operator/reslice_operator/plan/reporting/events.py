@@ -44,6 +44,9 @@ def between(before: Status, after: Status) -> Iterator[Event]:
                 yield Event(_SLICE_EVENTS[record.state], f"slice {record.index}: {record.reason}", warning=True)
             elif record.state == "Parked" and after.active_slices:
                 yield Event("SliceParked", f"slice {record.index}: {record.reason}")
+    old, new = before.control.revision, after.control.revision
+    if old and new and old.digest != new.digest:
+        yield Event("Edited", f"the hosts are replaced after step {after.step}, to run the edited spec")
     if after.restarts > before.restarts:
         yield Event("Restarting", f"restart {after.restarts}: {after.control.last_crash}", warning=True)
     if after.control.nonfinite_step != before.control.nonfinite_step:

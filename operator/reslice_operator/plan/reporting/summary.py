@@ -5,7 +5,6 @@ from dataclasses import replace
 from reslice_operator.api.epoch import Saving, Starting, Training
 from reslice_operator.api.status import Condition, Phase, Slice, SliceState, Status, Transition
 from reslice_operator.api.wording import counted
-from reslice_operator.plan.capacity.fleet import holds_only_copy
 from reslice_operator.plan.epochs.triggers import reason_to_stop
 from reslice_operator.plan.health import backoff
 from reslice_operator.plan.health.groups import short_reason
@@ -85,11 +84,13 @@ def _phase(inputs: PlanInputs, status: Status) -> tuple[Phase, str]:
     epoch, size = control.epoch, len(status.members)
     if stop and (epoch.members or epoch.handover):
         return "Resizing", f"checkpointing, because {stop.detail}"
-    if inputs.spec.suspend and holds_only_copy(status):
+    if inputs.spec.suspend and status.holds_only_copy:
         remedy = "To try again, set spec.suspend to false, and then to true"
         return "Waiting", f"keeping the slices, which hold the only copy: {control.save_error}. {remedy}"
     if inputs.spec.suspend:
         return "Suspended", "spec.suspend is set"
+    if status.failed_edit:
+        return "Waiting", f"the edited spec failed before its first step, so edit it again. {status.failed_edit}"
     if isinstance(epoch, Training):
         return "Running", f"training on {size} of {inputs.spec.slices.max} slices"
     if isinstance(epoch, Starting):
@@ -115,6 +116,10 @@ def _degradation(inputs: PlanInputs, status: Status) -> tuple[bool, str, str]:
     spec, control = inputs.spec, status.control
     if status.finished or status.phase == "Suspended":
         return False, status.phase, ""
+    if status.failed_edit:
+        return True, "EditFailed", "the edited spec failed before its first step; the job's message says why"
+    if inputs.is_edited(status) and status.holds_only_copy:
+        return True, "EditDeferred", f"the edit, and any new slice, waits for a checkpoint: {control.save_error}"
     if obstacle := _obstacle(inputs, status):
         return True, obstacle.reason, obstacle.message
     quiet = inputs.now - inputs.last_heard > inputs.deadlines.heartbeat

@@ -45,7 +45,7 @@ class MultiControllerPolicy(RuntimePolicy):
 
     def restock(self, inputs: PlanInputs, status: Status) -> Status:
         status = fleet.release_drained(inputs, fleet.release_if_stopped(inputs, status))
-        return status if inputs.spec.suspend else _match_total(inputs, status)
+        return _match_total(inputs, status) if fleet.wants_slices(inputs, status) else status
 
     def actions(self, inputs: PlanInputs, status: Status) -> list[Action]:
         wanted = [s for s in status.slices if not s.ended]

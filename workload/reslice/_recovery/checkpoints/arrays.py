@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from reslice._recovery.checkpoints.orbax_tree import position_tree
+from reslice._recovery.checkpoints.orbax_tree import names, orbax_name, position_tree
 from reslice._state.flat import FlatState, StateMetadata
 from reslice._state.layout import Layout
 
@@ -82,6 +82,18 @@ def read(directory: Any, layout: Layout, metadata: StateMetadata) -> list[jax.Ar
         args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
         jax.tree.map(found.__setitem__, position_tree(layout), _handler().restore(directory / "state", args=args))
     return [found[leaf.position] if leaf.raw.size else _empty_array(leaf.raw) for leaf in layout.arrays]
+
+
+def read_some(directory: Any, layout: Layout) -> list[jax.Array]:
+    """The arrays of `layout`, from a checkpoint that has a different structure."""
+    name_of = names(position_tree(layout))
+    wanted = {name_of[leaf.position]: leaf.raw for leaf in layout.arrays if leaf.raw.size}
+    stored = _handler().metadata(directory / "state").tree
+    target = jax.tree.map_with_path(lambda path, _: wanted.get(orbax_name(path), ocp.PLACEHOLDER), stored)
+    args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
+    restored = _handler().restore(directory / "state", args=args)
+    found = {orbax_name(path): array for path, array in jax.tree.leaves_with_path(restored)}
+    return [found[name_of[leaf.position]] if leaf.raw.size else _empty_array(leaf.raw) for leaf in layout.arrays]
 
 
 def _empty_array(raw: jax.ShapeDtypeStruct) -> jax.Array:

@@ -4,20 +4,22 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
 from etils import epath
 
 from reslice._errors import ResliceError
-from reslice._recovery.checkpoints import arrays
+from reslice._recovery.checkpoints import arrays, origin
 from reslice._recovery.checkpoints.loading import Loader
+from reslice._recovery.checkpoints.named import NamedSaver
 from reslice._recovery.checkpoints.problems import first_problem, problem_of
 from reslice._recovery.checkpoints.read_back import read_back
 from reslice._recovery.checkpoints.saving import Saver
 from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver, Term
 from reslice._runtimes.base import RestoreFilter, World
-from reslice._settings import Settings
+from reslice._settings import ResumeFrom, Settings
 from reslice._state import replicas
 from reslice._state.flat import FlatState
 from reslice._state.layout import Layout
@@ -35,10 +37,10 @@ class Checkpoints:
     def __init__(self, world: World, settings: Settings, layout: Layout) -> None:
         self._world, self._layout = world, layout
         self._store = Store(settings.checkpoint_directory or "", _term(settings, world.directive.epoch))
-        self._claimed = False
+        self._request, self._claimed = settings.checkpoint_resume_from, False
         self._first_claim = in_background(lambda: problem_of(self._take_over) if world.is_leader else None)
         self._loader = Loader(world, self._store, layout)
-        self.saver = Saver(world, self._store, layout, settings.checkpoint_keep, self._claim)
+        self.saver = Saver(world, self._store, layout, settings.checkpoint_keep, self._prepare_to_save)
         self.lineage = [self._store.term.job]
 
     @property
@@ -47,11 +49,28 @@ class Checkpoints:
 
     def _take_over(self) -> None:
         """Checks the model first, so that a job with the wrong directory does not lock out the directory's owner."""
-        for entry in [entry for entry in self._store.entries() if entry.is_committed][:1]:
-            if manifest := self._store.read_manifest(entry):
+        for entry in [entry for entry in self._store.entries() if entry.is_committed and not entry.is_abandoned][:1]:
+            manifest = self._store.read_manifest(entry)
+            if manifest and not self._may_change_model(self._store.is_own(entry, manifest)):
                 manifest.require_model(self._store.path(entry.step), self._layout)
         self._store.claim()
         self._claimed = True
+
+    def _may_change_model(self, is_own: bool) -> bool:
+        if self._request is None:
+            return False
+        return is_own or Store(self._request.directory or str(self.root), self._store.term).root == self.root
+
+    def _prepare_to_save(self) -> None:
+        self._claim()
+        if self._request and self.saver.origin:
+            origin.set_aside_later(self._request, self._store, self.saver.origin)
+
+    def save_named(self, name: str, flat: FlatState) -> None:
+        saver = NamedSaver(self._world, self._store, name, self._layout, self._claim)
+        saver.known_to_differ = self.saver.known_to_differ
+        saver.save(flat)
+        saver.wait()
 
     def _claim(self) -> None:
         """Claims the directory again if the store was unreachable when the epoch began, or has been emptied since."""
@@ -81,9 +100,35 @@ class Checkpoints:
     def load(self, allowed: RestoreFilter, *, newer_than: int | None, has_trained: bool) -> FlatState | None:
         if self._world.is_leader:
             self._require_ownership()  # After the claim, no older epoch changes the directory.
-        flat = self._loader.load(allowed, newer_than=newer_than, own_only=has_trained)
+        request, flat = self._request, None
+        name = request.name if request else None
+        for store in self._stores_to_resume_from():
+            loader = self._loader if store is self._store else Loader(self._world, store, self._layout)
+            if flat := loader.load(allowed, newer_than=newer_than, own_only=has_trained, request=name):
+                break
+        if flat is None and request and newer_than is None:
+            return self._load_origin(request, allowed)
         if flat and flat.metadata.lineage[-1:] != self.lineage[-1:] and not has_trained:
-            self._loader.on_leader(f"adopt {self._store.path(flat.step)}", lambda: self._adopt(flat))
+            self._loader.on_leader(f"adopt {self._store.path(flat.step)}", partial(self._adopt, flat))
+        return flat
+
+    def _stores_to_resume_from(self) -> list[Store]:
+        """After an edit of the directory, the newest checkpoint is in the old one until the next is saved."""
+        stores, request, moved_from = [self._store], self._request, self._world.directive.moved_from
+        if not (request or moved_from):
+            return stores
+        stores += [Store(moved_from, self._store.term)] if moved_from else []
+
+        def newest_first() -> list[int]:
+            usable = [n for n, store in enumerate(stores) if not request or origin.is_carried_out(request, store)]
+            return sorted(usable, key=lambda n: -stores[n].newest_step())
+
+        return [stores[n] for n in self._loader.on_leader("list the checkpoints", newest_first)]
+
+    def _load_origin(self, request: ResumeFrom, allowed: RestoreFilter) -> FlatState | None:
+        if flat := origin.load(request, self._world, self._store, self._layout, allowed):
+            self.require_writable()
+            self._loader.on_leader(f"adopt {self.root}", partial(origin.adopt_relatives, self._store, flat))
         return flat
 
     def _adopt(self, flat: FlatState) -> None:
@@ -98,6 +143,7 @@ class Checkpoints:
         job = self._store.term.job
         self.lineage = [other for other in flat.metadata.lineage if other != job] + [job]
         self.saver.saved_step = None if flat.step in self._loader.damaged else flat.step
+        self.saver.origin = flat.metadata.origin if self._request else None
         self.saver.known_to_differ.update(self._loader.differing)
         if self._world.directive.ceiling is not None:
             what = f"set aside the checkpoints after step {flat.step} in {self.root}"
@@ -105,10 +151,7 @@ class Checkpoints:
 
     def _abandon_after(self, step: int) -> None:
         self._claim()
-        for entry in self._store.entries():
-            manifest = self._store.read_manifest(entry) if entry.step > step else None
-            if manifest and self._store.is_own(entry, manifest):
-                self._store.abandon(entry.step)
+        self._store.abandon_after(step)
 
     def require_writable(self) -> None:
         """On a first start, a store that cannot be written is an error now rather than at the end."""

@@ -13,6 +13,7 @@ import tenacity
 from reslice._errors import ResliceError
 from reslice._recovery.checkpoints import arrays
 from reslice._recovery.checkpoints.manifest import Manifest
+from reslice._recovery.checkpoints.partial import completed, matching
 from reslice._recovery.checkpoints.problems import describe, first_problem, problem_of, shows_damage
 from reslice._recovery.checkpoints.store import MANIFEST, Entry, Store
 from reslice._runtimes.base import RestoreFilter, World
@@ -25,7 +26,7 @@ _RETRY_DELAYS = (1, 4, 15, 40, 60)
 _GARBLED = f"its {MANIFEST} is garbled"
 _NONE_READABLE = (
     "No checkpoint can be read. Move them to start from scratch. If Reslice did not write them, give the job a new"
-    " directory, and load their weights after run.restore, if run.step == 0."
+    " directory, and load their weights with warm_start."
 )
 
 
@@ -45,8 +46,13 @@ class Loader:
         self.differing: list[str] = []
         """The leaves whose replicas differed when the loaded checkpoint was written."""
 
-    def load(self, allowed: RestoreFilter, *, newer_than: int | None, own_only: bool) -> FlatState | None:
-        """Raises if there are checkpoints but none is usable, and there is no snapshot to resume from instead."""
+    def load(
+        self, allowed: RestoreFilter, *, newer_than: int | None, own_only: bool, request: str | None = None
+    ) -> FlatState | None:
+        """Raises if there are checkpoints but none is usable, and there is no snapshot to resume from instead.
+
+        With a `request`, only the checkpoints that descend from that `resumeFrom` count.
+        """
         candidates = self.on_leader(f"list the checkpoints in {self._store.root}", self._list)
         problems = []
         for entry in (Entry(step, frozenset(files)) for step, files in candidates):
@@ -54,10 +60,12 @@ class Loader:
             if (newer_than is not None and step <= newer_than) or not allowed.allows(step, suspect=False):
                 continue
             if entry.is_abandoned:
-                problems.append(f"checkpoint {path} was abandoned by a rollback")
+                problems.append(f"checkpoint {path} was abandoned by a rollback or a resumeFrom")
                 continue
             found: Manifest | FlatState | _Damaged = self._read_twice_if_damaged(path, self._read_manifest, entry)
             if isinstance(found, Manifest):
+                if request and not found.metadata.descends_from(request):
+                    return None
                 if own_only and not self._store.is_own(entry, found):
                     problems.append(f"checkpoint {path} is another job's ({found.metadata.lineage[-1]})")
                     self._world.warn("CheckpointForeign", f"{problems[-1]}, so this job does not resume from it")
@@ -66,7 +74,7 @@ class Loader:
                 if not allowed.allows(step, is_suspect(step, found.metadata)):
                     continue
                 self.differing = found.differing
-                found = self._read_twice_if_damaged(path, self._read_arrays, step, found)
+                found = self._read_twice_if_damaged(path, self._read_arrays, step, found, self._layout)
             if isinstance(found, FlatState):
                 return found
             self.damaged.add(step)
@@ -75,6 +83,20 @@ class Loader:
         if problems and newer_than is None and not allowed.skip_suspect:
             raise ResliceError("\n".join([*problems, _NONE_READABLE]))
         return None
+
+    def load_exactly(self, entry: Entry, *, partial: bool) -> FlatState:
+        path, layout = self._store.path(entry.step), self._layout
+        manifest = self._read_twice_if_damaged(path, self._read_manifest, entry)
+        if isinstance(manifest, _Damaged):
+            raise ResliceError(f"checkpoint {path} is damaged: {manifest.why}")
+        if partial and manifest.leaves != layout.describe():
+            layout = matching(layout, manifest, path)
+        else:
+            manifest.require_model(path, layout)
+        flat = self._read_twice_if_damaged(path, self._read_arrays, entry.step, manifest, layout)
+        if isinstance(flat, _Damaged):
+            raise ResliceError(f"checkpoint {path} is damaged: {flat.why}")
+        return flat if layout is self._layout else completed(self._world, self._layout, layout, flat, manifest)
 
     def _list(self) -> list[Any]:
         return [[entry.step, sorted(entry.files)] for entry in self._store.entries() if not entry.is_half_written]
@@ -133,10 +155,15 @@ class Loader:
             raise _Unavailable(problem)
         return manifest if manifest and not problem else _Damaged(_GARBLED)
 
-    def _read_arrays(self, step: int, manifest: Manifest) -> FlatState | _Damaged:
-        layout, path, loaded = self._layout, self._store.path(step), list[jax.Array]()
+    def _read_arrays(self, step: int, manifest: Manifest, layout: Layout) -> FlatState | _Damaged:
+        path, loaded = self._store.path(step), list[jax.Array]()
+
+        def read() -> None:
+            is_whole = layout is self._layout
+            loaded.extend(arrays.read(path, layout, manifest.metadata) if is_whole else arrays.read_some(path, layout))
+
         self._store.refresh()
-        own = problem_of(lambda: loaded.extend(arrays.read(path, layout, manifest.metadata)))
+        own = problem_of(read)
         problem, proven = self._world.agree("read", own, lambda problems: self._classify(path, first_problem(problems)))
         if problem and proven:
             return _Damaged(problem)
@@ -144,12 +171,12 @@ class Loader:
             raise _Unavailable(problem)
         # The manifest lists arrays in the order that they had, and the script's classes may have been edited since.
         ours = {leaf.path: index for index, leaf in enumerate(layout.arrays)}
-        indexes = [ours[name] for name in manifest.leaves if name in ours]
+        indexes = [ours.get(name) for name in manifest.array_paths]
         unified = replicas.unify(layout.arrays, loaded)
         for index, expected in zip(indexes, manifest.checksums, strict=False):
-            if unified.checksums[index] != expected:
+            if index is not None and unified.checksums[index] != expected:
                 return _Damaged(f"the checksum of {layout.arrays[index].path} is wrong")
-        weak = [indexes[stored] for stored in manifest.metadata.weak]
+        weak = [index for stored in manifest.metadata.weak if (index := indexes[stored]) is not None]
         return FlatState(step, unified.arrays, manifest.metadata.updated(weak=weak))
 
     def _classify(self, path: Any, problem: str | None) -> tuple[str | None, bool]:

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from reslice._errors import ResliceError
 from reslice._state.flat import StateMetadata, StoredModel
-from reslice._state.layout import Layout
+from reslice._state.layout import PYTHON_VALUE, Layout
 
 FORMAT = 2
 
@@ -26,6 +26,10 @@ class Manifest(StoredModel):
     """The leaves whose replicas did not agree. The checkpoint holds one replica of each."""
 
     @property
+    def array_paths(self) -> list[str]:
+        return [path for path, description in self.leaves.items() if description != PYTHON_VALUE]
+
+    @property
     def defects(self) -> set[tuple[str, str]]:
         """What may be wrong with it. Format 1 records none, so only a checkpoint without defects replaces it."""
         non_finite = self.metadata.health.since if self.metadata.health else ()
@@ -37,7 +41,8 @@ class Manifest(StoredModel):
             if ours.get(leaf) != theirs.get(leaf):
                 raise ResliceError(
                     f"{path} holds a different model: {leaf} is {theirs.get(leaf, 'missing')} there, and"
-                    f" {ours.get(leaf, 'missing')} here. Give this job a checkpoint directory of its own"
+                    f" {ours.get(leaf, 'missing')} here. Give this job a checkpoint directory of its own, or carry"
+                    " the leaves that match over with resumeFrom.partial"
                 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.tree_util import PyTreeDef, keystr
+from jax.tree_util import KeyPath, PyTreeDef, keystr
 
 from reslice._state.layout import Layout
 
@@ -24,7 +24,11 @@ def position_tree(layout: Layout) -> Any:
 
 def names(tree: Any) -> dict[int, str]:
     """Maps each position in a `position_tree` to Orbax's name for that leaf."""
-    return {position: keystr(path, simple=True, separator=".") for path, position in jax.tree.leaves_with_path(tree)}
+    return {position: orbax_name(path) for path, position in jax.tree.leaves_with_path(tree)}
+
+
+def orbax_name(path: KeyPath[Any]) -> str:
+    return keystr(path, simple=True, separator=".")
 
 
 def _build(treedef: PyTreeDef, name: Callable[[Any], str]) -> Any:

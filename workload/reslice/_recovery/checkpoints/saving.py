@@ -25,7 +25,7 @@ from reslice._recovery.checkpoints.store import Store, Superseded, TakenOver
 from reslice._runtimes.base import World
 from reslice._state import replicas
 from reslice._state.encoding import digest_of_json
-from reslice._state.flat import FlatState
+from reslice._state.flat import FlatState, Origin
 from reslice._state.layout import Layout
 from reslice._state.monitor import tolerated_difference
 from reslice._threads import in_background
@@ -53,6 +53,7 @@ class Saver:
         self._pending: PendingSave | None = None
         self.saved_step: int | None = None
         """A step that need not be saved again, as long as its checkpoint is still in the store."""
+        self.origin: Origin | None = None
         self.known_to_differ: set[str] = set()
         self.spikes: Sequence[int] = ()
         """The steps at which the loss spiked. The last checkpoint before each is not pruned."""
@@ -67,7 +68,9 @@ class Saver:
         with suppress(Exception):  # The step is then saved again, which reports what is wrong.
             entry = self._store.entry(step)
             manifest = None if entry.is_abandoned else self._store.read_manifest(entry)
-            return manifest is not None and self._store.is_own(entry, manifest)
+            if manifest and self._store.is_own(entry, manifest):
+                # After a `resumeFrom`, it may be the same step of the history that was left.
+                return self.origin in (None, manifest.metadata.origin) or self.origin.step == step
         return False
 
     def save(self, flat: FlatState) -> None:
@@ -111,14 +114,17 @@ class Saver:
             except TakenOver as error:
                 staged.taken_over = str(error)
                 return
-            entry = self._store.entry(step)
-            manifest = None if entry.is_abandoned else self._store.read_manifest(entry)
-            if manifest and not self._store.is_own(entry, manifest):
-                raise ResliceError(f"{self._store.path(step)} is another job's, and is not overwritten")
+            self._require_replaceable(step)
             staged.path = str(self._store.stage(step))
 
         staged.problem = problem_of(stage)
         return staged
+
+    def _require_replaceable(self, step: int) -> None:
+        entry = self._store.entry(step)
+        manifest = None if entry.is_abandoned else self._store.read_manifest(entry)
+        if manifest and not self._store.is_own(entry, manifest):
+            raise ResliceError(f"{self._store.path(step)} is another job's, and is not overwritten")
 
     def _warn_of_differences(self, differing: list[str]) -> None:
         if new := [path for path in differing if path not in self.known_to_differ]:
@@ -152,8 +158,7 @@ class Saver:
         if committed:
             problem = self._verify_and_prune(manifest)
         if committed and not problem:
-            gigabytes = self._layout.nbytes / 1e9
-            self._world.report_transfer(Transfer(kind="save", step=save.step, gigabytes=gigabytes, seconds=seconds))
+            self._report_success(save.step, seconds)
             return pending.Committed()
         if problem is None or isinstance(save.state, pending.Dropped):
             return pending.Discarded()
@@ -174,11 +179,18 @@ class Saver:
 
         def prune() -> None:
             with suppress(Superseded):  # The newer epoch will prune.
-                self._store.prune(manifest, self._keep, self.spikes)
+                self._prune(manifest)
 
         if self._world.is_leader and (problem := problem or problem_of(prune)):
             self._world.warn("PruningFailed", f"the old checkpoints in {self._store.root} were not pruned: {problem}")
         return None
+
+    def _prune(self, newest: Manifest) -> None:
+        self._store.prune(newest, self._keep, self.spikes)
+
+    def _report_success(self, step: int, seconds: float) -> None:
+        gigabytes = self._layout.nbytes / 1e9
+        self._world.report_transfer(Transfer(kind="save", step=step, gigabytes=gigabytes, seconds=seconds))
 
     def _report_failure(self, step: int, problem: str) -> pending.Failed:
         message = clipped(f"cannot save step {step} to {self._store.root}: {problem}")

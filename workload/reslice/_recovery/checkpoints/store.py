@@ -2,8 +2,9 @@
 
     <step>/state/                  an Orbax checkpoint
     <step>/reslice.json            the manifest; a step counts only once it has one
-    <step>/reslice.abandoned       a rollback went back to before this step
+    <step>/reslice.abandoned       the run went back to before this step
     <step>/reslice.adopted.<job>   that job began from this step's history
+    named/<name>/                  a directory like this one, for `run.checkpoint(name)`
     .reslice/<term>/               one for each writer; only the writer with the highest term may commit or delete
 
 On a file system, a step is written inside the writer's term and renamed into place, and deleted by renaming it
@@ -147,6 +148,9 @@ class Store:
         steps = sorted((int(name) for name in self.names(self.root) if name.isdecimal()), reverse=True)
         return [self.entry(step) for step in steps]
 
+    def newest_step(self) -> int:
+        return next((entry.step for entry in self.entries() if entry.is_committed and not entry.is_abandoned), -1)
+
     def read_manifest(self, entry: Entry) -> Manifest | None:
         """None if it is missing or garbled."""
         if not entry.is_committed:
@@ -166,6 +170,13 @@ class Store:
 
     def abandon(self, step: int) -> None:
         self._mark(step, _ABANDONED)
+
+    def abandon_after(self, step: int) -> None:
+        """The newest goes last, so that it shows whether this has been completed."""
+        for entry in reversed(self.entries()):
+            manifest = self.read_manifest(entry) if entry.step > step else None
+            if manifest and self.is_own(entry, manifest):
+                self.abandon(entry.step)
 
     def _mark(self, step: int, name: str) -> None:
         self.require_term()

@@ -55,9 +55,9 @@ class PathwaysWorld(World):
         return self._head.wants_stop()
 
     def should_save(self) -> bool:
-        directive = self._head.channel.directive
-        ordered = self.directive.save or bool(directive and directive.save)
-        return ordered or (self._head.must_exit and not self._head.channel.dismissed)
+        channel = self._head.channel
+        ordered = self.directive.save or bool(channel.directive and channel.directive.save)
+        return ordered or channel.saves_before_exit or (self._head.must_exit and not channel.dismissed)
 
     def is_peer_failure(self, error: BaseException) -> bool:
         return not self._head.is_mesh_healthy()

@@ -47,7 +47,7 @@ class PathwaysPolicy(RuntimePolicy):
         status = drain.advance(inputs, status)
         if not drain.applies(inputs, status):
             status = fleet.release_drained(inputs, status)
-        return status if inputs.spec.suspend else _list_missing(inputs, status)
+        return _list_missing(inputs, status) if fleet.wants_slices(inputs, status) else status
 
     def actions(self, inputs: PlanInputs, status: Status) -> list[Action]:
         record = status.control.controller

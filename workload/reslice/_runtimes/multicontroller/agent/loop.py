@@ -95,7 +95,7 @@ class AgentLoop:
         """Takes only the latest directive. Entering an epoch that is already over would use up the standby."""
         directive = self._channel.directive
         found: list[inputs.Input] = [inputs.DirectiveReceived(directive)] if directive else []
-        return [*found, inputs.Dismissed()] if self._channel.dismissed else found
+        return [*found, inputs.Dismissed(self._channel.saves_before_exit)] if self._channel.dismissed else found
 
     def _perform(self, effect: effects.Effect) -> None:
         if isinstance(effect, effects.ReportEffect):

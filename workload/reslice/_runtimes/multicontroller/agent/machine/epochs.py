@@ -42,6 +42,8 @@ def follow_directive(agent: Agent, now: float) -> Transition:
         case Idle(holds_snapshots=True) if not directive.holds_state:
             # They would be stale by the time that this host joins again.
             return replace(agent, role=Idle()), [effects.ClearSnapshots()]
+        case Member() as member if agent.saves_before_exit:
+            return _drain(agent, member, now, save=True)
         case Member() as member if is_new:
             return _hand_over(agent, member, directive, now)
         case Member() as member if directive.save or _is_operator_late(agent, now):

@@ -20,6 +20,9 @@ class DirectiveReceived:
 class Dismissed:
     """The job is gone, or has dropped this pod for good."""
 
+    save: bool = False
+    """The trainer is to checkpoint first."""
+
 
 @dataclass(frozen=True)
 class Signalled:

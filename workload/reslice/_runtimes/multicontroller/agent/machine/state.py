@@ -161,6 +161,7 @@ class Agent:
     """The deadline of the trainer's answer to it, while that is awaited."""
     terminated_at: float | None = None
     dismissed: bool = False
+    saves_before_exit: bool = False
 
     @property
     def member(self) -> Member | None:

@@ -15,7 +15,15 @@ from reslice._runtimes.multicontroller.agent.machine import (
     trainers,
 )
 from reslice._runtimes.multicontroller.agent.machine.changes import Transition, exit_with, with_member
-from reslice._runtimes.multicontroller.agent.machine.state import Agent, Exited, Finished, Member, Paused, Unwinding
+from reslice._runtimes.multicontroller.agent.machine.state import (
+    Agent,
+    Exited,
+    Finished,
+    Member,
+    Paused,
+    Training,
+    Unwinding,
+)
 
 FINISH_TIMEOUT = 60.0
 """How long a leader whose script has finished waits for the operator to hear of it."""
@@ -50,8 +58,8 @@ def _receive(agent: Agent, happened: inputs.Input, now: float) -> Transition:
             pass
         case inputs.DirectiveReceived(directive):
             return replace(agent, directive=directive), []
-        case inputs.Dismissed():
-            return replace(agent, dismissed=True), []
+        case inputs.Dismissed(save):
+            return replace(agent, dismissed=True, saves_before_exit=save), []
         case inputs.Signalled(signal.SIGTERM):
             if agent.terminated_at is None and not isinstance(agent.role, Finished):
                 return replace(agent, terminated_at=now), [effects.ReportTerminating()]
@@ -89,9 +97,16 @@ def _exit_if_done(agent: Agent, now: float) -> Transition:
         return exit_with(agent, 0 if directive.succeeded else agent.exit_code or 1)
     if isinstance(agent.role, Finished) and (agent.dismissed or now - agent.role.at > FINISH_TIMEOUT):
         return exit_with(agent, 0)
-    if agent.dismissed or (agent.terminated_at is not None and directive is None):
+    if (agent.dismissed and not _is_still_saving(agent)) or (agent.terminated_at is not None and directive is None):
         return exit_with(agent, TERMINATED)
     return agent, []
+
+
+def _is_still_saving(agent: Agent) -> bool:
+    role = agent.role
+    if not (agent.saves_before_exit and isinstance(role, Member)):
+        return False
+    return role.trainer is not None and not role.faulted and isinstance(role.stage, Training | Unwinding)
 
 
 def _check_deadline(agent: Agent) -> list[effects.Effect]:

@@ -1,0 +1,93 @@
+"""Carries a job through an edit of what its hosts run. The old hosts checkpoint and go before a new one is created."""
+
+from dataclasses import replace
+
+from reslice_operator.api.control import Revision
+from reslice_operator.api.status import Status
+from reslice_operator.plan.epochs.advance import apply
+from reslice_operator.plan.epochs.outcome import finish
+from reslice_operator.plan.epochs.transitions import Begin
+from reslice_operator.plan.inputs import PlanInputs
+
+
+def _with(status: Status, revision: Revision | None) -> Status:
+    return replace(status, control=replace(status.control, revision=revision))
+
+
+def _of_spec(inputs: PlanInputs) -> Revision | None:
+    if (checkpoint := inputs.spec.checkpoint) is None:
+        return None
+    resume_from = checkpoint.resume_from.digest() if checkpoint.resume_from else None
+    return Revision(digest=inputs.revision_digest, directory=checkpoint.directory, resume_from=resume_from)
+
+
+def update(inputs: PlanInputs, status: Status) -> Status:
+    revision = status.control.revision
+    if revision is None:
+        return _with(status, _of_spec(inputs))
+    if revision.failure and revision.failed_spec != inputs.spec.digest():
+        revision = replace(revision, failure=None, failed_spec=None)
+    if any(heard.report.save for heard in inputs.heard_of_revision(status)):
+        revision = replace(revision, moved_from=None)
+    return _with(status, revision)
+
+
+def require_support(inputs: PlanInputs, status: Status) -> Status:
+    """An older SDK would ignore `resumeFrom` or the old directory, and train on from somewhere else."""
+    revision = status.control.revision
+    if revision and (revision.resume_from or revision.moved_from):
+        for host in inputs.reporting_hosts(status, [record.name for record in status.slices if not record.ended]):
+            if host.heard and not host.heard.report.knows_edits:
+                what = "resumeFrom" if revision.resume_from else "a change of the checkpoint directory"
+                return finish(inputs, status, "Failed", f"{host}: the image's Reslice SDK is too old for {what}")
+    return status
+
+
+def switch(inputs: PlanInputs, status: Status) -> Status:
+    """Called when no host is left. What was learned about the old script need not hold for the new one."""
+    old, new = status.control.revision, _of_spec(inputs)
+    if old is None or new is None or old.digest == new.digest:
+        return status
+    last_saved_in = old.moved_from or old.directory
+    rewinding = new.resume_from is not None and (old.rewinding or new.resume_from != old.resume_from)
+    new = replace(
+        new,
+        epoch=status.epoch + 1,
+        on_trial=True,
+        rewinding=rewinding,
+        moved_from=None if last_saved_in == new.directory else last_saved_in,
+    )
+    control = replace(
+        status.control,
+        revision=new,
+        divides=None,
+        sharded=None,
+        size_limits=None,
+        too_few=None,
+        crowded=None,
+        stale=None,
+        save_error=None,
+        crashed_at=None,
+        health=replace(status.control.health, tolerated_leaves=(), offences=()),
+    )
+    status = replace(status, control=control, restarts_excused=status.restarts or None)
+    if rewinding:
+        return replace(status, checkpoint=None, snapshot=None, control=replace(control, max_restore_step=None))
+    return status
+
+
+def wait_after_failure(inputs: PlanInputs, status: Status) -> Status:
+    """Takes back the failure of a revision on trial. Nothing is lost, since it began from a checkpoint."""
+    revision = status.control.revision
+    assert revision is not None
+    status = _with(status, replace(revision, failure=status.message, failed_spec=inputs.spec.digest()))
+    status = replace(status, phase="Waiting", finished_at=None, restarts_excused=status.restarts or None)
+    return apply(replace(status, epoch=status.epoch + 1), Begin(members=(), resize=None))
+
+
+def pass_trial(status: Status) -> Status:
+    revision = status.control.revision
+    if revision is None:
+        return status
+    status = replace(status, reached_step=status.step) if revision.rewinding else status
+    return _with(status, replace(revision, on_trial=False, rewinding=False))

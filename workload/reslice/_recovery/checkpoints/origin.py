@@ -1,0 +1,62 @@
+"""`resumeFrom`: starts a run from a chosen checkpoint, once.
+
+Every state that descends from that checkpoint carries an `Origin`. So the request has been carried out exactly if the
+newest checkpoint has its origin, whatever has become of the job or of its status.
+"""
+
+from dataclasses import replace
+
+from reslice._errors import ResliceError
+from reslice._recovery.checkpoints.loading import Loader
+from reslice._recovery.checkpoints.store import Entry, Store
+from reslice._runtimes.base import RestoreFilter, World
+from reslice._settings import ResumeFrom
+from reslice._state.flat import FlatState, Origin
+from reslice._state.layout import Layout
+from reslice._state.monitor import format_paths
+
+
+def is_carried_out(request: ResumeFrom, store: Store) -> bool:
+    manifests = (store.read_manifest(entry) for entry in store.entries() if not entry.is_abandoned)
+    newest = next(filter(None, manifests), None)
+    return newest is not None and newest.metadata.descends_from(request.name)
+
+
+def load(request: ResumeFrom, world: World, own: Store, layout: Layout, allowed: RestoreFilter) -> FlatState | None:
+    """All ranks must call this together. It never falls back to another step than the one that was asked for."""
+    source = Store(request.directory, own.term) if request.directory else own
+    loader = Loader(world, source, layout)
+    step, files = loader.on_leader(f"list the checkpoints in {source.root}", lambda: _choose(request, source))
+    if not allowed.allows(step, suspect=False):
+        return None
+    flat = loader.load_exactly(Entry(step, frozenset(files)), partial=request.partial)
+    return replace(flat, metadata=flat.metadata.updated(origin=Origin(request=request.name, step=step)))
+
+
+def _choose(request: ResumeFrom, source: Store) -> tuple[int, list[str]]:
+    entries = [entry for entry in source.entries() if entry.is_committed]
+    for entry in entries:
+        if entry.step == request.step or (request.step is None and not entry.is_abandoned):
+            return entry.step, sorted(entry.files)
+    steps = format_paths((str(entry.step) for entry in entries), 20)
+    wanted = "" if request.step is None else f" of step {request.step}"
+    raise ResliceError(f"resumeFrom: {source.root} has no checkpoint{wanted}" + f", only of {steps}" * bool(steps))
+
+
+def adopt_relatives(store: Store, flat: FlatState) -> None:
+    """The directory may hold the checkpoints of earlier jobs of this run, but not those of another run."""
+    manifests = {entry: store.read_manifest(entry) for entry in store.entries()}
+    others = {entry: found for entry, found in manifests.items() if found and not store.is_own(entry, found)}
+    for entry, manifest in others.items():
+        if set(manifest.metadata.lineage).isdisjoint(flat.metadata.lineage):
+            raise ResliceError(
+                f"resumeFrom: {store.path(entry.step)} is from another run. Give this job a directory of its own"
+            )
+    for entry in others:
+        store.adopt(entry.step)
+
+
+def set_aside_later(request: ResumeFrom, store: Store, origin: Origin) -> None:
+    """Called before each save. Until the first, taking the request back loses nothing."""
+    if not is_carried_out(request, store):
+        store.abandon_after(origin.step)
