@@ -14,7 +14,7 @@ from kubernetes.aio import config
 
 from reslice_cli import CliError
 from reslice_cli.job import TrainingJob
-from reslice_operator.api import JOB_UID_LABEL
+from reslice_operator.api import HEAD_JOB, JOB_UID_LABEL
 from reslice_operator.api.model import Json
 from reslice_operator.api.status import Slice
 from reslice_operator.backends.kubernetes.client import PODS, TRAINING_JOBS, ApiError, Kube
@@ -63,6 +63,18 @@ class Cluster:
         self.request(
             "PATCH", TRAINING_JOBS.path(self.namespace, job.name), {"metadata": {"annotations": {name: value}}}
         )
+
+    def head_log(self, job: TrainingJob) -> list[str]:
+        selector = f"{JOB_UID_LABEL}={job.resource['metadata']['uid']},jobset.sigs.k8s.io/replicatedjob-name={HEAD_JOB}"
+        query = {"container": job.spec.template.spec.containers[job.spec.trainer_position].name, "tailLines": "200"}
+        for pod in self.request("GET", PODS.path(self.namespace), query={"labelSelector": selector})["items"][:1]:
+            path = f"{PODS.path(self.namespace, pod['metadata']['name'])}/log"
+            try:
+                return self._runner.run(self._kube.text(path, query)).splitlines()
+            except ApiError as error:
+                if error.status in (401, 403):
+                    raise CliError(self._explain(error)) from None
+        return []
 
     def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
         owner = "batch.kubernetes.io/job-name" if job.spec.on_pathways else "jobset.sigs.k8s.io/jobset-name"

@@ -10,6 +10,8 @@ from reslice_operator.api.status import Slice
 from reslice_operator.api.wording import counted
 from reslice_operator.plan.sizes import usable_sizes
 
+_NEW_LINES = 3
+"""The first lines after a failure may be about steps from before it."""
 _MAY_BE_IDLE = ". Pathways numbers slices in its own way, so that Job may have been an idle one; try another --slice"
 
 
@@ -42,12 +44,14 @@ def remove_slice(source: JobSource, job: TrainingJob, victim: Slice, *, warned: 
         raise CliError(f"slice {victim.index} has no hosts any more; look at `reslice status {job.name}`")
 
 
-def await_verdict(source: JobSource, before: TrainingJob, *, warned: bool, timeout: float) -> Verdict:
+def await_verdict(source: JobSource, before: TrainingJob, *, warned: bool, timeout: float, step_line: str) -> Verdict:
     deadline = time.monotonic() + timeout
     while True:
         job = source.job(before.name)
         new = [r for r in job.status.resizes if r.epoch > before.status.epoch]
         if resize := next((r for r in new if r.cause in ("SliceLost", "SliceWarned")), None):
+            if job.spec.self_managed:
+                return _await_steps_in_log(source, job, resize, step_line, deadline)
             return _judge(job, resize, warned)
         if job.status.finished or job.stopped:
             return Verdict(False, f"the job ended ({job.phase}) before it had recovered: {job.message}")
@@ -58,9 +62,25 @@ def await_verdict(source: JobSource, before: TrainingJob, *, warned: bool, timeo
         time.sleep(0.2)
 
 
+def _await_steps_in_log(
+    source: JobSource, job: TrainingJob, resize: Resize, step_line: str, deadline: float
+) -> Verdict:
+    """The operator drops a slice whether or not a selfManaged script survives that, so only its log is evidence."""
+    latest: list[list[str]] = []
+    while time.monotonic() <= deadline:
+        lines = [line for line in source.head_log(job) if step_line in line][-1:]
+        if not latest or (lines and lines != latest[-1]):
+            latest.append(lines)
+        if len(latest) > _NEW_LINES:
+            return Verdict(True, f"training goes on, at an unknown cost. The script logs: {lines[0]}", resize)
+        time.sleep(1)
+    reason = f"the slice was dropped, but the script has not gone on to log {step_line!r}; see --step-line"
+    return Verdict(False, reason, resize)
+
+
 def _judge(job: TrainingJob, resize: Resize, warned: bool) -> Verdict:
     if resize.steps_lost is None:
-        return Verdict(True, "the operator dropped the slice; a selfManaged script does not report the cost", resize)
+        return Verdict(False, "the job did not report what the resize cost", resize)
     allowed = 0 if warned else 2 * job.spec.snapshot.every_steps  # One interval, and the copy in flight.
     reason = f"{counted(resize.steps_lost, 'step')} lost, of {allowed} allowed"
     return Verdict(resize.steps_lost <= allowed, reason, resize)

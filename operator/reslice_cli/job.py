@@ -37,6 +37,10 @@ class TrainingJob:
     def name(self) -> str:
         return str(self.resource["metadata"]["name"])
 
+    def shown(self, steps: int) -> str:
+        """A selfManaged script reports no steps."""
+        return "-" if self.spec.self_managed else str(steps)
+
     @property
     def stopped(self) -> bool:
         return self.has_processes is False and not self.status.finished
@@ -66,6 +70,9 @@ class JobSource(Protocol):
 
     def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
         """Takes one host from the slice: with a grace period if `warned`. Returns False if the slice has none."""
+
+    def head_log(self, job: TrainingJob) -> list[str]:
+        """The last lines of the script on the Pathways head. There are none if it is not running."""
 
     def annotate(self, job: TrainingJob, name: str, value: str | None) -> None:
         """None removes the annotation."""

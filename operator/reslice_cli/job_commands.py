@@ -70,6 +70,9 @@ def drill(
     below_min: Annotated[bool, typer.Option("--below-min", help="Even if too few slices would be left.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the recovery.")] = 600,
+    step_line: Annotated[
+        str, typer.Option(help="selfManaged: text that the script logs at each step.")
+    ] = "completed step",
     directory: Directory = None,
     namespace: Namespace = None,
     kube_context: KubeContext = None,
@@ -104,7 +107,7 @@ def drill(
         else:
             remove_slice(source, before, victim, warned=warned)
             err.print(f"Removed {how}. Waiting for the job to recover ...", soft_wrap=True)
-            verdict = await_verdict(source, before, warned=warned, timeout=timeout)
+            verdict = await_verdict(source, before, warned=warned, timeout=timeout, step_line=step_line)
     if wants_json(context, output):
         print_json(
             {
@@ -115,7 +118,7 @@ def drill(
         )
     else:
         if verdict.resize:
-            out.print(resize_table([verdict.resize]))
+            out.print(resize_table(before, [verdict.resize]))
         out.print(f"{'PASS' if verdict.passed else 'FAIL'}: {plain(verdict.reason)}", soft_wrap=True)
     raise typer.Exit(0 if verdict.passed else 1)
 

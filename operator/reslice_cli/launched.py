@@ -36,5 +36,8 @@ class Launched:
     def annotate(self, job: TrainingJob, name: str, value: str | None) -> None:
         self._directory.annotate(name, value)
 
+    def head_log(self, job: TrainingJob) -> list[str]:
+        raise CliError("a launched job has no Pathways head")
+
     def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
         return LocalHost(self._directory, victim.name, 0).stop(at_once=not warned)

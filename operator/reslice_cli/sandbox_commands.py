@@ -74,7 +74,7 @@ def demo(
     outcome = run(runtime.name)
     difference, console = outcome.max_loss_difference, err if as_json else out
     console.print()
-    console.print(resize_table(outcome.job.status.resizes))
+    console.print(resize_table(outcome.job, outcome.job.status.resizes))
     console.print(f"\nLargest loss difference from the uninterrupted run: {difference:.1e}")
     if as_json:
         print_json({"job": outcome.job.resource, "maxLossDifference": difference})

@@ -31,12 +31,12 @@ def _loss(job: TrainingJob) -> str:
     return "-" if job.status.loss is None else f"{job.status.loss:.5g}"
 
 
-def resize_table(resizes: Sequence[Resize]) -> Table:
+def resize_table(job: TrainingJob, resizes: Sequence[Resize]) -> Table:
     rows = table(">Step", "Slices", "Cause", "From", ">Lost", ">Detect", ">Swap", ">Resume", ">Total", title="Resizes")
     for r in resizes:
         parts = (r.seconds.detect, r.seconds.swap, r.seconds.resume, r.seconds.total) if r.seconds else ()
         lost = "-" if r.steps_lost is None else str(r.steps_lost)
-        rows.add_row(str(r.step), f"{r.from_} → {r.to}", r.cause, r.source or "-", lost, *map(duration, parts))
+        rows.add_row(job.shown(r.step), f"{r.from_} → {r.to}", r.cause, r.source or "-", lost, *map(duration, parts))
     return rows
 
 
@@ -57,7 +57,7 @@ def detail(job: TrainingJob) -> RenderableType:
     pace = f", {timing.step_seconds:.3g} s a step" if timing else ""
     lines = [
         Text.assemble((job.name, "bold"), "  ", _state(job.phase), "  ", plain(job.message)),
-        Text(f"step {status.step}, loss {_loss(job)}, epoch {status.epoch}, restarts {restarts}{pace}"),
+        Text(f"step {job.shown(status.step)}, loss {_loss(job)}, epoch {status.epoch}, restarts {restarts}{pace}"),
     ]
     if goodput.seconds:
         parts = sorted(goodput.seconds.items(), key=lambda part: -part[1])
@@ -82,7 +82,7 @@ def detail(job: TrainingJob) -> RenderableType:
     ]
     lines += [Text(f"SliceSlow: {plain(slow.message)}", "yellow") for slow in status.control.health.slow if timing]
     tables = [_slice_table(status, timing)] if status.slices and not job.stopped else []
-    tables += [resize_table(status.resizes[-_RECENT:])] if status.resizes else []
+    tables += [resize_table(job, status.resizes[-_RECENT:])] if status.resizes else []
     return Group(*lines, *(Padding(rows, (1, 0, 0, 0)) for rows in tables))
 
 
@@ -95,7 +95,7 @@ def overview(jobs: Sequence[TrainingJob]) -> RenderableType:
             job.name,
             _state(status.phase),
             size,
-            str(status.step),
+            job.shown(status.step),
             _loss(job),
             goodput,
             plain(job.message.splitlines()[-1]),

@@ -1,6 +1,7 @@
 """What `reslice drill` does before and between its requests."""
 
 import asyncio
+import itertools
 from dataclasses import replace
 from unittest import mock
 
@@ -8,10 +9,10 @@ import pytest
 
 from reslice_cli import CliError
 from reslice_cli.cluster import Cluster
-from reslice_cli.drill import pick_victim
+from reslice_cli.drill import await_verdict, pick_victim
 from reslice_cli.job import TrainingJob
 from reslice_operator.backends.kubernetes.client import ApiError
-from tests.support.manifests import manifest
+from tests.support.manifests import edited, manifest
 from tests.support.model import Toy
 
 
@@ -33,3 +34,14 @@ def test_once_the_api_server_has_answered_a_read_outlasts_its_restart_but_a_dele
         assert [cluster.request("GET", "/")["n"] for _ in range(2)] == [1, 2]
         with pytest.raises(CliError, match="connection refused"):
             cluster.request("DELETE", "/")
+
+
+@pytest.mark.parametrize(("new_steps", "passed"), [(0, False), (2, False), (3, True)])
+def test_a_drill_of_a_self_managed_job_passes_only_if_its_log_shows_new_steps(new_steps, passed):
+    toy = Toy().start()
+    before = TrainingJob(manifest(), edited(toy.spec, self_managed=True), toy.status)
+    toy.kill(2)
+    logs = ([f"completed step: {min(n, new_steps)}", f"retry {n}"] for n in itertools.count())
+    source = mock.Mock(job=lambda _: replace(before, status=toy.run(5)), head_log=lambda _: next(logs))
+    with mock.patch("reslice_cli.drill.time", monotonic=itertools.count().__next__):
+        assert await_verdict(source, before, warned=False, timeout=20, step_line="completed step").passed == passed

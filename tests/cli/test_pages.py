@@ -56,7 +56,8 @@ def test_no_word_of_a_resize_is_broken_at_80_columns():
     seconds = ResizeSeconds(total=3, detect=1, swap=1, resume=1)
     widest = {"step": 100_000, "cause": "NonFiniteLoss", "restored_from": "checkpoint", "seconds": seconds}
     resize = replace(hurt_by("").status.resizes[0], **widest)
-    assert re.search("100000 .* NonFiniteLoss +checkpoint", shown(status.resize_table([resize]), width=80))
+    table = status.resize_table(job_with(), [resize])
+    assert re.search("100000 .* NonFiniteLoss +checkpoint", shown(table, width=80))
 
 
 def test_a_job_that_no_operator_has_seen_says_so():

@@ -141,6 +141,8 @@ main()
     job.until(size_is(3))
     (tmp_path / "finish").touch()
     assert [(resize.from_, resize.to) for resize in job.finish().resizes] == [(3, 2), (2, 3)]
+    stored = job.resource()["status"]
+    assert "step" not in stored | stored["resizes"][0]
 
 
 @pytest.mark.slow

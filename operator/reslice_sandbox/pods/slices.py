@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 from jax._src.array import ArrayImpl
-from jaxlib.xla_client import batched_device_put
+from jaxlib.xla_client import Client, batched_device_put
 from pathwaysutils import jax as pathways_jax
 
 from reslice_sandbox.pods.heartbeats import WorkerHeartbeats
@@ -97,6 +97,8 @@ def simulate(description: str, shift: int) -> None:
     slices = _Slices(int(count), int(devices_each), shift)
     device_class: Any = jax.Device
     device_class.slice_index = property(slices.index_of)
+    client_class: Any = Client
+    client_class.supports_elastic = True  # MaxText asks a backend that is not Pathways itself.
     _hang_on_frozen_slices(slices)
     _fail_on_lost_arrays(slices)
     signal.signal(_DELETE_SIGNAL, slices.delete_lost_arrays)
