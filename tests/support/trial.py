@@ -48,6 +48,8 @@ def _telling_part(log):
 class Trial:
     """A subclass provides `status`, `edit`, `hosts`, `pid`, `kill`, `log`, `log_files`, `events` and `cordon`."""
 
+    patience = 150
+
     def __init__(self, directory, *, slices=(2, 3), options=None, checkpoint=None, name=None, **spec):
         """`slices` is min, max and spares."""
         self.name = name or f"trial-{next(_NUMBERS)}"
@@ -65,7 +67,7 @@ class Trial:
         self.manifest = manifest(self.name, command, **{"slices": bounds, "snapshot": {"everySteps": 5}} | spec)
         self._starting = True
 
-    def until(self, condition, what="the job", timeout=150):
+    def until(self, condition, what="the job", timeout=None):
         """Waits for a status that satisfies the condition, and returns it."""
 
         def check():
@@ -80,7 +82,7 @@ class Trial:
             return None
 
         try:
-            return wait_for(check, what, timeout)
+            return wait_for(check, what, timeout or self.patience)
         except SandboxError as error:
             pytest.fail(f"{error}\n{self.post_mortem()}", pytrace=False)
 

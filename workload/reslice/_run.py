@@ -147,7 +147,8 @@ class Run:
 
         For a resize, `main` is left when `run.batches` is next asked for a batch, or, in any other loop, here.
         """
-        self._session.commit(state, loss)
+        with jax.set_mesh(self.mesh):  # The script may have set another, or none.
+            self._session.commit(state, loss)
 
     def checkpoint(self, name: str | None = None) -> None:
         """Checkpoints the last committed step, and waits for it. Every host must call it.

@@ -159,7 +159,7 @@ def _fail_on_lost_arrays(slices: _Slices) -> None:
     array_class.is_ready = guarded(lambda array: is_ready(array))  # A C method cannot be wrapped.
     pathways_jax.concatenate_by_mesh_axis = _donating_copies(pathways_jax.concatenate_by_mesh_axis)
     for module, names in {
-        jax: ("block_until_ready", "device_put", "make_array_from_callback"),
+        jax: ("block_until_ready", "copy_to_host_async", "device_get", "device_put", "make_array_from_callback"),
         pathways_jax: ("split_by_mesh_axis", "concatenate_by_mesh_axis"),
     }.items():
         for name in names:

@@ -1,5 +1,5 @@
 # Unmodified MaxText 0.2.7, which recovers by itself. The operator replaces its lost slices and reports them.
-# docs/porting.md lists what does not hold for it. This manifest has not run on TPUs.
+# docs/maxtext.md lists what does not hold for it. This manifest has not run on TPUs.
 apiVersion: reslice.dev/v1alpha1
 kind: ElasticTrainingJob
 metadata: {name: maxtext}
@@ -19,7 +19,6 @@ spec:
           image: my-registry/maxtext
           command: [python3, -m, maxtext.trainers.pre_train.train]
           args:
-            - src/maxtext/configs/base.yml
             - run_name=maxtext
             - base_output_directory=gs://my-bucket/maxtext
             - enable_single_controller=true

@@ -1,0 +1,1 @@
+"""`python -m reslice.maxtext ARGS` runs MaxText's own trainer, with its own flags, under Reslice."""
