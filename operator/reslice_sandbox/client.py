@@ -49,6 +49,8 @@ class Client:
         return self._tool("helm", *arguments, stdin=stdin)
 
     def _tool(self, program: str, *arguments: str, stdin: str) -> str:
+        if not self.config.kubeconfig.exists():  # The program would try whatever listens on localhost:8080.
+            raise SandboxError(f"{self.config.kubeconfig} is gone")
         cache = str(self.config.directory / "cache")
         # A bare environment, so that nothing of the user's own clusters can leak in.
         env = {"KUBECONFIG": str(self.config.kubeconfig), "HOME": cache, "PATH": os.environ.get("PATH", "")}
