@@ -3,14 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SLOW ?= slow
+FRAMEWORKS := .venv-frameworks
+FRAMEWORKS_PYTHON ?= python3.12
 UPSTREAM := build/upstream
 JOBSET := sigs.k8s.io/jobset@v0.12.0
 KUEUE := sigs.k8s.io/kueue/cmd/kueue@v0.17.0
+SLURM := build/slurm
+SLURM_PACKAGES := slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge libmunge2 libhwloc15 libnuma1
 GCS_EMULATOR := github.com/fsouza/fake-gcs-server@v1.56.1
 # Inlining and debug information are much of these builds' time, and the tests need neither.
 GO_INSTALL := GOBIN="$(abspath $(UPSTREAM))" go install -gcflags='all=-l -dwarf=false' -ldflags='-s -w'
 
-.PHONY: install demo test test-slow test-upstream test-gcs upstream lint generate soak bench constraints
+.PHONY: install demo test test-slow test-upstream test-gcs test-frameworks test-slurm upstream lint generate soak bench constraints
 
 install: $(INSTALLED)
 
@@ -30,6 +34,23 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m '$(SLOW)' --numprocesses 2
+
+$(FRAMEWORKS)/.installed: $(wildcard tests/frameworks/*.txt) tests/frameworks/requirements.in | install
+	$(BIN)/uv venv --quiet --allow-existing --no-python-downloads --python $(FRAMEWORKS_PYTHON) $(FRAMEWORKS)
+	$(BIN)/uv pip install --quiet --python $(FRAMEWORKS)/bin/python --compile-bytecode --excludes tests/frameworks/excludes.txt --constraint tests/frameworks/constraints.txt --requirement tests/frameworks/requirements.in --editable '.[sandbox]'
+	@touch $@
+
+test-frameworks: $(FRAMEWORKS)/.installed
+	$(FRAMEWORKS)/bin/pytest --timeout 1200 tests/frameworks $(ARGS)
+
+# Debian's packages are only unpacked, with package lists of their own, so this needs no root.
+$(SLURM)/usr:
+	mkdir -p $(SLURM)/lists/partial
+	cd $(SLURM) && apt="apt-get -qq -o Dir::State::Lists=$$PWD/lists -o Dir::Cache=$$PWD/lists -o APT::Sandbox::User=$$(id -un)" && $$apt update && $$apt download $(SLURM_PACKAGES)
+	cd $(SLURM) && for package in *.deb; do dpkg --extract $$package unpacked; done && mv unpacked/usr usr
+
+test-slurm: install $(SLURM)/usr
+	$(BIN)/pytest --numprocesses 2 tests/slurm $(ARGS)
 
 # Only this target and the next two need Go.
 upstream: $(UPSTREAM)/jobset $(UPSTREAM)/kueue $(UPSTREAM)/fake-gcs-server

@@ -20,6 +20,8 @@ NAMES = (
     "sharded",
     "sharded_scaling",
     "launch",
+    "slurm",
+    "slurm_nodes",
 )
 
 

@@ -1,10 +1,12 @@
 """Reads the job that `reslice launch` keeps in a directory."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 from reslice_cli import CliError
 from reslice_cli.job import TrainingJob
+from reslice_operator.api.requests import REMOVAL, Removal
 from reslice_operator.api.status import Slice
 from reslice_operator.backends.local.directory import JobDirectory, is_locked
 from reslice_operator.backends.local.hosts import LocalHost
@@ -18,7 +20,8 @@ class Launched:
         directory = self._directory
         if not directory.job_file.exists():
             raise CliError(f"no job has been launched in {directory.root}")
-        running = is_locked(directory.lock_file)  # Asked first, so that the status of a job that has stopped is final.
+        # Asked first, so that the status of a job that has stopped is final.
+        running = directory.shows_life() or is_locked(directory.lock_file)
         try:
             job = TrainingJob.of(directory.job() | {"status": directory.stored_status()})
         except (ValueError, KeyError) as error:
@@ -40,4 +43,7 @@ class Launched:
         raise CliError("a launched job has no Pathways head")
 
     def remove_host(self, job: TrainingJob, victim: Slice, *, warned: bool) -> bool:
+        if self._directory.shows_life():
+            self.annotate(job, REMOVAL, json.dumps(Removal(slice_name=victim.name, warned=warned).to_json()))
+            return True
         return LocalHost(self._directory, victim.name, 0).stop(at_once=not warned)

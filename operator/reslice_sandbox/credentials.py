@@ -4,14 +4,14 @@ import base64
 import json
 import ssl
 
-from reslice_operator.control.certificates import create_key, create_loopback_certificate
+from reslice_operator.control.certificates import create_certificate, create_key
 from reslice_sandbox.config import Config
 
 
 def create(config: Config) -> None:
     """One certificate, `tls.crt`, serves every server of the sandbox, and every client of etcd or the kubelet."""
     config.pki("").mkdir(mode=0o700)
-    create_loopback_certificate(config.pki(""))
+    create_certificate(config.pki(""))
     create_key(config.pki("accounts.key"))
     config.pki("tokens.csv").write_text(f"{config.token},admin,admin,system:masters\n")
     config.kubeconfig.touch(mode=0o600)

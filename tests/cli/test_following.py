@@ -3,7 +3,7 @@
 from reslice_cli.launching.following import Follower
 from reslice_operator.api.control import Control
 from reslice_operator.api.epoch import Training
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Slice, Status
 from reslice_operator.backends.local.directory import JobDirectory, write_json
 from reslice_operator.plan.reporting.events import Event
 
@@ -14,13 +14,15 @@ def test_only_what_a_host_prints_as_the_leader_is_shown_and_a_torn_event_is_pass
     follower = Follower(directory)
 
     def lead(leader, **printed):
-        write_json(directory.status_file, Status(control=Control(epoch=Training(members=(leader,)))).to_json())
+        slices = Slice(name="a", index=0), Slice(name="b", index=1)
+        status = Status(slices=slices, control=Control(epoch=Training(members=(leader,))))
+        write_json(directory.status_file, status.to_json())
         for name, text in printed.items():
-            (directory.slices / name).mkdir(exist_ok=True)
             with directory.host_log(name, 0).open("a") as log:
                 log.write(text)
         follower.show_news()
 
+    lead("a")
     lead("a", a="a leads\n", b="b follows\n")
     directory.events_file.write_text('{"reason": "Sli\n')
     directory.add_event(Event("SliceLost", "slice 0: \x1b[2J"), 0)

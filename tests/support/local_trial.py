@@ -20,8 +20,9 @@ _LAUNCHER = """
 import pathlib, sys
 from reslice_cli.launching.foreground import run
 from reslice_operator.backends.local.directory import JobDirectory, take_lock
+from reslice_operator.backends.local.launcher import Launcher
 directory = JobDirectory(pathlib.Path(sys.argv[1]))
-sys.exit(run(directory, take_lock(directory.lock_file)))
+sys.exit(run(Launcher(directory, take_lock(directory.lock_file))))
 """
 
 

@@ -33,6 +33,8 @@ class Settings(BaseSettings):
     job_uid: str = ""
     job_created: int | None = None
     pod_ip: str = "127.0.0.1"
+    socket_directory: Path | None = None
+    """Set on machines that other users share. JAX's coordinator then has no port, only a socket in here."""
     memory_limit: int | None = None
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
 

@@ -1,1 +1,1 @@
-"""`reslice launch`: run a manifest as processes on this machine."""
+"""`reslice launch`: run a manifest on this machine, or in a Slurm allocation."""

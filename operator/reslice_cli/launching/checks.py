@@ -28,6 +28,9 @@ def require_launchable(spec: Spec) -> None:
     if spec.suspend:
         raise CliError("spec.suspend is set, so nothing would run")
     _require_command(spec)
+
+
+def fit_to_machine(spec: Spec) -> Iterator[str]:
     hosts = spec.slices.total * spec.shape.hosts
     most = int(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / _BYTES_PER_HOST)
     if hosts > most:
@@ -35,6 +38,10 @@ def require_launchable(spec: Spec) -> None:
             f"the job has {hosts} hosts, and this machine has memory for at most {most}; lower spec.slices,"
             " or set spec.accelerator to cpu, with hostsPerSlice and devicesPerHost"
         )
+    if spec.shape.kind != "cpu" and not usable_gpus(spec):
+        needed = counted(spec.slices.min * spec.shape.chips, "GPU")
+        why = f"fewer than {needed} are visible" if spec.shape.kind == "gpu" else "TPUs cannot be shared among hosts"
+        yield f"CPU devices stand in for {spec.accelerator}, {spec.shape.chips_per_host} on each host: {why}."
 
 
 def _require_command(spec: Spec) -> None:
@@ -57,7 +64,3 @@ def differences(document: Mapping, spec: Spec) -> Iterator[str]:
         yield f"Ignored, because they have no meaning without Kubernetes: {', '.join(ignored)}."
     if replaced := [name for name in os.environ if name.startswith(("RESLICE_CHECKPOINT_", "RESLICE_SNAPSHOT_"))]:
         yield f"Ignored, because the manifest decides this: {', '.join(replaced)} in your environment."
-    if spec.shape.kind != "cpu" and not usable_gpus(spec):
-        needed = counted(spec.slices.min * spec.shape.chips, "GPU")
-        why = f"fewer than {needed} are visible" if spec.shape.kind == "gpu" else "TPUs cannot be shared among hosts"
-        yield f"CPU devices stand in for {spec.accelerator}, {spec.shape.chips_per_host} on each host: {why}."

@@ -9,6 +9,9 @@ from reslice_cli.output import plain
 from reslice_operator.api.status import Status
 from reslice_operator.backends.local.directory import JobDirectory
 
+_HEIRS = 8
+"""The lowest slice leads, so only the first few are watched. A shared file system is slow to answer for thousands."""
+
 
 def say(text: str) -> None:
     """Ctrl-C also ends a `tee`, and a terminal may hang up. Neither must keep the job from checkpointing."""
@@ -21,6 +24,7 @@ class Follower:
         self._directory = directory
         self._offsets = {path: path.stat().st_size for path in directory.logs.iterdir()}
         self._leader: Path | None = None
+        self._heirs: list[str] = []
 
     def _take(self, path: Path, *, whole_lines: bool = False) -> bytes:
         with suppress(FileNotFoundError), path.open("rb") as file:
@@ -34,9 +38,10 @@ class Follower:
     def show_news(self) -> Status:
         """Returns the status that the output goes up to."""
         # Measured before the status is read: whatever a host prints as the leader comes after its status was stored.
-        logs = [self._directory.host_log(path.name, 0) for path in self._directory.slices.iterdir()]
+        logs = [self._directory.host_log(name, 0) for name in self._heirs]
         sizes = {log: log.stat().st_size for log in logs if log.exists()}
         status, previous = self._directory.status(), self._leader
+        self._heirs = [record.name for record in status.slices if not record.ended][:_HEIRS]
         if status.members:
             self._leader = self._directory.host_log(status.members[0], 0)
         output = b"".join(self._take(log) for log in dict.fromkeys([previous, self._leader]) if log)

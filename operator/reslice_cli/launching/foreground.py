@@ -2,17 +2,16 @@
 
 import queue
 import signal
+import time
 from contextlib import suppress
-from typing import IO
 
 from reslice_cli import CliError
 from reslice_cli.launching.following import Follower, say
 from reslice_operator.api.status import Status
-from reslice_operator.backends.local.directory import JobDirectory
 from reslice_operator.backends.local.launcher import Launcher
 from reslice_operator.backends.local.stopping import is_stop_refused
 
-_POLL_SECONDS = 0.05
+_RETRY_SECONDS = 30.0
 _MAX_CONTROLLER_ERRORS = 3
 
 
@@ -24,11 +23,12 @@ def _catch_signals() -> "queue.SimpleQueue[int]":
     return received
 
 
-def run(directory: JobDirectory, lock: IO[bytes]) -> int:
+def run(launcher: Launcher) -> int:
     """Returns the exit code."""
-    signals, follower = _catch_signals(), Follower(directory)
-    stopped_by, stop_generation, errors = signal.SIGINT.value, None, 0
-    with Launcher(directory, lock) as launcher:
+    directory = launcher.directory
+    signals, follower, status = _catch_signals(), Follower(directory), directory.status()
+    stopped_by, stop_generation, errors, retry_at = signal.SIGTERM.value, None, 0, 0.0
+    with launcher:
         while (code := launcher.controller_exit_code()) != 0:
             if code is not None:
                 errors += code > 0
@@ -36,10 +36,15 @@ def run(directory: JobDirectory, lock: IO[bytes]) -> int:
                     raise CliError(f"the controller keeps failing; see {directory.controller_log}")
                 say("The controller has died. A new one continues from the stored status.")
                 launcher.start_controller()
+            reason = launcher.tend(status, stopping=stop_generation is not None)
+            if reason and time.monotonic() > retry_at:
+                say(f"Checkpointing, then stopping, because {reason}.")
+                stop_generation = directory.edit({"suspend": True})
             with suppress(queue.Empty):
-                stopped_by = signals.get(timeout=_POLL_SECONDS)
+                stopped_by = signals.get(timeout=launcher.poll_seconds)
                 if stop_generation is None:
-                    say("Checkpointing, then stopping. Press Ctrl-C again to stop at once, without a checkpoint.")
+                    hint = " Press Ctrl-C again to stop at once, without a checkpoint." * (stopped_by == signal.SIGINT)
+                    say(f"Checkpointing, then stopping.{hint}")
                     stop_generation = directory.edit({"suspend": True})
                 elif stopped_by == signal.SIGINT:
                     break
@@ -47,7 +52,7 @@ def run(directory: JobDirectory, lock: IO[bytes]) -> int:
             if stop_generation and is_stop_refused(status, stop_generation):
                 say("The checkpoint failed, so training goes on. Press Ctrl-C to try again, or twice to stop anyway.")
                 directory.edit({"suspend": False})
-                stop_generation = None
+                stop_generation, retry_at = None, time.monotonic() + _RETRY_SECONDS
     return _conclude(follower.show_news(), stopped_by)
 
 

@@ -11,6 +11,7 @@ from reslice_operator.api.model import Json, Record
 
 STACKS = f"{GROUP}/stacks"
 SLOW_DRILL = f"{GROUP}/slow-drill"
+REMOVAL = f"{GROUP}/remove-host"
 _MAX_REQUEST = 48
 
 
@@ -23,15 +24,26 @@ class SlowDrill(Record):
     """So that it ends even if its command is killed."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Removal(Record):
+    """A drill from a login node cannot signal a host, so it asks the Slurm backend to."""
+
+    slice_name: str
+    warned: bool
+
+
 @dataclass(frozen=True)
 class Requests:
     stacks: str | None = None
     """Each new value has the hosts' stacks collected once."""
     slow_drill: SlowDrill | None = None
+    removal: Removal | None = None
 
     @classmethod
     def of(cls, metadata: Json) -> Self:
-        annotations, drill = metadata.get("annotations") or {}, None
+        annotations, drill, removal = metadata.get("annotations") or {}, None, None
         with suppress(KeyError, ValidationError):  # An annotation that someone has garbled must not stop the job.
             drill = SlowDrill.adapter().validate_json(annotations[SLOW_DRILL])
-        return cls(f"user/{annotations[STACKS]}"[:_MAX_REQUEST] if STACKS in annotations else None, drill)
+        with suppress(KeyError, ValidationError):
+            removal = Removal.adapter().validate_json(annotations[REMOVAL])
+        return cls(f"user/{annotations[STACKS]}"[:_MAX_REQUEST] if STACKS in annotations else None, drill, removal)

@@ -1,4 +1,4 @@
-"""A certificate for servers on loopback, from an authority that is used once."""
+"""A certificate for the servers at one address, from an authority that is used once."""
 
 import ipaddress
 from datetime import UTC, datetime, timedelta
@@ -18,19 +18,19 @@ def create_key(path: Path) -> ec.EllipticCurvePrivateKey:
     return key
 
 
-def create_loopback_certificate(directory: Path) -> None:
+def create_certificate(directory: Path, address: str = "127.0.0.1") -> None:
     """Writes `ca.crt`, `tls.crt` and `tls.key`. The authority's own key is not kept."""
     ca_key, key = ec.generate_private_key(ec.SECP256R1()), create_key(directory / "tls.key")
-    (directory / "ca.crt").write_bytes(_certificate("ca", ca_key, ca_key))
-    (directory / "tls.crt").write_bytes(_certificate("tls", key, ca_key))
+    (directory / "ca.crt").write_bytes(_certificate("ca", address, ca_key, ca_key))
+    (directory / "tls.crt").write_bytes(_certificate("tls", address, key, ca_key))
 
 
-def _certificate(name: str, key: ec.EllipticCurvePrivateKey, ca_key: ec.EllipticCurvePrivateKey) -> bytes:
+def _certificate(name: str, address: str, key: ec.EllipticCurvePrivateKey, ca_key: ec.EllipticCurvePrivateKey) -> bytes:
     def subject(common_name: str) -> x509.Name:
         return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
     now, is_ca = datetime.now(UTC), key is ca_key
-    loopback = [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("localhost")]
+    names = [x509.IPAddress(ipaddress.ip_address(address)), x509.DNSName("localhost")]
     usage = x509.KeyUsage(True, False, False, False, False, is_ca, False, False, False)
     return (
         x509.CertificateBuilder(subject("ca"), subject(name), key.public_key(), x509.random_serial_number())
@@ -38,7 +38,7 @@ def _certificate(name: str, key: ec.EllipticCurvePrivateKey, ca_key: ec.Elliptic
         .not_valid_after(now + timedelta(days=365))
         .add_extension(x509.BasicConstraints(ca=is_ca, path_length=None), critical=True)
         .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectAlternativeName(loopback), critical=False)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()), critical=False)
         .sign(ca_key, hashes.SHA256())

@@ -36,7 +36,7 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Exit:
-    code: int | None
+    code: int | None = None
     """None if the backend removed the host without learning its exit code."""
     message: str = ""
     """The end of its output, or why it was removed."""

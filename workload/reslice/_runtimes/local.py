@@ -1,5 +1,6 @@
 """With no operator, the script just trains, on whatever devices JAX finds."""
 
+import os
 from typing import Any, NoReturn
 
 import jax
@@ -11,6 +12,8 @@ from reslice._mesh import group_by_slice
 from reslice._runtimes.base import World
 from reslice._script import Script
 from reslice.protocol import Directive
+
+_TASK_COUNTS = {"SLURM_STEP_NUM_TASKS": "srun", "OMPI_COMM_WORLD_SIZE": "mpirun", "PMI_SIZE": "mpiexec"}
 
 
 class LocalWorld(World):
@@ -32,7 +35,18 @@ class LocalWorld(World):
         raise AssertionError("a local run is never asked to stop")
 
 
+def _refuse_to_be_one_of_many() -> None:
+    for variable, starter in _TASK_COUNTS.items():
+        if (count := os.environ.get(variable, "")).isdigit() and int(count) > 1:
+            raise ResliceError(
+                f"{starter} has started this script {count} times, and each would train a separate copy. Start it with"
+                f" `reslice launch` and no {starter}. If separate copies are meant, as in a sweep, unset {variable}"
+            )
+
+
 def train(script: Script) -> Any:
+    if jax.process_count() == 1:
+        _refuse_to_be_one_of_many()
     if script.settings.checkpoint_directory and jax.process_count() > 1:
         raise ResliceError("checkpoints from several processes need the operator; unset RESLICE_CHECKPOINT_DIRECTORY")
     return enter(script, LocalWorld())

@@ -1,7 +1,6 @@
 """A job in a directory, as the control loop sees it."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -12,20 +11,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import assert_never, final
 
-from reslice_operator.api.model import parse_time
-from reslice_operator.api.requests import Requests
 from reslice_operator.api.spec import Spec
-from reslice_operator.api.status import Status
 from reslice_operator.backends.local.command import Command
 from reslice_operator.backends.local.credentials import Credentials
 from reslice_operator.backends.local.devices import device_variables, usable_gpus
 from reslice_operator.backends.local.directory import JobDirectory, write_json
 from reslice_operator.backends.local.hosts import LocalHost
-from reslice_operator.control.backend import Backend, Job, Refused
-from reslice_operator.control.environment import Endpoint, sdk_variables
+from reslice_operator.backends.local.stored import DirectoryBackend
+from reslice_operator.control.backend import Job, Refused
+from reslice_operator.control.environment import Endpoint
 from reslice_operator.plan.actions import Action, Create, Delete, DeleteJob, ReplaceWorker, StopHost
 from reslice_operator.plan.observed import Group, Heard, Host, Node, Obstacle
-from reslice_operator.plan.reporting.events import Event
 
 _MACHINE = Node(socket.gethostname(), uid="local")
 
@@ -44,14 +40,14 @@ class _Slice:
 
 
 @final
-class LocalBackend(Backend):
+class LocalBackend(DirectoryBackend):
     def __init__(
         self, directory: JobDirectory, endpoint: Endpoint, lifeline: int, lock: int, on_exit: Callable[[], None]
     ) -> None:
         """Every host inherits `lifeline` and `lock`. `on_exit` is called from another thread when a host has ended."""
-        self._directory, self._endpoint, self._credentials = directory, endpoint, Credentials(directory.private)
+        super().__init__(directory)
+        self._endpoint, self._credentials = endpoint, Credentials(directory.private)
         self._lifeline, self._lock, self._on_exit = lifeline, lock, on_exit
-        self._resource, self._status = directory.job(), directory.status()
         stored = (_Slice(**json.loads(path.read_bytes())) for path in sorted(directory.slices.glob("*/slice.json")))
         self._slices = {record.name: record for record in stored}
         for record in self._slices.values():
@@ -64,12 +60,6 @@ class LocalBackend(Backend):
 
     def _hosts(self, record: _Slice) -> list[LocalHost]:
         return [LocalHost(self._directory, record.name, index) for index in range(record.size)]
-
-    async def load(self) -> Job:
-        self._resource = self._directory.job()
-        metadata, spec = self._resource["metadata"], Spec.model_validate(self._resource["spec"])
-        created, asked = parse_time(metadata["creationTimestamp"]), Requests.of(metadata)
-        return Job(metadata["name"], "", metadata["uid"], metadata["generation"], created, spec, self._status, asked)
 
     def observe(self, job: Job, heard: Mapping[str, Heard], now: float) -> tuple[Mapping[str, Group], tuple[Host, ...]]:
         groups = {name: self._group(record, heard) for name, record in self._slices.items()}
@@ -98,16 +88,6 @@ class LocalBackend(Backend):
         finished = not any(host.running for host in hosts)
         return Group(record.name, record.uid, hosts, deleting=record.deadline is not None, finished=finished)
 
-    async def store(self, status: Status) -> bool:
-        if not await self.is_current():
-            return False
-        write_json(self._directory.status_file, status.to_json())
-        self._status = status
-        return True
-
-    async def is_current(self) -> bool:
-        return self._directory.job() == self._resource
-
     async def perform(self, job: Job, action: Action) -> None:
         match action:
             case Create(name):
@@ -131,16 +111,14 @@ class LocalBackend(Backend):
         self._slices[record.name] = record
 
     def _create(self, job: Job, name: str) -> None:
-        spec, command = job.spec, Command.of(job.spec)
+        spec = job.spec
         record = _Slice(name, str(uuid.uuid4()), time.time(), spec.shape.hosts, self._free_gpus(spec))
         try:
             self._keep(record)
             for host in self._hosts(record):
-                env = {**os.environ, "PYTHONUNBUFFERED": "1", "RESLICE_POD_IP": "127.0.0.1"}
-                env |= sdk_variables(spec, job.uid, job.created, self._endpoint, str(host.token_file))
-                env |= {**command.env, "PATH": command.path, **device_variables(spec, record.gpus, host.index)}
                 token = self._credentials.token(f"{record.uid}-{host.index}")
-                self._watch(host, host.start(command, env, token, self._lifeline, [self._lock]))
+                env = {"RESLICE_POD_IP": "127.0.0.1", **device_variables(spec, record.gpus, host.index)}
+                self._watch(host, host.start(job, self._endpoint, token, env, self._lifeline, [self._lock]))
         except (OSError, ValueError) as error:
             raise Refused(Obstacle("CannotStart", f"a host cannot be started: {error}")) from error
 
@@ -167,6 +145,3 @@ class LocalBackend(Backend):
             host.stop(at_once=False)
         self._keep(replace(record, deadline=time.time() + grace))
         self._on_exit()  # Its hosts may have ended already.
-
-    async def announce(self, event: Event) -> None:
-        self._directory.add_event(event, time.time())

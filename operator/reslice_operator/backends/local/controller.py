@@ -4,17 +4,23 @@ import asyncio
 import os
 import socket
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from reslice_operator import logs
 from reslice_operator.backends.local.backend import LocalBackend
 from reslice_operator.backends.local.credentials import Credentials
 from reslice_operator.backends.local.directory import JobDirectory
 from reslice_operator.backends.local.stopping import has_stopped, is_stop_refused
+from reslice_operator.backends.local.stored import DirectoryBackend
 from reslice_operator.control.channel.mailbox import Mailbox
 from reslice_operator.control.environment import Endpoint
 from reslice_operator.control.reconciler import Reconciler
+
+if TYPE_CHECKING:
+    from aiohttp.web import RouteDef
 
 _PROGRESS_SECONDS = 1.0
 _POLL_SECONDS = 0.05
@@ -33,14 +39,36 @@ class _OneJob:
         return False
 
 
-async def _control(directory: JobDirectory, listener: socket.socket, lifeline: int, lock: int, launcher: int) -> None:
-    loop, credentials = asyncio.get_running_loop(), Credentials(directory.private)
-    endpoint = Endpoint(f"https://127.0.0.1:{listener.getsockname()[1]}", credentials.ca.read_text())
+@dataclass(frozen=True)
+class Inheritance:
+    """What a controller gets from its launcher."""
 
-    def on_exit() -> None:
+    directory: JobDirectory
+    credentials: Credentials
+    listener: socket.socket
+    lifeline: int
+    lock: int
+    launcher: int
+
+
+Served = tuple[DirectoryBackend, Sequence["RouteDef"]]
+"""A backend, and the routes that it serves beside the channel."""
+MakeBackend = Callable[[Inheritance, Callable[[], None]], Served]
+"""Its second argument wakes the planner, from any thread."""
+
+
+def _local_backend(given: Inheritance, wake: Callable[[], None]) -> Served:
+    endpoint = Endpoint(f"https://127.0.0.1:{given.listener.getsockname()[1]}", given.credentials.ca.read_text())
+    return LocalBackend(given.directory, endpoint, given.lifeline, given.lock, wake), []
+
+
+async def _control(given: Inheritance, make_backend: MakeBackend) -> None:
+    loop, directory, credentials = asyncio.get_running_loop(), given.directory, given.credentials
+
+    def wake() -> None:
         loop.call_soon_threadsafe(lambda: reconciler.wake())
 
-    backend = LocalBackend(directory, endpoint, lifeline, lock, on_exit)
+    backend, routes = make_backend(given, wake)
     reconciler = Reconciler(backend, credentials.peer_secret(), _PROGRESS_SECONDS)
     planning = asyncio.create_task(reconciler.run())
     await asyncio.sleep(0)  # The first plan.
@@ -50,13 +78,17 @@ async def _control(directory: JobDirectory, listener: socket.socket, lifeline: i
     from reslice_operator.control.listener import serving_on, tls_context
 
     channel = Channel(credentials.host_of, _OneJob(directory.job()["metadata"]["uid"], reconciler.mailbox))
-    async with serving_on(channel.application(), listener, tls_context(credentials.certificate, credentials.key)):
-        await _until_done(directory, backend, reconciler, launcher)
+    application = channel.application()
+    application.add_routes(routes)
+    async with serving_on(application, given.listener, tls_context(credentials.certificate, credentials.key)):
+        await _until_done(directory, backend, reconciler, given.launcher)
         planning.cancel()
         await reconciler.finish_acting()
 
 
-async def _until_done(directory: JobDirectory, backend: LocalBackend, reconciler: Reconciler, launcher: int) -> None:
+async def _until_done(
+    directory: JobDirectory, backend: DirectoryBackend, reconciler: Reconciler, launcher: int
+) -> None:
     """Passes on edits of the job. If the launcher dies, the job is stopped as it would be for Ctrl-C."""
     abandoned = False
     while True:
@@ -74,11 +106,14 @@ async def _until_done(directory: JobDirectory, backend: LocalBackend, reconciler
                 return
 
 
-def main() -> None:
+def main(make_backend: MakeBackend) -> None:
     directory, (listener, lifeline, lock, launcher) = JobDirectory(Path(sys.argv[1])), map(int, sys.argv[2:])
     logs.configure("INFO")
-    asyncio.run(_control(directory, socket.socket(fileno=listener), lifeline, lock, launcher))
+    given = Inheritance(
+        directory, Credentials(directory.private), socket.socket(fileno=listener), lifeline, lock, launcher
+    )
+    asyncio.run(_control(given, make_backend))
 
 
 if __name__ == "__main__":
-    main()
+    main(_local_backend)

@@ -1,23 +1,28 @@
-"""The channel's certificate and the hosts' tokens. Other users of this machine can reach loopback too."""
+"""The channel's certificate and the hosts' tokens. Other users can reach the same ports."""
 
 import hmac
 import secrets
+from functools import cached_property
 from pathlib import Path
 
 
 class Credentials:
     def __init__(self, directory: Path) -> None:
         self.ca, self.certificate, self.key = directory / "ca.crt", directory / "tls.crt", directory / "tls.key"
-        self._secret = directory / "secret"
+        self._secret_file = directory / "secret"
 
-    def create(self) -> None:
-        from reslice_operator.control.certificates import create_loopback_certificate  # Only the launcher needs it.
+    def create(self, address: str) -> None:
+        from reslice_operator.control.certificates import create_certificate  # Only the launcher needs it.
 
-        create_loopback_certificate(self.ca.parent)
-        self._secret.write_bytes(secrets.token_bytes(32))
+        create_certificate(self.ca.parent, address)
+        self._secret_file.write_bytes(secrets.token_bytes(32))
+
+    @cached_property
+    def _secret(self) -> bytes:
+        return self._secret_file.read_bytes()
 
     def _sign(self, text: str) -> str:
-        return hmac.new(self._secret.read_bytes(), text.encode(errors="replace"), "sha256").hexdigest()
+        return hmac.new(self._secret, text.encode(errors="replace"), "sha256").hexdigest()
 
     def peer_secret(self) -> str:
         return self._sign("peers")

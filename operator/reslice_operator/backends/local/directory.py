@@ -7,8 +7,9 @@ logs/       each host's output, the controller's log and the Events
 import fcntl
 import json
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
@@ -16,6 +17,8 @@ from typing import IO
 from reslice_operator.api.model import Json, format_time
 from reslice_operator.api.status import Status
 from reslice_operator.plan.reporting.events import Event
+
+_SIGN_OF_LIFE_SECONDS = 60.0
 
 
 def write_json(path: Path, value: Json) -> None:
@@ -69,6 +72,11 @@ class JobDirectory:
         return self.private / "lock"
 
     @property
+    def sign_of_life(self) -> Path:
+        """A launcher under Slurm keeps touching it, because another machine may not see its lock."""
+        return self.private / "alive"
+
+    @property
     def slices(self) -> Path:
         return self.private / "slices"
 
@@ -90,6 +98,14 @@ class JobDirectory:
 
     def host_log(self, slice_name: str, index: int) -> Path:
         return self.logs / f"{slice_name}-{index}.log"
+
+    def last_sign_of_life(self) -> float | None:
+        with suppress(FileNotFoundError), self.sign_of_life.open("rb") as file:  # Opening gets past NFS's cache.
+            return os.fstat(file.fileno()).st_mtime
+        return None
+
+    def shows_life(self) -> bool:
+        return time.time() - (self.last_sign_of_life() or 0) < _SIGN_OF_LIFE_SECONDS
 
     def create(self) -> None:
         self.logs.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,8 @@ from pathlib import Path
 from reslice_operator.backends.local import supervisor
 from reslice_operator.backends.local.command import Command
 from reslice_operator.backends.local.directory import JobDirectory, is_locked, take_lock
+from reslice_operator.control.backend import Job
+from reslice_operator.control.environment import Endpoint, runtime_variables, sdk_variables
 from reslice_operator.plan.observed import Exit
 
 _LOG_TAIL_BYTES = 2048
@@ -22,6 +24,8 @@ class LocalHost:
     job: JobDirectory
     slice_name: str
     index: int
+    token_directory: Path | None = None
+    """The token is read at each heartbeat, so it should be on the host's own machine."""
 
     @property
     def name(self) -> str:
@@ -37,7 +41,7 @@ class LocalHost:
 
     @property
     def token_file(self) -> Path:
-        return self.directory / "token"
+        return (self.token_directory or self.directory) / "token"
 
     @property
     def running(self) -> bool:
@@ -45,9 +49,14 @@ class LocalHost:
         return is_locked(self.directory / "lock")
 
     def start(
-        self, command: Command, env: Mapping[str, str], token: str, lifeline: int, inherit: Sequence[int]
+        self, job: Job, endpoint: Endpoint, token: str, own: Mapping[str, str], lifeline: int, inherit: Sequence[int]
     ) -> subprocess.Popen[bytes]:
-        self.directory.mkdir()
+        """`own` has the variables that depend on where it runs. Raises FileExistsError if it was started before."""
+        self.directory.mkdir(parents=True)
+        spec, command = job.spec, Command.of(job.spec)
+        env = {**os.environ, "PYTHONUNBUFFERED": "1", **runtime_variables(spec)}
+        env |= sdk_variables(spec, job.uid, job.created, endpoint, str(self.token_file))
+        env |= {**command.env, "PATH": command.path, **own}
         self.token_file.write_text(token)
         note = self.directory / "termination-message"
         note.touch()

@@ -90,6 +90,7 @@ def _run(directory: Path, grace: int, lifeline: int, command: list[str]) -> int:
 
 def main() -> None:
     directory, grace, lifeline, *command = sys.argv[1:]
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Slurm sends its warning to every process.
     adopt_orphans()
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         # Hosts share the cores. gloo's I/O thread would preempt the holder of a lock and then spin on it.

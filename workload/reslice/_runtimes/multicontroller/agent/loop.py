@@ -41,7 +41,7 @@ class AgentLoop:
         self._channel = Channel(settings, lambda: self._inputs.put(None))
         slots = settings.snapshot_copies * (1 + settings.snapshot_redundancy) + RESCUE_SLOTS
         self._slots = [SnapshotSlot() for _ in range(slots)]
-        self._server = PeerServer(settings.pod_ip, self._slots, self._secret)
+        self._server = PeerServer(settings.pod_ip, self._slots, self._secret, settings.socket_directory)
         self._leader = LeaderRequests(self._inputs.put)
         self._children: dict[int, Child] = {}
         self._tick_at = 0.0

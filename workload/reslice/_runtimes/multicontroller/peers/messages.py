@@ -12,7 +12,7 @@ from reslice._runtimes.multicontroller.peers.moves import Region
 from reslice._runtimes.multicontroller.peers.slots import Contents, SnapshotHeader
 from reslice.protocol import Address
 
-VERSION = 8
+VERSION = 9
 
 
 class PeerMessage(BaseModel):
@@ -136,7 +136,8 @@ class DropExecutable(PeerMessage):
 
 
 class RelayAddress(PeerMessage):
-    address: Address
+    address: str
+    """As gRPC writes it."""
 
 
 class OpenRelay(PeerMessage):
@@ -145,6 +146,16 @@ class OpenRelay(PeerMessage):
     reply: ClassVar[type[RelayAddress]] = RelayAddress
     op: Literal["open-relay"] = "open-relay"
     target: Address
+    """The coordinator, or the leader's agent if the coordinator has only a `socket` on that machine."""
+    socket: str | None = None
+
+
+class OpenTunnel(PeerMessage):
+    """After the reply, the connection carries the bytes of this socket on the leader's machine."""
+
+    reply: ClassVar[type[Done]] = Done
+    op: Literal["open-tunnel"] = "open-tunnel"
+    socket: str
 
 
 Request = Annotated[
@@ -156,6 +167,7 @@ Request = Annotated[
     | GetExecutable
     | PutExecutable
     | DropExecutable
-    | OpenRelay,
+    | OpenRelay
+    | OpenTunnel,
     Field(discriminator="op"),
 ]

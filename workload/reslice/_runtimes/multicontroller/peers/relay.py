@@ -4,44 +4,79 @@ JAX aborts a process as soon as that connection closes. So the leader's death wo
 rescued its state.
 """
 
+import secrets
 import socket
 import threading
+import time
 from contextlib import suppress
+from pathlib import Path
 
-from reslice.protocol import Address
+from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError
+from reslice._runtimes.multicontroller.peers.messages import Done, OpenRelay, OpenTunnel
+
+_COORDINATOR_START_SECONDS = 60.0
 
 
 class Relay:
-    def __init__(self, target: Address) -> None:
-        self._target, self._listener = target, socket.create_server(("127.0.0.1", 0))
-        self.address = Address(host="127.0.0.1", port=self._listener.getsockname()[1])
+    def __init__(self, request: OpenRelay, secret: str, socket_directory: Path | None) -> None:
+        self._request, self._secret = request, secret
+        self._path = socket_directory and socket_directory / f"relay-{secrets.token_hex(4)}"
+        if self._path:
+            self._listener, self.address = (
+                socket.create_server(str(self._path), family=socket.AF_UNIX),
+                f"unix:{self._path}",
+            )
+        else:
+            self._listener = socket.create_server(("127.0.0.1", 0))
+            self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, name="reslice-relay", daemon=True).start()
 
     def close(self) -> None:
         """Its connections end when the trainer closes them."""
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+        if self._path:
+            self._path.unlink(missing_ok=True)
 
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
                 threading.Thread(target=self._carry, args=(self._listener.accept()[0],), daemon=True).start()
 
+    def _connect(self) -> socket.socket:
+        target, path = self._request.target, self._request.socket
+        if path is None:
+            return socket.create_connection((target.host, target.port))
+        with Connection.open(target, self._secret, None) as connection:
+            connection.call(OpenTunnel(socket=path))
+            return connection.socket.dup()
+
     def _carry(self, trainer: socket.socket) -> None:
-        with (
-            trainer,
-            suppress(OSError),
-            socket.create_connection((self._target.host, self._target.port)) as coordinator,
-        ):
+        with trainer, suppress(OSError, PeerError), self._connect() as coordinator:
             threading.Thread(target=_forward, args=(coordinator, trainer), daemon=True).start()
             _forward(trainer, coordinator)
             coordinator.shutdown(socket.SHUT_RDWR)
 
 
+def serve_tunnel(connection: Connection, path: str) -> None:
+    """The leader's end. It waits for the coordinator to listen, because gRPC would back off for a second."""
+    deadline = time.monotonic() + _COORDINATOR_START_SECONDS
+    with socket.socket(socket.AF_UNIX) as coordinator:
+        while coordinator.connect_ex(path):
+            if time.monotonic() > deadline:
+                raise PeerError("the leader's coordinator has not started")
+            time.sleep(0.005)
+        connection.send(Done())
+        threading.Thread(target=_forward, args=(coordinator, connection.socket), daemon=True).start()
+        _forward(connection.socket, coordinator)
+        coordinator.shutdown(socket.SHUT_RDWR)
+
+
 def _forward(source: socket.socket, target: socket.socket) -> None:
     """Returns when the source has closed. What the target no longer takes is dropped."""
     with suppress(OSError):
-        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if target.family != socket.AF_UNIX:
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(1 << 16):
             with suppress(OSError):
                 target.sendall(data)

@@ -4,6 +4,7 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any, assert_never
 
 import numpy as np
@@ -12,7 +13,7 @@ import xxhash
 from reslice._runtimes.multicontroller.peers import messages
 from reslice._runtimes.multicontroller.peers.connection import Connection, PeerError
 from reslice._runtimes.multicontroller.peers.executable_store import ExecutableStore, receive_executable
-from reslice._runtimes.multicontroller.peers.relay import Relay
+from reslice._runtimes.multicontroller.peers.relay import Relay, serve_tunnel
 from reslice._runtimes.multicontroller.peers.rendezvous import Reader, Rendezvous
 from reslice._runtimes.multicontroller.peers.slots import SnapshotHeader, SnapshotSlot, headers_of, slot_with
 from reslice.protocol import Address
@@ -23,10 +24,12 @@ _LIST_WAIT_SECONDS = 0.5
 
 
 class PeerServer:
-    def __init__(self, host: str, slots: Sequence[SnapshotSlot], secret: Callable[[], str]) -> None:
+    def __init__(
+        self, host: str, slots: Sequence[SnapshotSlot], secret: Callable[[], str], socket_directory: Path | None = None
+    ) -> None:
         self.rendezvous = Rendezvous()
         self.executables = ExecutableStore()
-        self._slots, self._secret = slots, secret
+        self._slots, self._secret, self._socket_directory = slots, secret, socket_directory
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=4096)
         self.address = Address(host=host, port=self._listener.getsockname()[1])
@@ -78,10 +81,12 @@ class PeerServer:
             case messages.DropExecutable(key=key):
                 self.executables.drop(key)
                 connection.send(messages.Done())
-            case messages.OpenRelay(target=target):
-                with closing(Relay(target)) as relay:
+            case messages.OpenRelay():
+                with closing(Relay(request, self._secret(), self._socket_directory)) as relay:
                     connection.send(messages.RelayAddress(address=relay.address))
                     connection.socket.recv(1)
+            case messages.OpenTunnel(socket=path):
+                serve_tunnel(connection, path)
             case _:
                 assert_never(request)
 

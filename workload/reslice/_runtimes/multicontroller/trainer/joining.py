@@ -6,6 +6,7 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 
@@ -18,6 +19,7 @@ from reslice._runtimes.multicontroller.failures import StartFailure, is_missing_
 from reslice._runtimes.multicontroller.peers.connection import Connection
 from reslice._runtimes.multicontroller.peers.messages import OpenRelay, PeerMessage
 from reslice._runtimes.multicontroller.peers.rendezvous import RendezvousClient
+from reslice._settings import Settings
 from reslice.protocol import Address, Directive
 
 _REMEDIES = {
@@ -37,7 +39,7 @@ class _Arrival(PeerMessage):
 
 
 class _StartPlan(PeerMessage):
-    coordinator_port: int
+    coordinator: OpenRelay
     stores: list[Address]
     cache_probe: str
 
@@ -71,22 +73,23 @@ def megascale_environment(directive: Directive) -> dict[str, str]:
     }
 
 
-def join(assignment: Assignment, rendezvous: RendezvousClient, kind: str) -> Joined:
+def join(assignment: Assignment, rendezvous: RendezvousClient, settings: Settings) -> Joined:
     """Returns only when every rank has its devices, so that a failed start can be tried again by all of them."""
     directive = assignment.directive
     assert directive.leader is not None
-    host, hosts, is_leader = directive.leader.host, directive.hosts_per_slice, directive.rank == 0
+    leader, hosts, is_leader = directive.leader, directive.hosts_per_slice, directive.rank == 0
+    kind, sockets = settings.accelerator_kind, settings.socket_directory
 
     with compilation_cache.probe_file(write=is_leader) as probe:
 
         def make_plan(arrivals: list[_Arrival]) -> _StartPlan:
             stores = [arrival.agent for arrival in arrivals[::hosts][:_EXECUTABLE_COPIES]]
-            return _StartPlan(coordinator_port=_free_port(host), stores=stores, cache_probe=probe)
+            return _StartPlan(coordinator=_place_coordinator(leader, sockets), stores=stores, cache_probe=probe)
 
         plan = rendezvous.vote(f"join {assignment.attempt}", _Arrival(agent=assignment.agent), make_plan, _StartPlan)
-        if assignment.agent.host == _LOOPBACK:
-            _keep_gloo_on_loopback()
-        devices = _start_backend(assignment, Address(host=host, port=plan.coordinator_port), kind)
+        if assignment.agent.host == _LOOPBACK or (sockets and kind == "cpu"):
+            _bind_gloo_to(assignment.agent.host)
+        devices = _start_backend(assignment, plan.coordinator, kind)
         topology = topology_fingerprint(devices)
         own = _Backend(topology=topology, cache_identity=compilation_cache.cache_identity(plan.cache_probe, topology))
         backends = rendezvous.vote(f"joined {assignment.attempt}", own, _compare, _Backends)
@@ -103,14 +106,20 @@ def _compare(backends: list[_Backend]) -> _Backends:
     return _Backends(leader_topology=backends[0].topology, share_cache=share_cache)
 
 
-def _keep_gloo_on_loopback() -> None:
+def _place_coordinator(leader: Address, sockets: Path | None) -> OpenRelay:
+    if sockets:
+        return OpenRelay(target=leader, socket=str(sockets / f"coordinator-{os.getpid()}"))
+    return OpenRelay(target=Address(host=leader.host, port=_free_port(leader.host)))
+
+
+def _bind_gloo_to(host: str) -> None:
     """Gloo would listen on whatever the machine's name resolves to, and accepts anyone. JAX has no option for it."""
     from jaxlib import _jax  # A private module, so jobs on a cluster must not depend on it.
 
-    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=_LOOPBACK)
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=host)
 
 
-def _start_backend(assignment: Assignment, coordinator: Address, kind: str) -> list[jax.Device]:
+def _start_backend(assignment: Assignment, coordinator: OpenRelay, kind: str) -> list[jax.Device]:
     directive = assignment.directive
     if kind == "tpu":
         os.environ.update(megascale_environment(directive))
@@ -141,14 +150,16 @@ def _diagnose(error: Exception, kind: str) -> Exception:
     return ResliceError(f"the job asks for {kind.upper()}s, but JAX finds none. {remedy}. JAX says: {error}")
 
 
-def _initialize(assignment: Assignment, coordinator: Address, ranks: int) -> None:
+def _initialize(assignment: Assignment, coordinator: OpenRelay, ranks: int) -> None:
+    host, port = coordinator.target.host, coordinator.target.port
     if rank := assignment.directive.rank or 0:
-        relay = _open_relay(assignment, coordinator)
-        while not _is_listening(coordinator.host, coordinator.port):  # gRPC would back off for a second.
+        address = _open_relay(assignment, coordinator)
+        while not (coordinator.socket or _is_listening(host, port)):  # gRPC would back off for a second.
             time.sleep(max(0.002, ranks / _MAX_PROBES_PER_SECOND))
-        coordinator = relay
-    host, port = coordinator.host, coordinator.port
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    elif coordinator.socket:
+        address = f"unix:{coordinator.socket}"
+    else:
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         address,
@@ -162,9 +173,9 @@ def _initialize(assignment: Assignment, coordinator: Address, ranks: int) -> Non
     )
 
 
-def _open_relay(assignment: Assignment, coordinator: Address) -> Address:
+def _open_relay(assignment: Assignment, coordinator: OpenRelay) -> str:
     connection = Connection.open(assignment.agent, assignment.directive.secret, None)
-    address = connection.call(OpenRelay(target=coordinator)).address
+    address = connection.call(coordinator).address
     connection.socket.detach()  # It stays open until this process ends.
     return address
 

@@ -16,6 +16,7 @@ from reslice._runtimes.multicontroller.failures import (
     is_link_failure,
 )
 from reslice._runtimes.multicontroller.peers.slots import SnapshotSlot
+from reslice._runtimes.multicontroller.trainer import signals
 from reslice._runtimes.multicontroller.trainer.agent_link import AgentLink, wait_to_be_killed
 from reslice._runtimes.multicontroller.trainer.orders import Orders
 from reslice._runtimes.multicontroller.trainer.unwinding import Resizing
@@ -57,6 +58,7 @@ def train(script: Script) -> Any:
     if not descriptors:
         raise ResliceError("a MultiController script can call only one @reslice.elastic function, and only once")
     os.environ[DESCRIPTORS] = ""
+    signals.hold()
     refuse_early_backend()
     first, *others = map(int, descriptors.split(","))
     link, slots = AgentLink(first), [SnapshotSlot(descriptor) for descriptor in others]

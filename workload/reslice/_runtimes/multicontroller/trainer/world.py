@@ -22,6 +22,7 @@ from reslice._runtimes.multicontroller.failures import (
 from reslice._runtimes.multicontroller.peers.connection import PeerError
 from reslice._runtimes.multicontroller.peers.rendezvous import SAVE, RendezvousClient
 from reslice._runtimes.multicontroller.peers.slots import RESCUE_SLOTS, SnapshotSlot
+from reslice._runtimes.multicontroller.trainer import signals
 from reslice._runtimes.multicontroller.trainer.agent_link import AgentLink, wait_to_be_killed
 from reslice._runtimes.multicontroller.trainer.early_exit import EarlyExitWatch
 from reslice._runtimes.multicontroller.trainer.joining import join
@@ -42,7 +43,7 @@ class TrainerWorld(World):
         self.directive, self.is_leader = assignment.directive, assignment.directive.rank == 0
         self._link, self._rendezvous = link, RendezvousClient(assignment.directive)
         self._stop = StopAgreement(self._rendezvous)
-        joined = join(assignment, self._rendezvous, kind)
+        joined = join(assignment, self._rendezvous, script.settings)
         self.slices = joined.slices
         self.snapshots = self._snapshots = SlotSnapshots(
             slots[:-RESCUE_SLOTS],
@@ -115,9 +116,11 @@ class TrainerWorld(World):
     def close(self) -> None:
         """`main` has returned, and its result is saved."""
         self._compiler.background.close()
+        signals.release()
 
     def should_stop(self, step: int) -> bool:
         self._early_exit.note_step(step)
+        signals.hold()
         self._boundaries += 1
         if self._boundaries == 1 and not self._rendezvous.is_under_way(proposed=True):
             wait_to_be_killed()
@@ -152,6 +155,7 @@ class TrainerWorld(World):
     def hand_over(self) -> NoReturn:
         """Called once `main` has been left for a planned resize."""
         run_exit_handlers()
+        signals.release()
         with suppress(PeerError):  # Ending the leader's trainer aborts the others, so it waits for their cleanup.
             self._rendezvous.agree("unwound", None, len)
         self._link.emit(events.Entered(phase="paused"))

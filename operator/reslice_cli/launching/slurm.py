@@ -1,0 +1,103 @@
+"""What `reslice launch` does before and after it runs a job in a Slurm allocation."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO
+
+import psutil
+
+from reslice_cli import CliError
+from reslice_cli.launching import foreground
+from reslice_cli.launching.following import say
+from reslice_operator.api.spec import Spec
+from reslice_operator.api.wording import counted
+from reslice_operator.backends.local.directory import JobDirectory
+from reslice_operator.backends.slurm import commands
+from reslice_operator.backends.slurm.allocation import MAX_FRUITLESS, Allocation
+from reslice_operator.backends.slurm.commands import SlurmJob
+from reslice_operator.backends.slurm.launcher import SlurmLauncher, address_for
+
+_NO_KILL = re.compile(r"(?<!\S)(-k|--no-kill)(?!\S)")
+
+
+def fit_to_allocation(spec: Spec, job_id: str, interface: str | None) -> tuple[Spec, list[str]]:
+    """Nodes beyond the manifest's slices become spares. Also returns what the user should be told."""
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise CliError("run `reslice launch` once, with no srun in front of it: it starts its own tasks")
+    if spec.shape.kind == "tpu":
+        raise CliError("TPU slices cannot be formed under Slurm; set spec.accelerator to gpu or cpu")
+    job = commands.show_job(job_id)
+    if not job.is_running:
+        raise CliError(f"Slurm job {job_id} is not running; unset SLURM_JOB_ID to run on this machine alone")
+    slices, hosts, nodes = spec.slices, spec.shape.hosts, len(job.nodes)
+    remedy = f"ask for --nodes={slices.total * hosts}"
+    if nodes < slices.min * hosts:
+        raise CliError(
+            f"the allocation has {counted(nodes, 'node')}, and spec.slices.min takes {slices.min * hosts};"
+            f" {remedy}, or lower spec.slices"
+        )
+    address_for(job, interface)
+    room = nodes // hosts
+    spares, left_over = max(0, room - slices.max), nodes % hosts
+    notes = [
+        f"{counted(nodes, 'node')} for {counted(room - spares, 'slice')} and {counted(spares, 'spare')}"
+        + (f", with {left_over} left over to mend a slice." if left_over else ".")
+    ]
+    if room < slices.total:
+        notes.append(f"That is less than spec.slices asks for. For all of it, {remedy}.")
+    fitted = spec.model_copy(update={"slices": slices.model_copy(update={"spares": spares})})
+    return fitted, [*notes, *_missing_options(job, job_id)]
+
+
+def _missing_options(job: SlurmJob, job_id: str) -> Iterator[str]:
+    if len(job.nodes) > 1 and not _has_no_kill(job, job_id):
+        where = "Add `#SBATCH --no-kill` to the batch script" if job.batch_host else "Pass --no-kill to salloc"
+        yield f"Warning: found no --no-kill, without which Slurm ends the job when one node fails. {where}."
+    if job.batch_host and not job.can_requeue:
+        yield "Warning: this job cannot be requeued. Add `#SBATCH --requeue` to the batch script."
+
+
+def _has_no_kill(job: SlurmJob, job_id: str) -> bool:
+    """Slurm does not tell whether a job has it, so this looks where it may have been given."""
+    if os.environ.get("SBATCH_NO_KILL" if job.batch_host else "SALLOC_NO_KILL", "off") not in ("off", "no"):
+        return True
+    lines = [job.submit_line]
+    with suppress(commands.SlurmError, psutil.Error):
+        if job.batch_host:
+            lines += re.findall(r"^#SBATCH([^#\n]*)", commands.batch_script(job_id), flags=re.M)
+        else:
+            lines += [" ".join(each.cmdline()) for each in psutil.Process().parents() if each.name() == "salloc"]
+    return any(map(_NO_KILL.search, lines))
+
+
+def runs_elsewhere(directory: JobDirectory) -> bool:
+    """On some shared file systems a lock holds only within one node."""
+    earlier = Allocation.read(directory)
+    if earlier is None or not directory.shows_life():
+        return False
+    with suppress(commands.SlurmError):
+        job = commands.show_job(earlier.job_id)
+        return job.is_running and job.restarts == earlier.restarts
+    return False
+
+
+def run(directory: JobDirectory, lock: IO[bytes], job_id: str, interface: str | None) -> int:
+    """Returns the exit code, unless requeueing ends this process first."""
+    launcher = SlurmLauncher(directory, lock, job_id, interface)
+    code, status = foreground.run(launcher), directory.status()
+    launcher.ask_slurm()
+    job, allocation = launcher.job, launcher.allocation
+    is_pushed_out = job.is_preempted or job.has_timed_out or (job.is_running and launcher.left_because)
+    if status.finished or not is_pushed_out or job.restarts != allocation.restarts:
+        return code  # It is over or cancelled, or Slurm has requeued it already.
+    if not job.can_requeue:
+        say("This allocation cannot be requeued, so submit the job again.")
+    elif not allocation.may_requeue(status):
+        say(f"Not requeueing, because {MAX_FRUITLESS} allocations in a row have made no new checkpoint.")
+    else:
+        say(f"Requeueing job {job.id}.")
+        commands.requeue(job)
+        return code
+    return 1

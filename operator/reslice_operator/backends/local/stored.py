@@ -1,0 +1,44 @@
+"""The part of a backend that keeps the job, its status and its Events in a directory."""
+
+import time
+from abc import abstractmethod
+
+from reslice_operator.api.model import Json, parse_time
+from reslice_operator.api.requests import Requests
+from reslice_operator.api.spec import Spec
+from reslice_operator.api.status import Status
+from reslice_operator.backends.local.directory import JobDirectory, write_json
+from reslice_operator.control.backend import Backend, Job
+from reslice_operator.plan.reporting.events import Event
+
+
+def read_job(resource: Json, status: Status | None = None) -> Job:
+    metadata, spec = resource["metadata"], Spec.model_validate(resource["spec"])
+    created, asked = parse_time(metadata["creationTimestamp"]), Requests.of(metadata)
+    return Job(metadata["name"], "", metadata["uid"], metadata["generation"], created, spec, status or Status(), asked)
+
+
+class DirectoryBackend(Backend):
+    def __init__(self, directory: JobDirectory) -> None:
+        self._directory, self._resource, self._status = directory, directory.job(), directory.status()
+
+    @property
+    @abstractmethod
+    def has_running_hosts(self) -> bool: ...
+
+    async def load(self) -> Job | None:
+        self._resource = self._directory.job()
+        return read_job(self._resource, self._status)
+
+    async def store(self, status: Status) -> bool:
+        if not await self.is_current():
+            return False
+        write_json(self._directory.status_file, status.to_json())
+        self._status = status
+        return True
+
+    async def is_current(self) -> bool:
+        return self._directory.job() == self._resource
+
+    async def announce(self, event: Event) -> None:
+        self._directory.add_event(event, time.time())

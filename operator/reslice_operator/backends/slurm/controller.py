@@ -1,0 +1,28 @@
+"""The controller of a job in an allocation. It also serves the node managers."""
+
+import resource
+import signal
+from collections.abc import Callable
+
+from aiohttp import web
+
+from reslice_operator.backends.local import controller
+from reslice_operator.backends.slurm.allocation import Allocation
+from reslice_operator.backends.slurm.backend import SlurmBackend
+from reslice_operator.backends.slurm.links import Links
+from reslice_operator.backends.slurm.messages import NODE_PATH
+
+
+def _make_backend(given: controller.Inheritance, wake: Callable[[], None]) -> controller.Served:
+    allocation = Allocation.read(given.directory)
+    assert allocation is not None
+    links = Links(allocation.nodes, given.credentials, wake)
+    return SlurmBackend(given.directory, allocation, links, wake), [web.get(NODE_PATH, links.serve)]
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # Slurm signals every process. The launcher acts on it.
+        signal.signal(number, signal.SIG_IGN)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each node has up to three connections.
+    controller.main(_make_backend)

@@ -1,0 +1,127 @@
+"""The launcher inside an allocation: it keeps a manager on each node, and knows when the job must leave."""
+
+import shutil
+import signal
+import time
+from contextlib import suppress
+from typing import IO, Self
+
+from reslice_operator.api.spec import Spec
+from reslice_operator.api.status import Status
+from reslice_operator.backends.local.directory import JobDirectory
+from reslice_operator.backends.local.launcher import Launcher
+from reslice_operator.backends.slurm import commands, network
+from reslice_operator.backends.slurm.allocation import Allocation, Layout, leave_request, saved_step, scratch
+from reslice_operator.backends.slurm.commands import SlurmJob
+from reslice_operator.backends.slurm.steps import Steps
+from reslice_operator.control.backend import BackendError
+from reslice_operator.plan.sizes import usable_sizes
+
+_ASK_SECONDS = 60.0
+_TOUCH_SECONDS = 2.0
+_MAX_MARGIN_SECONDS = 300.0
+
+
+def address_for(job: SlurmJob, interface: str | None) -> str:
+    """By default the job uses the network by which Slurm reaches its nodes."""
+    if interface:
+        return network.interface_address(interface)
+    other = next((node for node in job.nodes if node != job.batch_host), job.nodes[0])
+    return network.address_toward(commands.node_address(other))
+
+
+def reason_to_leave(job: SlurmJob, nodes_needed: int, now: float) -> str | None:
+    """What Slurm itself has to say."""
+    if job.is_preempted:
+        return "the job is being preempted"
+    if job.ends and now > job.ends - min(_MAX_MARGIN_SECONDS, (job.ends - job.started) / 4):
+        return "the time limit is near"
+    if job.is_running and len(job.nodes) < nodes_needed:
+        return f"the allocation has {len(job.nodes)} of the {nodes_needed} nodes that the job needs"
+    return None
+
+
+class SlurmLauncher(Launcher):
+    controller_module = f"{__package__}.controller"
+    poll_seconds = 0.25
+
+    def __init__(self, directory: JobDirectory, lock: IO[bytes], job_id: str, interface: str | None) -> None:
+        self._job_id, self._interface = job_id, interface
+        self.job, self._asked_at = commands.show_job(job_id), time.time()
+        super().__init__(directory, lock, address_for(self.job, interface))
+        self._spec, self._steps = Spec.model_validate(directory.job()["spec"]), Steps(directory)
+        self._touched_at = 0.0
+        self._short_since: float | None = None
+        self.left_because: str | None = None
+
+    def _prepare(self, port: int) -> None:
+        directory, status = self.directory, self.directory.status()
+        earlier = Allocation.read(directory)
+        self.allocation = Allocation(
+            job_id=self._job_id,
+            restarts=self.job.restarts,
+            began=time.time(),
+            nodes=self.job.nodes,
+            batch_host=self.job.batch_host,
+            host=self._address,
+            port=port,
+            interface=self._interface,
+            saved_step=saved_step(status),
+            fruitless=earlier.fruitless_by(status) if earlier and earlier.job_id == self._job_id else 0,
+        )
+        for stale in (directory.slices, scratch(directory)):
+            shutil.rmtree(stale, ignore_errors=True)
+            stale.mkdir(exist_ok=True)
+        self.allocation.write(directory)
+        directory.sign_of_life.touch()
+
+    def __enter__(self) -> Self:
+        signal.signal(signal.SIGUSR1, lambda *_: leave_request(self.directory).touch())
+        super().__enter__()
+        self._steps.start(self.job.nodes)
+        return self
+
+    def ask_slurm(self) -> None:
+        self._asked_at = time.time()
+        with suppress(commands.SlurmError):  # The job outlasts a Slurm controller that is away.
+            self.job = commands.show_job(self._job_id)
+
+    def tend(self, status: Status, *, stopping: bool) -> str | None:
+        now = time.time()
+        if now - self._touched_at > _TOUCH_SECONDS:
+            if Allocation.read(self.directory) != self.allocation:
+                raise BackendError("the job has gone on in another allocation")
+            self._touched_at = now
+            self.directory.sign_of_life.touch()
+        if stopping or status.finished:
+            return None
+        layout = Layout.read(self.directory)
+        due = self._steps.due(layout.absent, now)
+        if due or now - self._asked_at > _ASK_SECONDS:
+            self.ask_slurm()
+        self.left_because = self._reason_to_leave(status, layout, now)
+        if self.left_because is None and (ours := [node for node in due if node in self.job.nodes]):
+            self._steps.start(ours)
+        elif self._steps.have_all_ended and not (layout.absent or status.epoch):
+            raise BackendError("srun has ended before the job began; its output above says why")
+        return self.left_because
+
+    def _reason_to_leave(self, status: Status, layout: Layout, now: float) -> str | None:
+        spec = self._spec
+        needed = min(usable_sizes(spec.slices, status.control), default=spec.slices.min) * spec.shape.hosts
+        if reason := reason_to_leave(self.job, needed, now):
+            return reason
+        if leave_request(self.directory).exists():
+            return "the job got SIGUSR1"
+        if layout.usable is None or layout.usable >= needed:
+            self._short_since = None
+        elif self._short_since is None:
+            self._short_since = now
+        elif now - self._short_since > 2 * spec.timeouts.heartbeat_seconds:  # A node may yet come back.
+            return f"{layout.usable} of the {needed} nodes that the job needs are healthy"
+        return None
+
+    def _end_hosts(self) -> None:
+        if Allocation.read(self.directory) == self.allocation:
+            self.directory.sign_of_life.unlink(missing_ok=True)
+        self._steps.end()

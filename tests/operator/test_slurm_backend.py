@@ -1,0 +1,123 @@
+"""The Slurm backend's decisions. tests/slurm runs it under a real Slurm."""
+
+import asyncio
+import dataclasses
+import time
+
+import pytest
+from aiohttp import ClientSession, WSServerHandshakeError, web
+
+from reslice_operator.api.health import Eviction, HealthNotes
+from reslice_operator.api.status import Status
+from reslice_operator.backends.local.credentials import Credentials
+from reslice_operator.backends.local.directory import JobDirectory, write_json
+from reslice_operator.backends.slurm.allocation import Allocation, scratch
+from reslice_operator.backends.slurm.backend import SlurmBackend
+from reslice_operator.backends.slurm.commands import parse_job
+from reslice_operator.backends.slurm.launcher import reason_to_leave
+from reslice_operator.backends.slurm.links import Links
+from reslice_operator.backends.slurm.messages import NODE_PATH, NodeReport, node_identity
+from reslice_operator.backends.slurm.steps import Steps
+from reslice_operator.control.listener import serving
+from reslice_operator.plan.actions import Create
+from reslice_operator.plan.health.evictions import with_notes
+from tests.support.manifests import manifest
+
+NODES = ("n1", "n2", "n3", "n4")
+RECORD = """JobId={id} ArrayJobId=7 ArrayTaskId={task} JobName=my NodeList=x ArrayTaskId=9
+   JobState=RUNNING Reason=None Dependency=(null)
+   Requeue=1 Restarts=2 BatchFlag=1 Reboot=0 ExitCode=0:0
+   RunTime=00:00:04 TimeLimit=04:00:00 TimeMin=N/A
+   StartTime=1000 EndTime=15400 Deadline=N/A
+   PreemptEligibleTime=1000 PreemptTime=None
+   ReqNodeList=(null) ExcNodeList=(null)
+   NodeList=n[{task}1-{task}2]
+   BatchHost=n{task}1
+   Comment=Restarts=0 JobState=FAILED
+
+"""
+
+
+def test_one_task_of_an_array_is_read_whatever_its_name_and_comment_say():
+    job, nodes = parse_job("7", RECORD.format(id=71, task=1) + RECORD.format(id=7, task=2))
+    assert (job.id, job.state, job.restarts, job.batch_host, nodes) == ("7_2", "RUNNING", 2, "n21", "n[21-22]")
+
+
+@pytest.mark.parametrize(("left", "leaves"), [(301, False), (299, True)])
+def test_a_long_job_leaves_five_minutes_before_its_limit(left, leaves):
+    job, _ = parse_job("7", RECORD.format(id=7, task=2))
+    assert bool(reason_to_leave(job, 0, job.ends - left)) == leaves
+
+
+def test_a_node_without_a_manager_is_tried_less_and_less_often(tmp_path):
+    steps = Steps(JobDirectory(tmp_path))
+    assert [now for now in range(30) if steps.due(["n2"], now)] == [0, 4, 12, 28]
+    assert not steps.due([], 30)
+    assert steps.due(["n2"], 31) == ["n2"]
+
+
+@pytest.fixture
+def home(tmp_path):
+    home = JobDirectory(tmp_path)
+    home.create()
+    scratch(home).mkdir()
+    stamps = {"name": "job", "uid": "uid", "generation": 1, "creationTimestamp": 0}
+    write_json(home.job_file, manifest() | {"metadata": stamps})
+    Credentials(home.private).create("127.0.0.1")
+    Allocation(job_id="1", restarts=0, began=50, nodes=NODES, host="", port=1, saved_step=0, fruitless=0).write(home)
+    return home
+
+
+def parts(home):
+    links = Links(NODES, Credentials(home.private), lambda: None)
+    return SlurmBackend(home, Allocation.read(home), links, lambda: None), links
+
+
+def test_an_evicted_node_is_never_used_again_and_a_suspect_one_only_as_the_last(home):
+    async def place():
+        backend, _ = parts(home)
+        evictions = [Eviction(time=at, slice_name="", cause="SliceSlow", place=n) for n, at in (("n1", 60), ("n3", 40))]
+        await backend.store(with_notes(Status(), HealthNotes(evictions=tuple(evictions))))
+        job = await backend.load()
+        for name in "abcd":
+            await backend.perform(job, Create(name, avoid=("n2",)))
+        return [host.node and host.node.name for host in backend.observe(job, {}, time.time())[1]]
+
+    assert asyncio.run(place()) == ["n3", "n4", "n2", None]
+
+
+def test_a_controller_whose_job_has_gone_on_elsewhere_plans_nothing(home):
+    backend, _ = parts(home)
+    dataclasses.replace(Allocation.read(home), restarts=1).write(home)
+    assert asyncio.run(backend.load()) is None
+
+
+def test_a_silent_node_is_blamed_but_not_for_the_controllers_own_pause(home):
+    _, links = parts(home)
+    began = time.time()
+
+    def hear(nodes, after):
+        for node in nodes:
+            links.receive(node, NodeReport(), began + after)
+            links[node].socket = object()
+        return [node for node in NODES if links.is_unreachable(node, began + after)]
+
+    assert hear(NODES, 0) == hear(["n1"], 100) == []
+    assert [hear(NODES[:3], after) for after in (105, 110, 114, 116)] == [[], [], [], ["n4"]]
+
+
+def test_only_a_managers_own_token_opens_its_connection(home):
+    async def try_tokens():
+        links, credentials = parts(home)[1], Credentials(home.private)
+        application = web.Application()
+        application.router.add_get(NODE_PATH, links.serve)
+        own = credentials.token(node_identity("n1"))
+        async with serving(application, "127.0.0.1", 0) as port, ClientSession(f"http://127.0.0.1:{port}") as session:
+            for token in ("", own.replace("n1", "n2"), credentials.token("a-host"), credentials.token("node/n9")):
+                with pytest.raises(WSServerHandshakeError, match="401"):
+                    await session.ws_connect(NODE_PATH, headers={"Authorization": f"Bearer {token}"})
+            async with session.ws_connect(NODE_PATH, headers={"Authorization": f"Bearer {own}"}) as socket:
+                await socket.send_json({})
+                assert "beat" in await socket.receive_json()
+
+    asyncio.run(try_tokens())
