@@ -12,7 +12,7 @@ from pathlib import Path
 
 import reslice_sandbox.pods
 from benchmarks import jobs
-from benchmarks.crashes import summary
+from benchmarks.crashes import print_parts, summary
 from benchmarks.figures import Row
 from reslice_operator.control.environment import HUGE_PAGES
 from tests.support.slurm import Cluster
@@ -36,8 +36,10 @@ def _takeovers(cluster: Cluster, home: Path) -> tuple[list[float], int]:
         for victim in victims:
             victim.kill()
         killed = time.time()
+        time.sleep(3)  # Polling would take processor time from what is being timed.
         resumed = job.until(lambda status, resizes=resizes: status.resize_count > resizes).resizes[-1].step
         times.append(jobs.await_step(log, lambda s, n=resumed, at=killed: s.number > n and s.time > at).time - killed)
+    print_parts(job)
     cluster.mend()
     return times, sum(max(0, a.number + 1 - b.number) for a, b in itertools.pairwise(jobs.steps(log)))
 

@@ -51,9 +51,9 @@ def test_a_long_job_leaves_five_minutes_before_its_limit(left, leaves):
 
 def test_a_node_without_a_manager_is_tried_less_and_less_often(tmp_path):
     steps = Steps(JobDirectory(tmp_path))
-    assert [now for now in range(30) if steps.due(["n2"], now)] == [0, 4, 12, 28]
-    assert not steps.due([], 30)
-    assert steps.due(["n2"], 31) == ["n2"]
+    assert [now for now in range(31) if steps.due(["n2"], now)] == [2, 6, 14, 30]
+    assert not steps.due([], 31)
+    assert [now for now in range(32, 36) if steps.due(["n2"], now)] == [34]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def unindented(code):
-    return "\n".join(line.strip() for line in code.splitlines())
+    return "\n".join(line.strip() for line in code.splitlines() if line.strip())
 
 
 def test_each_recipe_is_an_excerpt_of_an_example():

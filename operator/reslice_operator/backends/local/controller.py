@@ -62,7 +62,8 @@ def _local_backend(given: Inheritance, wake: Callable[[], None]) -> Served:
     return LocalBackend(given.directory, endpoint, given.lifeline, given.lock, wake), []
 
 
-async def _control(given: Inheritance, make_backend: MakeBackend) -> None:
+async def control(given: Inheritance, make_backend: MakeBackend) -> None:
+    logs.configure("INFO")
     loop, directory, credentials = asyncio.get_running_loop(), given.directory, given.credentials
 
     def wake() -> None:
@@ -106,14 +107,10 @@ async def _until_done(
                 return
 
 
-def main(make_backend: MakeBackend) -> None:
-    directory, (listener, lifeline, lock, launcher) = JobDirectory(Path(sys.argv[1])), map(int, sys.argv[2:])
-    logs.configure("INFO")
-    given = Inheritance(
-        directory, Credentials(directory.private), socket.socket(fileno=listener), lifeline, lock, launcher
-    )
-    asyncio.run(_control(given, make_backend))
+def inherit() -> Inheritance:
+    directory, (listener, *others) = JobDirectory(Path(sys.argv[1])), map(int, sys.argv[2:])
+    return Inheritance(directory, Credentials(directory.private), socket.socket(fileno=listener), *others)
 
 
 if __name__ == "__main__":
-    main(_local_backend)
+    asyncio.run(control(inherit(), _local_backend))

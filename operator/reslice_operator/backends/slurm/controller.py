@@ -4,6 +4,7 @@ import resource
 import signal
 from collections.abc import Callable
 
+import uvloop
 from aiohttp import web
 
 from reslice_operator.backends.local import controller
@@ -25,4 +26,4 @@ if __name__ == "__main__":
         signal.signal(number, signal.SIG_IGN)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each node has up to three connections.
-    controller.main(_make_backend)
+    uvloop.run(controller.control(controller.inherit(), _make_backend))  # asyncio takes 256 KB for each connection.
