@@ -48,7 +48,9 @@ class Steps:
 
     def due(self, absent: Collection[str], now: float) -> list[str]:
         """The nodes to try now. Each try doubles the wait for the next."""
-        self._tries = {node: self._tries.get(node, (now + _FIRST_WAIT_SECONDS, 2 * _FIRST_WAIT_SECONDS)) for node in absent}
+        self._tries = {
+            node: self._tries.get(node, (now + _FIRST_WAIT_SECONDS, 2 * _FIRST_WAIT_SECONDS)) for node in absent
+        }
         due = {node: wait for node, (at, wait) in self._tries.items() if at <= now}
         self._tries |= {node: (now + wait, min(2 * wait, _MAX_WAIT_SECONDS)) for node, wait in due.items()}
         return list(due)
