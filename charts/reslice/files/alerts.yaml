@@ -6,7 +6,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.etj_namespace }}/{{ $labels.etj }} has too few slices. `reslice status` says why."
+          summary: "{{ $labels.etj_namespace }}/{{ $labels.etj }} has waited for 15 minutes. `reslice status` says why."
       - alert: ResliceJobFailed
         expr: reslice_phase{phase="Failed"} == 1
         labels: {severity: critical}
@@ -33,7 +33,7 @@ groups:
       - alert: ResliceGoodputLow
         expr: >-
           rate(reslice_seconds_total{activity="productive"}[1h]) < 0.8
-          and on (etj_namespace, etj) reslice_phase{phase="Running"} == 1
+          and on (etj_namespace, etj) max_over_time(reslice_phase{phase="Running"}[15m]) == 1
         for: 1h
         labels: {severity: warning}
         annotations:
