@@ -22,6 +22,9 @@ def test_a_broken_edit_waits_a_good_one_loses_no_step_and_a_deletion_checkpoints
     assert "ZeroDivisionError" in status.message
     stopped_at = job.steps()[-1]["step"]
 
+    run(trainer["command"], checkpoint={"directory": str(job.directory / "steps.jsonl" / "mistyped")})
+    job.until(lambda status: "cannot write checkpoints" in (status.failed_edit or ""), "the directory to be refused")
+
     job.checkpoints = job.directory / "moved"
     resize = job.resize(lambda: run(trainer["command"], checkpoint={"directory": str(job.checkpoints)}))
     assert (resize.cause, resize.step, resize.steps_lost) == ("Edited", stopped_at, 0)
@@ -40,6 +43,7 @@ def test_resume_from_goes_back_once(apply, runtime):
     job.until(lambda _: len(job.saved_steps()) > 3)
     resize = job.resize(lambda: job.edit({"checkpoint": {"resumeFrom": {"step": 10}}}))
     assert (resize.cause, resize.step, resize.steps_lost) == ("Edited", 10, 0)
+    job.until(lambda _: any("resumeFrom chose the step, in place of" in text for text in job.events("Resized")))
     job.training(2)
     job.edit({"suspend": True})
     status = job.until(lambda status: status.phase == "Suspended")

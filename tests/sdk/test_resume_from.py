@@ -128,6 +128,7 @@ def test_a_partial_resume_carries_the_step_the_data_position_and_the_leaves_that
     assert "['opt'][0].mu['body']" in from_init
     assert "['params']['head']" in from_init
     assert "['opt'][0].trace['body']" in left_behind
+    assert "['params']['head']" in left_behind
     assert Epoch(1, epoch=4, reached=5).run(changed, **directory)[0] == 5
 
 

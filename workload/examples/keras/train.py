@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import keras
 import numpy as np
 from jax.experimental.multihost_utils import global_array_to_host_local_array
@@ -45,23 +44,24 @@ def make_mesh(slices: list[list[jax.Device]]) -> Mesh:
 
 @reslice.elastic(mesh=make_mesh)
 def main(run: reslice.Run) -> None:
+    keras.utils.clear_session()  # So that the layers get the same names each time.
     keras.distribution.set_distribution(
         keras.distribution.DataParallel(devices=list(run.mesh.devices), auto_shard_dataset=False)
     )
     model = make_model()
-    variables = [*model.variables, *model.optimizer.variables]
+    variables = {variable.path: variable for variable in (*model.variables, *model.optimizer.variables)}
 
-    def values(_shapes: Any = None) -> list[jax.Array]:
-        return [variable.value for variable in variables]
+    def values() -> dict[str, jax.Array]:
+        return {path: variable.value for path, variable in variables.items()}
 
     def commit(_batch: int, logs: dict[str, float]) -> None:
         model.state_sync()
         model.reset_metrics()  # Otherwise the loss is a mean over the steps since the last resize.
         run.commit(values(), loss=logs["loss"])
 
-    restored = run.restore(lambda: [jnp.zeros(each.shape, each.dtype) for each in variables], warm_start=values)
-    for variable, value in zip(variables, restored, strict=True):
-        variable.assign(value)
+    initial = jax.device_get(values())
+    for path, value in run.restore(lambda: initial).items():
+        variables[path].assign(value)
     if run.step < STEPS:
         callback = keras.callbacks.LambdaCallback(on_train_batch_end=commit)
         model.fit(own_rows(run), steps_per_epoch=STEPS - run.step, callbacks=[callback], shuffle=False, verbose=0)

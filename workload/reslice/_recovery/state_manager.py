@@ -81,6 +81,8 @@ class StateManager:
                 raise ResliceError(self._explain_lost_progress(reached))
             self._check_round_trips()
             return None
+        if self._world.directive.moved_from and self._world.directive.revised:
+            self._check_round_trips()  # Once it has trained, an edit that corrects the directory would wait for it.
         flat, source = found
         jax.block_until_ready(flat.arrays)
         self._report_transfer("load", flat.step, started)

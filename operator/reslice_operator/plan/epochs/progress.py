@@ -101,10 +101,12 @@ def _resume(inputs: PlanInputs, status: Status, reports: Sequence[Resumed]) -> S
         return status
     if reports and len(members) == resize.from_ and not any(report.source for report in reports):
         return status  # A controller never left the slices that it was on.
+    before = resize.step
     if reports:
         resize = _with_cost(resize, reports, inputs.now)
     if went_back:
-        resize = replace(resize, steps_lost=0, rescued=None, rescue_failure=None, detail="resumeFrom chose the step")
+        detail = f"resumeFrom chose the step, in place of step {before}"
+        resize = replace(resize, steps_lost=0, rescued=None, rescue_failure=None, detail=detail)
     resize = replace(resize, epoch=status.epoch, to=len(members))
     return replace(
         status,

@@ -97,4 +97,6 @@ def _cost(resize: Resize) -> str:
         f" in {resize.seconds.total:.2f} s, from {resize.source or 'the start'}"
         f" at step {resize.step}, {counted(resize.steps_lost or 0, 'step')} lost"
     )
+    if resize.detail.startswith("resumeFrom"):
+        return f"{text} ({resize.detail})"
     return f"{text} (no rescue: {resize.rescue_failure})" if resize.rescue_failure and resize.steps_lost else text

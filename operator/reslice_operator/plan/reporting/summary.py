@@ -100,7 +100,7 @@ def _phase(inputs: PlanInputs, status: Status) -> tuple[Phase, str]:
 
     if not inputs.sizes(status):
         return "Waiting", fit.why_no_size(inputs, status)
-    ready = sum(record.healthy for record in status.slices)
+    ready = sum(record.healthy and record.reason != backoff.REASON for record in status.slices)
     message = f"{ready} of the {inputs.sizes(status)[0]} slices needed are ready; "
     held_up = (
         _obstacle(inputs, status)

@@ -11,6 +11,7 @@ import jax
 from etils import epath
 
 from reslice._errors import ResliceError
+from reslice._log import log
 from reslice._recovery.checkpoints import arrays, origin
 from reslice._recovery.checkpoints.loading import Loader
 from reslice._recovery.checkpoints.named import NamedSaver
@@ -108,6 +109,8 @@ class Checkpoints:
                 break
         if flat is None and request and newer_than is None:
             return self._load_origin(request, allowed)
+        if flat and request and not has_trained and self._world.is_leader:
+            log.info("resumeFrom has been carried out before, so the run goes on from its newest checkpoint")
         if flat and flat.metadata.lineage[-1:] != self.lineage[-1:] and not has_trained:
             self._loader.on_leader(f"adopt {self._store.path(flat.step)}", partial(self._adopt, flat))
         return flat

@@ -42,7 +42,7 @@ class Manifest(StoredModel):
                 raise ResliceError(
                     f"{path} holds a different model: {leaf} is {theirs.get(leaf, 'missing')} there, and"
                     f" {ours.get(leaf, 'missing')} here. Give this job a checkpoint directory of its own, or carry"
-                    " the leaves that match over with resumeFrom.partial"
+                    " the leaves that match over with resumeFrom.partial. That acts once; to repeat it, add its step"
                 )
 
 

@@ -30,7 +30,7 @@ def completed(world: World, layout: Layout, found: Layout, flat: FlatState, mani
     """`flat` has the arrays of `found`, and `init` makes the others."""
     ours = layout.describe()
     kept = {path for path, description in ours.items() if manifest.leaves.get(path) == description}
-    _list_changes(world, flat.step, [p for p in ours if p not in kept], [p for p in manifest.leaves if p not in ours])
+    _list_changes(world, flat.step, [p for p in ours if p not in kept], [p for p in manifest.leaves if p not in kept])
     arrays = {leaf.path: array for leaf, array in zip(found.arrays, flat.arrays, strict=True)}
     weak = {found.arrays[index].path for index in flat.metadata.weak}
     missing = [index for index, leaf in enumerate(layout.arrays) if leaf.path not in arrays]
