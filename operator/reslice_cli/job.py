@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 from pydantic import ValidationError
@@ -12,6 +12,8 @@ from reslice_operator.api.model import Json, first_problem
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Slice, Status
 
+_STALE_SECONDS = 10
+
 
 @dataclass(frozen=True)
 class TrainingJob:
@@ -20,6 +22,8 @@ class TrainingJob:
     status: Status
     has_processes: bool | None = None
     """Known only for a job of `reslice launch`."""
+    silent_for: float = field(default=0, compare=False)
+    """Seconds since a launcher under Slurm last showed life."""
 
     @classmethod
     def of(cls, resource: Json) -> Self:
@@ -49,6 +53,8 @@ class TrainingJob:
     def message(self) -> str:
         if self.stopped:
             return "it is not running; the same `reslice launch` command continues it"
+        if self.silent_for > _STALE_SECONDS:
+            return f"its batch host has been silent for {self.silent_for:.0f} s, so this status is at least that old"
         if not self.status.message and self.has_processes is None:
             return "no operator has picked this job up; check that it runs, and watches this namespace"
         return self.status.message or "starting"

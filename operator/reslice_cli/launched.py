@@ -1,6 +1,7 @@
 """Reads the job that `reslice launch` keeps in a directory."""
 
 import json
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +29,8 @@ class Launched:
             raise CliError(f"the job's files in {directory.private} are damaged: {error}") from None
         if name not in (None, job.name):
             raise CliError(f"{directory.root} holds the job {job.name}, not {name}")
-        return replace(job, has_processes=running)
+        touched = directory.last_sign_of_life()
+        return replace(job, has_processes=running, silent_for=time.time() - touched if touched else 0)
 
     def default(self) -> TrainingJob:
         return self.job(None)

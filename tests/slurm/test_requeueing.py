@@ -63,6 +63,16 @@ def test_losing_the_batch_host_costs_only_the_steps_since_the_checkpoint(sbatch,
     job.assert_same_experiment()
 
 
+def test_a_checkpoint_that_the_survivors_of_the_batch_host_made_continues_the_same_job(sbatch, cluster):
+    job = sbatch(nodes=3, slices=(1, 1), checkpoint={"everySteps": 10**6})
+    job.training(1, spares=2)
+    if job.nodes("Active") == [host := job.slurm_says("BatchHost")]:
+        job.run("drill", "--yes")
+    job.until(lambda status: status.step and status.phase == "Running" and job.nodes("Active") != [host])
+    cluster.take_down(host)
+    assert_goes_on(job, 1)
+
+
 def test_a_job_that_makes_no_progress_stops_requeueing(sbatch, cluster):
     job = sbatch(nodes=1, slices=(1, 1), command=["sleep", "1000"])
     for restarts in range(MAX_FRUITLESS):

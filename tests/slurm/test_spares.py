@@ -44,6 +44,15 @@ def test_spares_replace_a_dead_a_frozen_and_a_removed_node_and_then_the_job_shri
     job.assert_same_experiment()
 
 
+def test_the_death_of_one_srun_costs_no_step(sbatch, cluster):
+    job = sbatch(nodes=2, slices=(1, 2))
+    job.training(2)
+    sruns = [process for process in cluster.job_processes() if process.name() == "srun"]
+    resize = job.resize(next(srun for srun in sruns if srun.parent() not in sruns).kill)
+    assert (resize.to, resize.steps_lost) == (1, 0)
+    job.training(2)
+
+
 def test_a_slice_of_two_nodes_is_mended_with_the_one_left_over(sbatch, cluster):
     job = sbatch(nodes=3, slices=(1, 1), hostsPerSlice=2, checkpoint={"everySteps": 20})
     job.until(lambda status: status.checkpoint)

@@ -49,7 +49,7 @@ def _launch(name: str, document: Mapping, spec: Spec, directory: Path, interface
     home = JobDirectory(directory.resolve())
     home.create()
     if slurm.runs_elsewhere(home):
-        raise CliError(f"a job is still running in {directory}, in another Slurm allocation")
+        raise CliError(f"a job is still running in {directory}, in another Slurm allocation; each needs its own --dir")
     try:
         lock = take_lock(home.lock_file)
     except BlockingIOError:

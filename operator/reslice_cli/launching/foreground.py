@@ -34,7 +34,8 @@ def run(launcher: Launcher) -> int:
                 errors += code > 0
                 if errors >= _MAX_CONTROLLER_ERRORS:
                     raise CliError(f"the controller keeps failing; see {directory.controller_log}")
-                say("The controller has died. A new one continues from the stored status.")
+                if code != -signal.SIGTERM:  # Slurm sends that to every process, even one that is still starting.
+                    say("The controller has died. A new one continues from the stored status.")
                 launcher.start_controller()
             reason = launcher.tend(status, stopping=stop_generation is not None)
             if reason and time.monotonic() > retry_at:

@@ -3,6 +3,7 @@
 import shutil
 import time
 import uuid
+from pathlib import Path
 
 from reslice_cli import CliError
 from reslice_cli.job import TrainingJob
@@ -36,7 +37,7 @@ def prepare(directory: JobDirectory, name: str, spec: Spec) -> list[str]:
         earlier = Launched(directory.root).job(None)
         if earlier.name != name:
             raise CliError(f"{directory.root} holds the job {earlier.name}, not {name}; choose another --dir")
-        if why := _why_not_continue(earlier, directory, written):
+        if why := _why_not_continue(earlier, directory, written, checkpoints):
             notes.append(f"{why}, so this is a new job. {_where_it_starts(earlier.status)}")
             _set_aside(directory, earlier.resource)
         else:
@@ -46,20 +47,21 @@ def prepare(directory: JobDirectory, name: str, spec: Spec) -> list[str]:
     return notes
 
 
-def _why_not_continue(earlier: TrainingJob, directory: JobDirectory, now: Json) -> str | None:
+def _why_not_continue(earlier: TrainingJob, directory: JobDirectory, now: Json, checkpoints: str) -> str | None:
     status, before = earlier.status, earlier.spec.to_json()
     if earlier.resource["metadata"].get("annotations", {}).get(_DIRECTORY) != str(directory.root):
         return "The directory has been moved or copied"  # Two copies with one UID could not share a checkpoint safely.
     if status.finished:
         return f"The job in this directory has {status.phase.lower()}"
-    if status.reached_step and not status.checkpoint:
+    # Hosts that have lost their controller checkpoint by themselves, and the status does not hear of it.
+    if status.reached_step and not (status.checkpoint or any(Path(checkpoints).glob("[0-9]*/reslice.json"))):
         return "The job in this directory was killed before its first checkpoint"
     changed = sorted(name for name in {*before, *now} - EDITABLE if before.get(name) != now.get(name))
     return f"spec.{changed[0]} has changed" if changed else None
 
 
 def _where_it_starts(earlier: Status) -> str:
-    saved = f"checkpointed step {earlier.checkpoint.step}" if earlier.checkpoint else "made no checkpoint"
+    saved = f"checkpointed step {earlier.checkpoint.step}" if earlier.checkpoint else "recorded no checkpoint"
     return (
         f"The earlier one reached step {earlier.step} and {saved}."
         " This one resumes from its checkpoint directory, or starts at step 0 if that is empty."

@@ -55,6 +55,8 @@ def _missing_options(job: SlurmJob, job_id: str) -> Iterator[str]:
     if len(job.nodes) > 1 and not _has_no_kill(job, job_id):
         where = "Add `#SBATCH --no-kill` to the batch script" if job.batch_host else "Pass --no-kill to salloc"
         yield f"Warning: found no --no-kill, without which Slurm ends the job when one node fails. {where}."
+    if job.batch_host and os.environ.get("SLURM_TASK_PID") != str(os.getpid()):
+        yield "Warning: start `reslice launch` with `exec`, or `--signal=B:USR1` ends the batch shell, and the job."
     if job.batch_host and not job.can_requeue:
         yield "Warning: this job cannot be requeued. Add `#SBATCH --requeue` to the batch script."
 

@@ -139,6 +139,6 @@ class SlurmBackend(DirectoryBackend):
         if link.report and link.report.host == uid and link.report.exit:
             return link.report.exit
         if link.is_closed:
-            return Exit(None, "the node has left the allocation, or its processes were ended")
+            return Exit(None, "the node has left the allocation, or its manager or its srun was ended")
         is_gone = uid in self._given_up or (link.report is not None and link.report.host != uid)
         return Exit(None, "its slice was deleted") if placement.deadline is not None and is_gone else None

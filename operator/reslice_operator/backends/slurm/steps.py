@@ -1,5 +1,6 @@
 """Starts the node managers as steps of the allocation, and starts one again on a node that has lost its own."""
 
+import math
 import subprocess
 import sys
 from collections.abc import Collection, Sequence
@@ -22,6 +23,7 @@ _OPTIONS = (
     "--export=ALL",
     "--input=none",
 )
+_STEPS = 4
 _FIRST_WAIT_SECONDS = 2.0
 """Slurm may be about to take the node away, and its dead processes are still being cleaned up."""
 _MAX_WAIT_SECONDS = 300.0
@@ -41,6 +43,12 @@ class Steps:
         return not self._running
 
     def start(self, nodes: Sequence[str]) -> None:
+        """A step dies with its srun. So there are several, and one's death leaves others that hold the state."""
+        size = math.ceil(len(nodes) / _STEPS)
+        for first in range(0, len(nodes), size):
+            self._start_step(nodes[first : first + size])
+
+    def _start_step(self, nodes: Sequence[str]) -> None:
         where = f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"
         task = sys.executable, "-P", "-m", f"{__package__}.node_manager", str(self._directory.root)
         command = ["srun", *_OPTIONS, *where, *task]
