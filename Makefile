@@ -10,11 +10,13 @@ JOBSET := sigs.k8s.io/jobset@v0.12.0
 KUEUE := sigs.k8s.io/kueue/cmd/kueue@v0.17.0
 SLURM := build/slurm
 SLURM_PACKAGES := slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge libmunge2 libhwloc15 libnuma1
+CONTAINERS := build/containers
+CONDA := $(BIN)/python -m tests.support.conda
 GCS_EMULATOR := github.com/fsouza/fake-gcs-server@v1.56.1
 # Inlining and debug information are much of these builds' time, and the tests need neither.
 GO_INSTALL := GOBIN="$(abspath $(UPSTREAM))" go install -gcflags='all=-l -dwarf=false' -ldflags='-s -w'
 
-.PHONY: install demo test test-slow test-upstream test-gcs test-frameworks test-slurm upstream lint generate soak bench constraints
+.PHONY: install demo test test-slow test-upstream test-gcs test-frameworks test-slurm test-monitoring test-containers upstream lint generate soak bench constraints
 
 install: $(INSTALLED)
 
@@ -44,15 +46,37 @@ test-frameworks: $(FRAMEWORKS)/.installed
 	$(FRAMEWORKS)/bin/pytest --timeout 1200 tests/frameworks $(ARGS)
 
 # Debian's packages are only unpacked, with package lists of their own, so this needs no root.
+unpack = mkdir -p $(@D)/lists/partial && cd $(@D) && \
+	apt="apt-get -qq -o Dir::State::Lists=$$PWD/lists -o Dir::Cache=$$PWD/lists -o APT::Sandbox::User=$$(id -un)" && \
+	$$apt update && $$apt download $(1) && \
+	for package in *.deb; do dpkg --extract $$package unpacked; done && mv unpacked/usr usr
+
 $(SLURM)/usr:
-	mkdir -p $(SLURM)/lists/partial
-	cd $(SLURM) && apt="apt-get -qq -o Dir::State::Lists=$$PWD/lists -o Dir::Cache=$$PWD/lists -o APT::Sandbox::User=$$(id -un)" && $$apt update && $$apt download $(SLURM_PACKAGES)
-	cd $(SLURM) && for package in *.deb; do dpkg --extract $$package unpacked; done && mv unpacked/usr usr
+	$(call unpack,$(SLURM_PACKAGES))
 
 test-slurm: install $(SLURM)/usr
 	$(BIN)/pytest --numprocesses 2 tests/slurm $(ARGS)
 
-# Only this target and the next two need Go.
+build/prometheus/usr:
+	$(call unpack,prometheus $$(apt-cache -o Dir::State::Lists=$$PWD/lists -o Dir::Cache=$$PWD/lists pkgnames promtool))
+
+test-monitoring: install build/prometheus/usr
+	$(BIN)/pytest tests/monitoring $(ARGS)
+
+$(CONTAINERS)/usr:
+	$(call unpack,containerd containernetworking-plugins debootstrap netavark)
+
+$(CONTAINERS)/tools/complete: | install
+	$(CONDA) $(@D) kubernetes-node=1.34.3 buildah=1.43.0 runc=1.4.1
+
+$(CONTAINERS)/images: $(shell git ls-files Dockerfile pyproject.toml constraints.txt charts operator workload 2>/dev/null) | $(CONTAINERS)/usr $(CONTAINERS)/tools/complete
+	unshare --mount --pid --fork --mount-proc $(BIN)/python -m tests.containers.images
+
+# It needs root, and Go for the JobSet controller.
+test-containers: install $(CONTAINERS)/images $(UPSTREAM)/jobset
+	$(BIN)/python -m tests.containers.isolation $(BIN)/pytest --timeout 900 tests/containers $(ARGS)
+
+# Only this target, the one above and the next two need Go.
 upstream: $(UPSTREAM)/jobset $(UPSTREAM)/kueue $(UPSTREAM)/fake-gcs-server
 
 test-upstream: install $(UPSTREAM)/jobset $(UPSTREAM)/kueue

@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict
 
 FILE_NAME = "sandbox.json"
+LOOPBACK_SERVICE = "127.255.0.1"
 
 
 class Config(BaseModel):
@@ -24,6 +25,8 @@ class Config(BaseModel):
     webhook_port: int
     channel_port: int
     jobset_stand_in: bool = True
+    service_address: str = LOOPBACK_SERVICE
+    """The API server's address as a Service, which is the first of their range."""
 
     @classmethod
     def load(cls, directory: Path) -> Self:

@@ -1,5 +1,7 @@
 """The command lines of the real control plane."""
 
+from ipaddress import ip_network
+
 from reslice_sandbox.config import Config
 
 _CONTROLLERS = (
@@ -54,7 +56,7 @@ def api_server(config: Config) -> list[str]:
         "service-account-issuer": "https://kubernetes.default.svc",
         "service-account-key-file": config.pki("accounts.key"),
         "service-account-signing-key-file": config.pki("accounts.key"),
-        "service-cluster-ip-range": "127.255.0.0/24",
+        "service-cluster-ip-range": ip_network(f"{config.service_address}/24", strict=False),
         "kubelet-certificate-authority": ca,
         "kubelet-client-certificate": certificate,
         "kubelet-client-key": key,

@@ -11,7 +11,7 @@ from reslice_sandbox.config import Config
 def create(config: Config) -> None:
     """One certificate, `tls.crt`, serves every server of the sandbox, and every client of etcd or the kubelet."""
     config.pki("").mkdir(mode=0o700)
-    create_certificate(config.pki(""))
+    create_certificate(config.pki(""), "127.0.0.1", config.service_address)
     create_key(config.pki("accounts.key"))
     config.pki("tokens.csv").write_text(f"{config.token},admin,admin,system:masters\n")
     config.kubeconfig.touch(mode=0o600)

@@ -19,7 +19,7 @@ from reslice_operator.api.model import Json
 from reslice_operator.backends.kubernetes.client import NODES, PODS
 from reslice_sandbox import SandboxError, bundled, credentials, nodes, processes, tools
 from reslice_sandbox.client import Client
-from reslice_sandbox.config import FILE_NAME, Config
+from reslice_sandbox.config import FILE_NAME, LOOPBACK_SERVICE, Config
 from reslice_sandbox.jobset.admission import definitions
 
 T = TypeVar("T")
@@ -42,6 +42,8 @@ def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 120)
 
 
 class Sandbox(Client):
+    service_address = LOOPBACK_SERVICE
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._supervisor: subprocess.Popen[bytes] | None = None
@@ -63,7 +65,7 @@ class Sandbox(Client):
         install_jobset: Callable[["Sandbox"], None] | None = None,
     ) -> Self:
         """Returns when the operator is ready. Unless detached, the sandbox ends with the calling thread."""
-        sandbox = cls(_prepare(directory.resolve(), jobset_stand_in=install_jobset is None))
+        sandbox = cls(_prepare(directory.resolve(), cls.service_address, jobset_stand_in=install_jobset is None))
         try:
             sandbox._start(detach)
             if install_jobset:
@@ -161,7 +163,7 @@ class Sandbox(Client):
         return wait_for(ready, "the operator", timeout)
 
 
-def _prepare(directory: Path, *, jobset_stand_in: bool) -> Config:
+def _prepare(directory: Path, service_address: str, *, jobset_stand_in: bool) -> Config:
     programs = tools.install()
     if (directory / FILE_NAME).exists():
         if processes.members(Config.load(directory).id):
@@ -177,6 +179,7 @@ def _prepare(directory: Path, *, jobset_stand_in: bool) -> Config:
         working_directory=Path.cwd(),
         token=secrets.token_urlsafe(32),
         jobset_stand_in=jobset_stand_in,
+        service_address=service_address,
         etcd_port=processes.free_port(),
         etcd_peer_port=processes.free_port(),
         api_port=processes.free_port(),

@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from reslice_sandbox import SandboxError
@@ -55,11 +56,11 @@ def install() -> Path:
     return prefix / "bin"
 
 
-async def _download(prefix: Path) -> None:
+async def download(prefix: Path, packages: Sequence[str]) -> None:
     import rattler
 
     channel = os.environ.get("RESLICE_CONDA_CHANNEL", "conda-forge")
-    records = await rattler.solve([channel], PACKAGES, virtual_packages=rattler.VirtualPackage.detect())
+    records = await rattler.solve([channel], packages, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, target_prefix=prefix, show_progress=False)
     (prefix / _DONE).touch()
 
@@ -68,6 +69,6 @@ if __name__ == "__main__":
     import asyncio  # Imported late, because every `reslice` command imports this module.
 
     try:
-        asyncio.run(_download(Path(sys.argv[1])))
+        asyncio.run(download(Path(sys.argv[1]), PACKAGES))
     except Exception as error:
         sys.exit(str(error))

@@ -1,6 +1,7 @@
-"""A certificate for the servers at one address, from an authority that is used once."""
+"""A certificate for the servers of one machine, from an authority that is used once."""
 
 import ipaddress
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -18,19 +19,21 @@ def create_key(path: Path) -> ec.EllipticCurvePrivateKey:
     return key
 
 
-def create_certificate(directory: Path, address: str = "127.0.0.1") -> None:
+def create_certificate(directory: Path, *addresses: str) -> None:
     """Writes `ca.crt`, `tls.crt` and `tls.key`. The authority's own key is not kept."""
     ca_key, key = ec.generate_private_key(ec.SECP256R1()), create_key(directory / "tls.key")
-    (directory / "ca.crt").write_bytes(_certificate("ca", address, ca_key, ca_key))
-    (directory / "tls.crt").write_bytes(_certificate("tls", address, key, ca_key))
+    (directory / "ca.crt").write_bytes(_certificate("ca", addresses, ca_key, ca_key))
+    (directory / "tls.crt").write_bytes(_certificate("tls", addresses, key, ca_key))
 
 
-def _certificate(name: str, address: str, key: ec.EllipticCurvePrivateKey, ca_key: ec.EllipticCurvePrivateKey) -> bytes:
+def _certificate(
+    name: str, addresses: Sequence[str], key: ec.EllipticCurvePrivateKey, ca_key: ec.EllipticCurvePrivateKey
+) -> bytes:
     def subject(common_name: str) -> x509.Name:
         return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
     now, is_ca = datetime.now(UTC), key is ca_key
-    names = [x509.IPAddress(ipaddress.ip_address(address)), x509.DNSName("localhost")]
+    names = [*(x509.IPAddress(ipaddress.ip_address(address)) for address in addresses), x509.DNSName("localhost")]
     usage = x509.KeyUsage(True, False, False, False, False, is_ca, False, False, False)
     return (
         x509.CertificateBuilder(subject("ca"), subject(name), key.public_key(), x509.random_serial_number())
