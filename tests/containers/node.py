@@ -89,7 +89,7 @@ class Cluster(Sandbox):
             "makeIPTablesUtilChains": False,
             "nodeLeaseDurationSeconds": 8,
             "failSwapOn": False,
-            "evictionHard": {"memory.available": "0"},
+            "evictionHard": {"memory.available": "1Mi"},
             "imageGCHighThresholdPercent": 100,
         }
         config.pki("kubelet.json").write_text(json.dumps(settings))
