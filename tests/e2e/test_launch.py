@@ -53,7 +53,7 @@ class Command(LaunchedJob, Trial):
         return subprocess.run([RESLICE, *arguments, "--dir", self.home.root], capture_output=True, text=True)
 
     def controller(self):
-        return psutil.Process(int(self.home.controller_pid_file.read_text()))
+        return psutil.Process(self.controller_pid())
 
     def processes(self):
         found = []

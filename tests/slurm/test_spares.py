@@ -85,7 +85,7 @@ def test_the_commands_work_from_a_login_node_and_the_job_keeps_to_its_interface(
     assert "SliceLost" in (tmp_path / "report.html").read_text()
 
     epoch, placed = job.status().epoch, Layout.read(job.home).placements
-    psutil.Process(int(job.home.controller_pid_file.read_text())).kill()
+    psutil.Process(job.controller_pid()).kill()
     job.says("A new one continues")
     step = job.status().step
     assert job.until(lambda status: status.step > step + 200).epoch == epoch

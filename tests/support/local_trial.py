@@ -59,6 +59,9 @@ class LaunchedJob:
     def pid(self, host):
         return int((host.directory / "pid").read_text())
 
+    def controller_pid(self):
+        return int(self.home.controller_pid_file.read_text())
+
     def host_name(self, host):
         return host.name
 

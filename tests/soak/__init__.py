@@ -1,0 +1,7 @@
+"""`make soak`: seeded random faults at replicated and sharded jobs of each kind. No result may change."""
+
+import os
+
+os.environ |= {"JAX_PLATFORMS": "cpu", "KUBECONFIG": os.devnull}
+
+SLICES, SNAPSHOT_EVERY, CHECKPOINT_EVERY = 3, 5, 20
