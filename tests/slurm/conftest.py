@@ -1,5 +1,5 @@
-import shutil
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -8,19 +8,12 @@ from tests.support.slurm import Cluster
 from tests.support.slurm_trial import BatchJob
 
 
-@pytest.fixture(scope="session")
-def running_cluster():
-    home = Path(tempfile.mkdtemp(prefix="slurm-"))  # A socket's path must be short.
-    cluster = Cluster(home)
-    yield cluster
-    cluster.close()
-    shutil.rmtree(home)
-
-
 @pytest.fixture
-def cluster(running_cluster):
-    yield running_cluster
-    running_cluster.mend()
+def cluster():
+    """One for each test: after requeueing a job that lost a node, Slurm 22.05 holds back idle nodes for minutes."""
+    # A socket's path must be short.
+    with tempfile.TemporaryDirectory(prefix="slurm-") as home, closing(Cluster(Path(home))) as made:
+        yield made
 
 
 @pytest.fixture

@@ -107,6 +107,10 @@ class Cluster:
 
         wait_for(are_idle, "the nodes to be idle", 120)
 
+    def post_mortem(self):
+        logs = (f"== {name}\n{(self._home / f'{name}.log').read_text()[-1500:]}" for name in self._daemons)
+        return "\n".join((self.run("squeue", "--long", "--states=all", check=False).stdout, *logs))
+
     def job_processes(self, node=None):
         """What Slurm has started for jobs, on one node or on all."""
         found = []
