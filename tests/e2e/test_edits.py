@@ -7,6 +7,7 @@ from reslice_sandbox.sandbox import wait_for
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("runtime", ["MultiController", "Pathways"])]
 
 
+@pytest.mark.ci
 def test_a_broken_edit_waits_a_good_one_loses_no_step_and_a_deletion_checkpoints(apply, runtime):
     job = apply(runtime=runtime, slices=(2, 2), checkpoint={})
     job.training(2)

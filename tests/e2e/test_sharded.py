@@ -21,6 +21,7 @@ def kill_together(job, *indexes):
 
 @both_runtimes
 @pytest.mark.slow
+@pytest.mark.ci
 def test_it_shrinks_twice_and_grows_back_from_memory_with_no_checkpoint_at_all(start):
     job = start(slices=(2, 4), options=SHARDED)
     assert job.protected(4).message == "the state survives the loss of any 1 slice"

@@ -96,6 +96,7 @@ def assert_taken_over(job, before, first_step):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.timeout(600)
 def test_jobs_of_the_last_release_train_through_an_upgrade_and_resize_after_it(sandbox, release, tmp_path):
     with ExitStack() as stack:

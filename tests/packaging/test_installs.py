@@ -91,6 +91,7 @@ def test_the_operators_image_has_the_operator_and_no_jax(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_examples_image_trains_as_the_script_before_the_port_and_has_no_kopf(tmp_path):
     programs = follow(ROOT / "workload/examples/nnx/Dockerfile", tmp_path)
     ported = run(programs / "python", "train.py", 100, cwd=tmp_path)
@@ -102,6 +103,7 @@ def test_the_examples_image_trains_as_the_script_before_the_port_and_has_no_kopf
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_demo_runs_outside_the_checkout_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     programs, (wheel,) = new_environment(tmp_path), tmp_path.glob("*.whl")
@@ -116,6 +118,7 @@ def test_the_demo_runs_outside_the_checkout_from_a_wheel(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("version", "extra", "resolution"),
     [
