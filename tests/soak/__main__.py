@@ -83,7 +83,7 @@ def soak(job, runtime, count, seed, *, sharded):
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.soak", description=package.__doc__)
-    parser.add_argument("--faults", type=int, default=36, help="for each job")
+    parser.add_argument("--faults", type=int, default=100, help="for each job")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runtime", choices=RUNTIMES, action="append", help="local is MultiController with no cluster")
     parser.add_argument("--state", choices=["replicated", "sharded"], action="append")
