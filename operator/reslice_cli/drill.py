@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from reslice_cli import CliError
 from reslice_cli.job import JobSource, TrainingJob
 from reslice_operator.api.resize import Resize
-from reslice_operator.api.status import Slice
+from reslice_operator.api.status import Condition, Slice
 from reslice_operator.api.wording import counted
 from reslice_operator.plan.sizes import usable_sizes
 
@@ -36,6 +36,36 @@ def pick_victim(job: TrainingJob, index: int | None, *, below_min: bool) -> Slic
             " replacement; pass --below-min to do it anyway"
         )
     return active[max(active) if index is None else index]
+
+
+def _unprotected(job: TrainingJob) -> Condition | None:
+    return next((c for c in job.status.conditions if c.type == "Protected" and c.status == "False"), None)
+
+
+def await_copies(source: JobSource, name: str | None, timeout: float) -> TrainingJob:
+    """Just after a resize, the state is still being copied to the other slices."""
+    deadline = time.monotonic() + timeout
+    while True:
+        why = _unprotected(job := source.job(name))
+        if not (why and why.reason == "Copying" and job.phase == "Running") or time.monotonic() > deadline:
+            return job
+        time.sleep(0.2)
+
+
+def require_recoverable(job: TrainingJob, *, warned: bool, below_min: bool) -> None:
+    """A rehearsal never ends the run, and rewinds it to a checkpoint only when told to."""
+    status, why = job.status, _unprotected(job)
+    at_risk = "no other slice holds the state" if status.active_slices == 1 else why and why.message
+    has_heir = sum(record.healthy for record in status.slices) > job.spec.slices.min
+    if at_risk is None or (warned and (has_heir or job.spec.checkpoint)):
+        return
+    if not (status.checkpoint or job.spec.self_managed):
+        remedy = "pass --warn, which hands the state over first" if has_heir or job.spec.checkpoint else "add a slice"
+        raise CliError(f"that would end {job.name}: {at_risk}, and it has made no checkpoint; {remedy}")
+    if not below_min:
+        raise CliError(
+            f"that would take {job.name} back to its last checkpoint: {at_risk}; pass --below-min to do it anyway"
+        )
 
 
 def remove_slice(source: JobSource, job: TrainingJob, victim: Slice, *, warned: bool) -> None:

@@ -67,7 +67,9 @@ def drill(
     index: Annotated[int | None, typer.Option("--slice", help="Which slice; the last by default.")] = None,
     warned: Annotated[bool, typer.Option("--warn", help="Give it a grace period, as a preemption does.")] = False,
     slow: Annotated[bool, typer.Option("--slow", help="Hold up its steps, and see whether it is named.")] = False,
-    below_min: Annotated[bool, typer.Option("--below-min", help="Even if too few slices would be left.")] = False,
+    below_min: Annotated[
+        bool, typer.Option("--below-min", help="Even if too few slices would be left to train, or to keep the state.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the recovery.")] = 600,
     step_line: Annotated[
@@ -81,30 +83,32 @@ def drill(
 ) -> None:
     """Remove a slice from a running job, or slow it down, and judge what the job does."""
     from reslice_cli import slow_drill
-    from reslice_cli.drill import await_verdict, pick_victim, remove_slice
+    from reslice_cli.drill import await_copies, await_verdict, pick_victim, remove_slice, require_recoverable
 
     if slow and (warned or below_min):
         raise CliError("--slow removes no slice, so --warn and --below-min do not apply")
     verb, done = ("Slow down", "slowed down") if slow else ("Remove", "removed")
     with _open(context, directory, kubeconfig, kube_context, namespace) as source:
-        found = source.job(job)
+        found = await_copies(source, job, timeout)
         victim = pick_victim(found, index, below_min=below_min or slow)
         how = f"slice {victim.index} ({victim.name}) of {source.full_name(found)}"
         if slow:
             slow_drill.require_possible(found)
         else:
+            require_recoverable(found, warned=warned, below_min=below_min)
             how += ", with a warning" if warned else ", abruptly"
         if not yes:
             err.print(f"{verb} {how}? [y/N] ", end="", soft_wrap=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise CliError(f"nothing was {done}; answer y, or pass --yes")
-        before = source.job(job)  # The job may have changed while the question stood.
+        before = await_copies(source, job, timeout)  # The job may have changed while the question stood.
         if pick_victim(before, victim.index, below_min=below_min or slow).uid != victim.uid:
             raise CliError(f"slice {victim.index} has been replaced meanwhile; nothing was {done}")
         if slow:
             err.print(f"Slowing down {how}. Waiting for the job to name it ...", soft_wrap=True)
             verdict = slow_drill.run(source, before, victim, timeout)
         else:
+            require_recoverable(before, warned=warned, below_min=below_min)
             remove_slice(source, before, victim, warned=warned)
             err.print(f"Removed {how}. Waiting for the job to recover ...", soft_wrap=True)
             verdict = await_verdict(source, before, warned=warned, timeout=timeout, step_line=step_line)

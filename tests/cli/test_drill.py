@@ -9,8 +9,9 @@ import pytest
 
 from reslice_cli import CliError
 from reslice_cli.cluster import Cluster
-from reslice_cli.drill import await_verdict, pick_victim
+from reslice_cli.drill import await_copies, await_verdict, pick_victim, require_recoverable
 from reslice_cli.job import TrainingJob
+from reslice_operator.api.status import Condition, Copy
 from reslice_operator.backends.kubernetes.client import ApiError
 from tests.support.manifests import edited, manifest
 from tests.support.model import Toy
@@ -22,6 +23,43 @@ def test_a_drill_is_refused_if_the_batch_divides_over_no_smaller_size():
     odd = TrainingJob(manifest(), toy.spec, replace(toy.status, control=replace(toy.status.control, divides=9)))
     with pytest.raises(CliError, match="would leave 2 of the 3 slices"):
         pick_victim(odd, None, below_min=False)
+
+
+def lone_slice(spares=0, **spec):
+    toy = Toy(slices={"min": 1, "max": 1, "spares": spares}, **spec).start()
+    return TrainingJob(manifest(), toy.spec, toy.status)
+
+
+def unprotected():
+    toy = Toy().start()
+    copying = Condition(type="Protected", status="False", reason="Copying", message="copying", last_transition_time=0)
+    return TrainingJob(manifest(), toy.spec, replace(toy.status, conditions=(copying,)))
+
+
+@pytest.mark.parametrize("make", [lambda: lone_slice(spares=1), unprotected], ids=["one slice and a spare", "sharded"])
+def test_a_drill_never_kills_the_only_copy_of_the_state_and_rewinds_only_when_told(make):
+    job = make()
+    with pytest.raises(CliError, match=r"would end .* no checkpoint; pass --warn"):
+        require_recoverable(job, warned=False, below_min=True)
+    require_recoverable(job, warned=True, below_min=False)
+
+    saved = replace(
+        job, status=replace(job.status, checkpoint=Copy(step=5, time=0, gigabytes=1, gigabytes_per_second=1))
+    )
+    with pytest.raises(CliError, match="back to its last checkpoint"):
+        require_recoverable(saved, warned=False, below_min=False)
+    require_recoverable(saved, warned=False, below_min=True)
+
+
+def test_a_drill_waits_while_the_state_is_being_copied():
+    source = mock.Mock(job=mock.Mock(side_effect=[unprotected(), copied := lone_slice()]))
+    assert await_copies(source, "job", timeout=60) is copied
+
+
+def test_a_warned_drill_needs_a_slice_or_a_directory_to_leave_the_state_with():
+    with pytest.raises(CliError, match=r"would end .* add a slice"):
+        require_recoverable(lone_slice(checkpoint=None), warned=True, below_min=True)
+    require_recoverable(lone_slice(checkpoint={"directory": "/saved"}), warned=True, below_min=True)
 
 
 def test_once_the_api_server_has_answered_a_read_outlasts_its_restart_but_a_deletion_is_not_repeated():
