@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
+from reslice._memory_file import memory_file
 from reslice.selftest._results import REMEDIES, Result, failure
 
 _LEFT_OUT = ("RESLICE_", "JAX_COMPILATION_CACHE_DIR", "SLURM_STEP_NUM_TASKS")
@@ -23,7 +24,7 @@ class _Child:
 
     def __init__(self, module: str, before: Sequence[object], inherit: Sequence[int], timeout: float) -> None:
         reading, writing = os.pipe()
-        self._results, self._log, self._timeout = os.fdopen(reading), os.memfd_create("selftest-log"), timeout
+        self._results, self._log, self._timeout = os.fdopen(reading), memory_file("selftest-log"), timeout
         env = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OUT)}
         self.process = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.{module}", *map(str, (*before, writing, *inherit))],
@@ -70,7 +71,7 @@ class _Child:
 
 
 def _device_checks(kind: str, megabytes: int, timeout: float) -> Iterator[Result]:
-    shared = [os.memfd_create(f"selftest-{name}") for name in ("snapshot", "executable", "findings")]
+    shared = [memory_file(f"selftest-{name}") for name in ("snapshot", "executable", "findings")]
     with ExitStack() as stack:
         first, successor = (
             stack.enter_context(_Child("_trainers", (role, kind, megabytes), shared, timeout))

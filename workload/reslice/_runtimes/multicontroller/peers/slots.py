@@ -16,6 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import TypeAdapter
 
+from reslice._memory_file import memory_file
+
 RESCUE_SLOTS = 2
 """An agent has these after the slots of its snapshots."""
 _PREFIX = struct.Struct("=?I")
@@ -65,7 +67,7 @@ _STORED = TypeAdapter(tuple[SnapshotHeader, int, int])
 class SnapshotSlot:
     def __init__(self, descriptor: int | None = None) -> None:
         # A file in /dev/shm would not do, because a container has only 64 MB there.
-        self.descriptor = os.memfd_create("reslice-snapshot") if descriptor is None else descriptor
+        self.descriptor = memory_file("reslice-snapshot") if descriptor is None else descriptor
         self._map: mmap.mmap | None = None
         self._touched = 0
         self._lock = threading.Lock()
