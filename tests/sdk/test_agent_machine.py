@@ -245,6 +245,12 @@ def test_an_unexpected_exit_is_a_fault_and_gives_a_failed_job_its_exit_code(code
     assert (host.wait(1), host.agent.role) == ([], Exited(pod_code))
 
 
+def test_a_trainer_that_the_kernel_ended_for_its_memory_is_reported_so():
+    host = training()
+    host.send(inputs.ChildExited(1, -signal.SIGKILL, out_of_memory=True))
+    assert (host.report.fault.kind, "out of memory" in host.report.fault.message) == ("crash", True)
+
+
 def test_a_trainer_that_dies_of_its_pods_sigterm_has_not_crashed():
     host = training()
     host.send(inputs.Signalled(signal.SIGTERM))

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 
 from reslice._control.events import Event
 from reslice._runtimes.multicontroller.agent.machine import inputs
-from reslice._runtimes.multicontroller.agent.processes import MARKER, ProcessTree
+from reslice._runtimes.multicontroller.agent.processes import MARKER, ProcessTree, oom_kills
 from reslice._runtimes.multicontroller.assignment import DESCRIPTORS, READY, Assignment, Order
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
@@ -44,7 +44,7 @@ class Child:
     ) -> None:
         """`slots` are the descriptors of the snapshot slots. `notify` is called from other threads."""
         self._number, self._notify = number, notify
-        self._has_exited = False
+        self._has_exited, self._oom_kills = False, oom_kills()
         self._socket, theirs = socket.socketpair()
         descriptors = [theirs.fileno(), *slots]
         marker = secrets.token_hex(8)
@@ -83,7 +83,8 @@ class Child:
         self._listener.join()
         self._socket.close()
         self._has_exited = True
-        self._notify(inputs.ChildExited(self._number, code))
+        out_of_memory = code == -signal.SIGKILL and oom_kills() > self._oom_kills
+        self._notify(inputs.ChildExited(self._number, code, out_of_memory))
         self._tree.end()
 
     def send(self, message: Assignment | Order) -> None:

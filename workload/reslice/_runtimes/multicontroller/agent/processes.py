@@ -75,6 +75,13 @@ def reap_orphans(own: Collection[int]) -> None:
             _reap(dead.si_pid)
 
 
+def oom_kills() -> int:
+    """How many processes the kernel has ended for want of memory, on the whole machine."""
+    with suppress(OSError, KeyError):
+        return int(dict(map(str.split, Path("/proc/vmstat").read_text().splitlines()))["oom_kill"])
+    return 0
+
+
 def _reap(pid: int) -> None:
     with suppress(ChildProcessError):
         os.waitpid(pid, os.WNOHANG)

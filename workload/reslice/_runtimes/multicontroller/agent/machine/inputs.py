@@ -49,6 +49,8 @@ class ChildExited:
     child: int
     code: int
     """Negative for a signal."""
+    out_of_memory: bool = False
+    """It got SIGKILL, and the kernel has ended some process for want of memory since it started."""
 
 
 @dataclass(frozen=True)

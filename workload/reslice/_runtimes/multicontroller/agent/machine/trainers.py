@@ -81,12 +81,12 @@ def on_exit(agent: Agent, member: Member, exited: inputs.ChildExited, now: float
     if isinstance(agent.role, Leaving):
         return with_member(agent, member), []
     code = exited.code
-    agent, todo = _judge_exit(replace(agent, exit_code=128 - code if code < 0 else code), member, code, now)
+    agent, todo = _judge_exit(replace(agent, exit_code=128 - code if code < 0 else code), member, exited, now)
     return agent, [*todo, effects.EndChild(exited.child)]  # Its workers may still have the accelerators open.
 
 
-def _judge_exit(agent: Agent, member: Member, code: int, now: float) -> Transition:
-    stage = member.stage
+def _judge_exit(agent: Agent, member: Member, exited: inputs.ChildExited, now: float) -> Transition:
+    stage, code = member.stage, exited.code
     if isinstance(stage, Unwinding | Paused):  # The state is safe, however the cleanup has ended.
         return with_member(agent, replace(member, stage=Paused())), [effects.Record(events.Entered(phase="paused"))]
     is_starting = isinstance(stage, Joining | JoinFailed)
@@ -105,6 +105,8 @@ def _judge_exit(agent: Agent, member: Member, code: int, now: float) -> Transiti
         return report_fault(agent, member, Fault(kind="error", message=message))
 
     message = f"the trainer was killed by signal {-code} ({signal.strsignal(-code)})"
+    if exited.out_of_memory:
+        message += ". The kernel reports running out of memory; give the host more, or set snapshot.copies to 1"
     if is_starting and -code in (signal.SIGABRT, signal.SIGSEGV):  # XLA and libtpu abort when they fail to start.
         return start_retries.on_own_failure(agent, member, message)
     if -code == signal.SIGTERM and agent.terminated_at is not None:
