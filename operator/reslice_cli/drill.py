@@ -27,7 +27,7 @@ def pick_victim(job: TrainingJob, index: int | None, *, below_min: bool) -> Slic
         raise CliError(f"{job.name} is {job.phase}, not Running: {job.message}")
     active = {record.index: record for record in job.status.slices if record.state == "Active"}
     if index is not None and index not in active:
-        raise CliError(f"{job.name} has no active slice {index}; it has {', '.join(map(str, active))}")
+        raise CliError(f"{job.name} has no active slice {index}; the active indexes are {', '.join(map(str, active))}")
     slices, left = job.spec.slices, sum(record.healthy for record in job.status.slices) - 1
     fewest = min(usable_sizes(slices, job.status.control), default=slices.min)
     if left < fewest and not below_min:
@@ -53,19 +53,21 @@ def await_copies(source: JobSource, name: str | None, timeout: float) -> Trainin
 
 
 def require_recoverable(job: TrainingJob, *, warned: bool, below_min: bool) -> None:
-    """A rehearsal never ends the run, and rewinds it to a checkpoint only when told to."""
+    """A drill puts the only copy of the state at risk only when told to, and never if that must end the run."""
     status, why = job.status, _unprotected(job)
     at_risk = "no other slice holds the state" if status.active_slices == 1 else why and why.message
-    has_heir = sum(record.healthy for record in status.slices) > job.spec.slices.min
-    if at_risk is None or (warned and (has_heir or job.spec.checkpoint)):
+    if at_risk is None:
         return
-    if not (status.checkpoint or job.spec.self_managed):
-        remedy = "pass --warn, which hands the state over first" if has_heir or job.spec.checkpoint else "add a slice"
-        raise CliError(f"that would end {job.name}: {at_risk}, and it has made no checkpoint; {remedy}")
+    can_hand_over = job.spec.checkpoint or sum(record.healthy for record in status.slices) > job.spec.slices.min
+    if status.checkpoint or job.spec.self_managed:
+        harm = f"take {job.name} back to its last checkpoint"
+    elif warned and can_hand_over:
+        harm = f"end {job.name}, which has made no checkpoint,"
+    else:
+        raise CliError(f"that would end {job.name}: {at_risk}, and it has made no checkpoint to go back to")
     if not below_min:
-        raise CliError(
-            f"that would take {job.name} back to its last checkpoint: {at_risk}; pass --below-min to do it anyway"
-        )
+        harm += " if it reaches no `run.commit` within the grace period" * warned
+        raise CliError(f"{at_risk}, so that would {harm}; pass --below-min to do it anyway")
 
 
 def remove_slice(source: JobSource, job: TrainingJob, victim: Slice, *, warned: bool) -> None:

@@ -37,18 +37,21 @@ def unprotected():
 
 
 @pytest.mark.parametrize("make", [lambda: lone_slice(spares=1), unprotected], ids=["one slice and a spare", "sharded"])
-def test_a_drill_never_kills_the_only_copy_of_the_state_and_rewinds_only_when_told(make):
+def test_a_drill_never_kills_the_only_copy_of_the_state_and_risks_it_only_when_told(make):
     job = make()
-    with pytest.raises(CliError, match=r"would end .* no checkpoint; pass --warn"):
+    with pytest.raises(CliError, match=r"would end .* no checkpoint to go back to"):
         require_recoverable(job, warned=False, below_min=True)
-    require_recoverable(job, warned=True, below_min=False)
+    with pytest.raises(CliError, match=r"would end .* within the grace period; pass --below-min"):
+        require_recoverable(job, warned=True, below_min=False)
+    require_recoverable(job, warned=True, below_min=True)
 
     saved = replace(
         job, status=replace(job.status, checkpoint=Copy(step=5, time=0, gigabytes=1, gigabytes_per_second=1))
     )
-    with pytest.raises(CliError, match="back to its last checkpoint"):
-        require_recoverable(saved, warned=False, below_min=False)
-    require_recoverable(saved, warned=False, below_min=True)
+    for warned in (False, True):
+        with pytest.raises(CliError, match="back to its last checkpoint"):
+            require_recoverable(saved, warned=warned, below_min=False)
+        require_recoverable(saved, warned=warned, below_min=True)
 
 
 def test_a_drill_waits_while_the_state_is_being_copied():
@@ -57,7 +60,7 @@ def test_a_drill_waits_while_the_state_is_being_copied():
 
 
 def test_a_warned_drill_needs_a_slice_or_a_directory_to_leave_the_state_with():
-    with pytest.raises(CliError, match=r"would end .* add a slice"):
+    with pytest.raises(CliError, match="no checkpoint to go back to"):
         require_recoverable(lone_slice(checkpoint=None), warned=True, below_min=True)
     require_recoverable(lone_slice(checkpoint={"directory": "/saved"}), warned=True, below_min=True)
 

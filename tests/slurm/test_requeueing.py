@@ -67,7 +67,7 @@ def test_a_checkpoint_that_the_survivors_of_the_batch_host_made_continues_the_sa
     job = sbatch(nodes=3, slices=(1, 1), checkpoint={"everySteps": 10**6})
     job.training(1, spares=2)
     if job.nodes("Active") == [host := job.slurm_says("BatchHost")]:
-        assert job.run("drill", "--warn", "--yes").returncode == 0
+        assert job.run("drill", "--warn", "--below-min", "--yes").returncode == 0
     job.until(lambda status: status.step and status.phase == "Running" and job.nodes("Active") != [host])
     cluster.take_down(host)
     assert_goes_on(job, 1)
