@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from reslice_operator.backends.kubernetes.client import PODS
 from reslice_sandbox import processes
 from reslice_sandbox.sandbox import OPERATOR_NAMESPACE, Sandbox, wait_for
 from tests.containers import images
@@ -115,7 +116,10 @@ class Cluster(Sandbox):
 
     def scale_operator(self, replicas):
         self.kubectl("scale", "deployment/reslice", f"--replicas={replicas}", "-n", OPERATOR_NAMESPACE)
-        self.await_operators(replicas)
+        if replicas:
+            self.await_operators(replicas)
+        else:
+            wait_for(lambda: not self.request("GET", PODS.path(OPERATOR_NAMESPACE))["items"], "the operator to go")
 
     def process_id(self, pod):
         """Of the first process of its container, as the node sees it."""
