@@ -105,7 +105,8 @@ def reach(job, moment, draw):
         job.kill(draw.randrange(SLICES))
         job.until(lambda status: status.phase == "Resizing")
     job.await_held(point)
-    if moment == "compile":
+    # A Pathways head makes its copies before it compiles, and while it is held it reports on no newer epoch.
+    if moment == "compile" and job.manifest["spec"]["runtime"] != "Pathways":
         await_protection(job)
     return point
 
