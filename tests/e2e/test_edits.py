@@ -1,5 +1,8 @@
 """Editing and deleting a job while it trains."""
 
+import itertools
+import re
+
 import pytest
 
 from reslice_sandbox.sandbox import wait_for
@@ -44,7 +47,8 @@ def test_resume_from_goes_back_once(apply, runtime):
     job.until(lambda _: len(job.saved_steps()) > 3)
     resize = job.resize(lambda: job.edit({"checkpoint": {"resumeFrom": {"step": 10}}}))
     assert (resize.cause, resize.step, resize.steps_lost) == ("Edited", 10, 0)
-    job.until(lambda _: any("resumeFrom chose the step, in place of" in text for text in job.events("Resized")))
+    left = next(step for step, then in itertools.pairwise(entry["step"] for entry in job.steps()) if then <= step)
+    job.until(lambda _: any(re.search(rf"resumeFrom chose .* of step {left}\b", e) for e in job.events("Resized")))
     job.training(2)
     job.edit({"suspend": True})
     status = job.until(lambda status: status.phase == "Suspended")

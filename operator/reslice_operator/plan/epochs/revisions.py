@@ -72,6 +72,8 @@ def switch(inputs: PlanInputs, status: Status) -> Status:
     )
     status = replace(status, control=control, restarts_excused=status.restarts or None)
     if rewinding:
+        if resize := control.epoch.resize:  # The old hosts have trained on since it began.
+            control = replace(control, epoch=replace(control.epoch, resize=replace(resize, step=status.step)))
         return replace(status, checkpoint=None, snapshot=None, control=replace(control, max_restore_step=None))
     return status
 
