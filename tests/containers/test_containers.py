@@ -10,6 +10,7 @@ import psutil
 
 from reslice.protocol import AUDIENCE
 from reslice_sandbox.sandbox import wait_for
+from tests.containers import images
 
 BALLAST = """
 import sys, time, jax, jax.numpy as jnp, reslice
@@ -108,6 +109,24 @@ def test_a_limit_that_the_snapshots_alone_exceed_is_refused_with_a_remedy(apply)
 
 def test_a_container_that_the_kernel_ends_for_its_memory_is_reported_so(apply):
     assert "out of memory" in ballast(apply, 400, limit=1100).failure().message
+
+
+def test_an_init_container_that_fails_is_named_with_its_output(apply):
+    common = {"image": images.EXAMPLE, "imagePullPolicy": "Never"}
+    sidecar = common | {"name": "logs", "command": ["sleep", "infinity"], "restartPolicy": "Always"}
+    fetch = common | {"name": "fetch", "command": ["sh", "-c", "echo no such dataset; exit 7"]}
+    job = apply(
+        slices=(1, 1), maxRestarts=0, pod={"initContainers": [sidecar, fetch], "terminationGracePeriodSeconds": 1}
+    )
+    assert "exited with code 7\nIts init container fetch failed.\nno such dataset" in job.failure().message
+
+
+def test_a_trainer_that_fails_the_users_own_probe_is_replaced_and_the_probe_is_named(apply):
+    probe = {"exec": {"command": ["false"]}, "periodSeconds": 1, "failureThreshold": 1}
+    container, pod = {"livenessProbe": probe}, {"terminationGracePeriodSeconds": 1}
+    job = apply(slices=(1, 1), command=["sleep", "infinity"], container=container, pod=pod, maxRestarts=0)
+    status = job.until(lambda status: "backing off" in status.message)
+    assert "perhaps for failing its livenessProbe" in status.message
 
 
 def test_the_liveness_probe_restarts_a_frozen_operator_while_the_job_trains_on(apply, cluster):

@@ -21,3 +21,9 @@ def test_too_little_memory_for_the_snapshots_is_found_before_step_0(apply):
     job = apply(slices=(1, 1), container={"resources": {"limits": {"memory": "1Ki"}}})
     assert "set spec.snapshot.copies to 1" in job.failure().message
     assert not job.steps()
+
+
+def test_an_init_container_that_fails_spends_the_restarts_and_is_named(apply):
+    fetch = {"name": "fetch", "image": "i", "command": ["sh", "-c", "echo no such dataset; exit 7"]}
+    job = apply(slices=(1, 1), maxRestarts=0, pod={"initContainers": [fetch]})
+    assert "exited with code 7\nIts init container fetch failed.\nno such dataset" in job.failure().message

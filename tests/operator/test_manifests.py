@@ -28,6 +28,13 @@ def pod(jobset, position=0):
     return jobset["spec"]["replicatedJobs"][position]["template"]["spec"]["template"]["spec"]
 
 
+def test_an_init_containers_output_is_kept_unless_the_user_says_otherwise():
+    fetch, quiet = {"name": "fetch", "image": "i"}, {"name": "quiet", "image": "i", "terminationMessagePolicy": "File"}
+    template = {"spec": {"containers": [{"name": "trainer", "image": "i"}], "initContainers": [fetch, quiet]}}
+    policies = [each["terminationMessagePolicy"] for each in pod(rendered(template=template))["initContainers"]]
+    assert policies == ["FallbackToLogsOnError", "File"]
+
+
 @pytest.mark.parametrize(
     ("accelerator", "hosts", "tpu_type", "topology"),
     [

@@ -246,7 +246,9 @@ def test_a_spare_that_keeps_dying_at_its_start_is_ordered_ever_later_elsewhere_a
     assert (toy.status.phase, toy.status.epoch) == ("Running", 1)
     assert 4 < len(deaths) < 9
     assert deaths[-1][1] == ("node2",)
-    assert toy.status.slices[-1].reason == "backing off: it keeps failing"
+    reason = toy.status.slices[-1].reason
+    assert re.match(r"backing off: it keeps failing\. Last time, pod \S+ exited with code 1\nx", reason)
+    assert len(reason) <= 360
 
 
 def test_a_long_traceback_is_kept_once_and_not_for_each_slice():

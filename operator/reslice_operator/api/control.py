@@ -49,6 +49,8 @@ class SliceFailure(Record):
     ready_at: Time | None = None
     early: bool = False
     """The slice had not been healthy for long."""
+    reason: str | None = None
+    """Why it was lost, if it never became ready."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,6 +64,11 @@ class PodRunner:
         for container in (*self._init, *self._main):
             container.signal(number)
 
+    @property
+    def _init_failed(self) -> bool:
+        """The containers after it then never start, and stay waiting."""
+        return any(c.exit_code and c.spec.get("restartPolicy") != "Always" for c in self._init)
+
     async def _run_lifecycle(self) -> None:
         self._directory.mkdir(exist_ok=True)
         phase = self._pod["status"].get("phase")
@@ -72,7 +77,7 @@ class PodRunner:
             if phase == "Pending" or self._pod["spec"]["restartPolicy"] != "Never":
                 await self._run_containers()
             for container in (*self._init, *self._main):
-                if container.exit_code is None:
+                if container.exit_code is None and not (self._init_failed and "waiting" in container.state):
                     container.end(0 if container in self._init else 137)
             self.finished = True
             await self._report()
@@ -148,7 +153,7 @@ class PodRunner:
 
     def _status(self) -> Json:
         if self.finished:
-            phase = "Failed" if any(container.exit_code for container in self._main) else "Succeeded"
+            phase = "Failed" if any(container.exit_code != 0 for container in self._main) else "Succeeded"
         else:
             phase = "Pending" if any("waiting" in c.state and not c.restarts for c in self._main) else "Running"
         ready = str(all(container.ready for container in self._main))

@@ -34,7 +34,8 @@ def check_round_trip(world: World, layout: Layout, through: str, round_trip: Rou
         suspects = half if problem_with(half) else suspects[len(half) :]
     named = "".join(f"{layout.arrays[index].path} ({layout.arrays[index].description}) in " for index in suspects)
     some_survive = any(not problem_with([index]) for index in of_each_type)
-    raise ResliceError(f"{named}the state does not survive {through}: {problem}" + f". {remedy}" * (not some_survive))
+    advice = "" if some_survive else f". {remedy}"
+    raise ResliceError(f"{named}the state does not survive {through}: {problem.rstrip('.')}{advice}")
 
 
 def _problem(world: World, layout: Layout, indexes: set[int], round_trip: RoundTrip) -> str | None:

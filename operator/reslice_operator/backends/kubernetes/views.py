@@ -11,6 +11,7 @@ _MAINTENANCE_TIME = "cloud.google.com/scheduled-maintenance-time"
 _MAINTENANCE_STATE = "cloud.google.com/active-node-maintenance"
 _RACK = "cloud.google.com/gce-topology-subblock"
 _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+_FATAL_PROBES = ("startupProbe", "livenessProbe")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,8 @@ class Pod:
     unschedulable: bool = False
     blocked: str = ""
     """Why it is not running, in the scheduler's or the kubelet's words."""
+    fatal_probes: tuple[str, ...] = ()
+    """The trainer's probes whose failure makes the kubelet end it. Only the pod's Events tell that from other kills."""
     node: Node | None = None
     job_name: str | None = None
     job_uid: str | None = None
@@ -121,10 +124,14 @@ def pod(body: Json) -> Pod:
     state = container.get("state", {})
     scheduled = conditions.get("PodScheduled", {})
     unschedulable = scheduled.get("reason") == "Unschedulable"
+    initializers = _initializers(body)
     blocked = scheduled.get("message", "") if unschedulable else ""
+    if busy := next((name for name, its_state in initializers.items() if "running" in its_state), None):
+        blocked = f"the init container {busy} of pod {metadata['name']} is still running"
     for other in (container, *(status.get("initContainerStatuses") or ())):
         if (waiting := other.get("state", {}).get("waiting", {})).get("message"):
             blocked = f"{waiting.get('reason')}: {waiting['message']}"
+    trainer: Json = next((c for c in body["spec"].get("containers") or () if c["name"] == main), {})
     node_name = body["spec"].get("nodeName")
     owner: Json = next(iter(metadata.get("ownerReferences") or ()), {})
     return Pod(
@@ -136,27 +143,43 @@ def pod(body: Json) -> Pod:
         scheduled_at=parse_time(scheduled.get("lastTransitionTime")) if node_name else None,
         running="running" in state,
         restarts=container.get("restartCount", 0),
-        exit=_exit(status, state) or (_FORCED if metadata.get("deletionGracePeriodSeconds") == 0 else None),
+        exit=_exit(status, state, initializers)
+        or (_FORCED if metadata.get("deletionGracePeriodSeconds") == 0 else None),
         deadline=parse_time(metadata.get("deletionTimestamp")),
         disruption=conditions["DisruptionTarget"].get("reason", "unknown")
         if _holds(conditions, "DisruptionTarget")
         else None,
         unschedulable=unschedulable,
         blocked=blocked[:300],
+        fatal_probes=tuple(probe for probe in _FATAL_PROBES if trainer.get(probe)),
         job_name=owner.get("name"),
         job_uid=owner.get("uid"),
     )
 
 
-def _exit(status: Json, state: Json) -> Termination | None:
+def _initializers(body: Json) -> dict[str, Json]:
+    """The state of each init container that the trainer waits for. Sidecars are listed among them, but run on."""
+    sidecars = {c["name"] for c in body["spec"].get("initContainers") or () if c.get("restartPolicy") == "Always"}
+    statuses = body.get("status", {}).get("initContainerStatuses") or ()
+    return {c["name"]: c.get("state", {}) for c in statuses if c["name"] not in sidecars}
+
+
+def _exit(status: Json, state: Json, initializers: Mapping[str, Json]) -> Termination | None:
     if status.get("reason") == "Evicted":
         return Termination(-1, "Evicted", status.get("message", "")[-MAX_TEXT:])
-    end = state.get("terminated")
-    if end is None and status.get("phase") == "Failed":
-        ends = [c.get("state", {}).get("terminated") for c in status.get("initContainerStatuses") or ()]
-        end = next((end for end in ends if end and end["exitCode"]), None)
-        end = end or {"exitCode": -1, "reason": status.get("reason", "Failed")}
-    return end and Termination(end["exitCode"], end.get("reason", ""), end.get("message", "")[-MAX_TEXT:])
+    if end := state.get("terminated"):
+        return _termination(end)
+    if status.get("phase") != "Failed":
+        return None
+    for name, its_state in initializers.items():
+        if (end := its_state.get("terminated")) and end["exitCode"]:
+            return _termination(end, f"Its init container {name} failed.\n")
+    return Termination(-1, status.get("reason", "Failed"))
+
+
+def _termination(end: Json, preface: str = "") -> Termination:
+    output = end.get("message", "")[len(preface) - MAX_TEXT :]
+    return Termination(end["exitCode"], end.get("reason", ""), preface + output)
 
 
 def job(body: Json) -> Job:

@@ -34,6 +34,7 @@ def remember(inputs: PlanInputs, status: Status, lost: list[Slice]) -> Status:
             place=record.place,
             early=record.ready_at is None or now - record.ready_at < stable,
             ready_at=record.ready_at,
+            reason=None if record.ready_at else record.reason,
         )
         for record in lost
     ]
@@ -52,6 +53,12 @@ def is_held_back(inputs: PlanInputs, status: Status, index: int) -> bool:
     """A slice that dies before it is ever ready must not be created again in a tight loop."""
     times = [f.time for f in _recent(status, inputs.now) if f.early and not f.ready_at and f.index == index]
     return len(times) >= _HOLD_BACK_AFTER and inputs.now - times[-1] < min(2.0 ** len(times), _MAX_HOLD_SECONDS)
+
+
+def why_held_back(status: Status, index: int) -> str:
+    """No host is left to look at meanwhile, so this repeats the last cause."""
+    causes = [failure.reason for failure in status.control.failures if failure.index == index and failure.reason]
+    return f"{REASON}. Last time, {causes[-1]}" if causes else REASON
 
 
 def is_flapping(inputs: PlanInputs, record: Slice) -> bool:

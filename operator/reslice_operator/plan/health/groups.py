@@ -83,4 +83,5 @@ def _starting(inputs: PlanInputs, hosts: Sequence[Host], role: Role) -> Health:
     if not late or (role.waits_for_others and unready and unready[0].heard):
         return Health("starting", reason)
     all_running = not stopped and len(hosts) == role.hosts
-    return Health("lost", f"not ready after {inputs.deadlines.start:g} s: {reason}", crash=all_running)
+    reason = f"not ready after timeouts.startSeconds ({inputs.deadlines.start:g} s): {reason}"
+    return Health("lost", reason, crash=all_running)

@@ -23,7 +23,7 @@ def health_of(inputs: PlanInputs, status: Status, record: Slice, *, reports: boo
     group = inputs.group(status, record)
     if group is None and record.uid is None:
         held_back = backoff.is_held_back(inputs, status, record.index)
-        return Health("starting", backoff.REASON if held_back else "it is being created")
+        return Health("starting", backoff.why_held_back(status, record.index) if held_back else "it is being created")
     if group is None or (group.deleting and record.fingerprint is None):
         return Health("lost", "it was deleted")
     return examine(inputs, group, Role(inputs.spec.shape.hosts, reports), record.fingerprint)

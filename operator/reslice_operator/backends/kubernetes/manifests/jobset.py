@@ -107,6 +107,9 @@ def _users_pod(spec: Spec, owner: Owner, endpoint: Endpoint, limits: Json) -> Js
     taken = [item.get("name") for item in theirs if isinstance(item, dict)] if isinstance(theirs, list) else []
     ours["env"] = [variable for variable in ours["env"] if variable["name"] not in taken]
     trainer = containers[position] = _merge(ours, containers[position], over_is_users=True)
+    for initializer in listed if isinstance(listed := pod["spec"].get("initContainers"), list) else ():
+        if isinstance(initializer, dict):
+            initializer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     fixed = {"restartPolicy": "Never"}
     if pod["spec"].get("hostNetwork"):  # Or the pod could not resolve the operator's Service.
         pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
