@@ -78,7 +78,7 @@ def test_a_kill_that_nothing_else_explains_names_the_probes_that_may_have_caused
     assert toy.plan().slices[0].reason.endswith(f"was killed (exit code 137){suspect}")
 
 
-def test_so_does_a_sigterm():
+def test_a_sigterm_that_nothing_else_explains_names_the_probe():
     toy = Toy().start()
     show_pod(toy, phase="Running", trainer=RUNNING, probes=["livenessProbe"])
     toy.say(0, terminating=True)

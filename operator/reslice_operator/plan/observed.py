@@ -65,8 +65,8 @@ class Host:
     unschedulable: bool = False
     blocked: str = ""
     """Why it is not running, in the backend's words."""
-    watchdog: str = ""
-    """A check of the user's own that the backend enforces with signals, and without a warning."""
+    fatal_probes: tuple[str, ...] = ()
+    """The user's health checks. If one fails, the backend ends the host and does not say why."""
     heard: Heard | None = None
     slice_name: str | None = None
     slice_uid: str | None = None

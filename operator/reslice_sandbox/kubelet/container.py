@@ -30,6 +30,10 @@ class Container:
         self._process: asyncio.subprocess.Process | None = None
 
     @property
+    def is_sidecar(self) -> bool:
+        return self.spec.get("restartPolicy") == "Always"
+
+    @property
     def exit_code(self) -> int | None:
         return self.state["terminated"]["exitCode"] if "terminated" in self.state else None
 

@@ -66,8 +66,8 @@ class PodRunner:
 
     @property
     def _init_failed(self) -> bool:
-        """The containers after it then never start, and stay waiting."""
-        return any(c.exit_code and c.spec.get("restartPolicy") != "Always" for c in self._init)
+        """After an init container fails, the later containers never start, and stay in the waiting state."""
+        return any(c.exit_code and not c.is_sidecar for c in self._init)
 
     async def _run_lifecycle(self) -> None:
         self._directory.mkdir(exist_ok=True)
@@ -108,7 +108,7 @@ class PodRunner:
 
     async def _run(self, tasks: asyncio.TaskGroup, helpers: list[asyncio.Task[None]]) -> None:
         for container in self._init:
-            if container.spec.get("restartPolicy") == "Always":
+            if container.is_sidecar:
                 helpers.append(tasks.create_task(self._keep_running(container, "Always")))
                 continue
             await self._keep_running(container, "Never")

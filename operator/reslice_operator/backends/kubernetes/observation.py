@@ -73,7 +73,7 @@ def _host(pod: Pod, heard: Heard | None, by_pool: bool, now: float) -> Host:
         deadline=pod.deadline,
         unschedulable=pod.unschedulable,
         blocked=pod.blocked,
-        watchdog=" or ".join(pod.fatal_probes),
+        fatal_probes=pod.fatal_probes,
         heard=heard,
         slice_name=pod.job_name,
         slice_uid=pod.job_uid,

@@ -55,7 +55,7 @@ class Pod:
     blocked: str = ""
     """Why it is not running, in the scheduler's or the kubelet's words."""
     fatal_probes: tuple[str, ...] = ()
-    """The trainer's probes whose failure makes the kubelet end it. Only the pod's Events tell that from other kills."""
+    """The kubelet kills the trainer if one of these fails. The pod's status does not say that this was why."""
     node: Node | None = None
     job_name: str | None = None
     job_uid: str | None = None
@@ -124,9 +124,9 @@ def pod(body: Json) -> Pod:
     state = container.get("state", {})
     scheduled = conditions.get("PodScheduled", {})
     unschedulable = scheduled.get("reason") == "Unschedulable"
-    initializers = _initializers(body)
+    init_states = _init_states(body)
     blocked = scheduled.get("message", "") if unschedulable else ""
-    if busy := next((name for name, its_state in initializers.items() if "running" in its_state), None):
+    if busy := next((name for name, its_state in init_states.items() if "running" in its_state), None):
         blocked = f"the init container {busy} of pod {metadata['name']} is still running"
     for other in (container, *(status.get("initContainerStatuses") or ())):
         if (waiting := other.get("state", {}).get("waiting", {})).get("message"):
@@ -143,7 +143,7 @@ def pod(body: Json) -> Pod:
         scheduled_at=parse_time(scheduled.get("lastTransitionTime")) if node_name else None,
         running="running" in state,
         restarts=container.get("restartCount", 0),
-        exit=_exit(status, state, initializers)
+        exit=_exit(status, state, init_states)
         or (_FORCED if metadata.get("deletionGracePeriodSeconds") == 0 else None),
         deadline=parse_time(metadata.get("deletionTimestamp")),
         disruption=conditions["DisruptionTarget"].get("reason", "unknown")
@@ -157,21 +157,21 @@ def pod(body: Json) -> Pod:
     )
 
 
-def _initializers(body: Json) -> dict[str, Json]:
-    """The state of each init container that the trainer waits for. Sidecars are listed among them, but run on."""
+def _init_states(body: Json) -> dict[str, Json]:
+    """The state of each init container that the trainer waits for. Sidecars are left out, since they keep running."""
     sidecars = {c["name"] for c in body["spec"].get("initContainers") or () if c.get("restartPolicy") == "Always"}
     statuses = body.get("status", {}).get("initContainerStatuses") or ()
     return {c["name"]: c.get("state", {}) for c in statuses if c["name"] not in sidecars}
 
 
-def _exit(status: Json, state: Json, initializers: Mapping[str, Json]) -> Termination | None:
+def _exit(status: Json, state: Json, init_states: Mapping[str, Json]) -> Termination | None:
     if status.get("reason") == "Evicted":
         return Termination(-1, "Evicted", status.get("message", "")[-MAX_TEXT:])
     if end := state.get("terminated"):
         return _termination(end)
     if status.get("phase") != "Failed":
         return None
-    for name, its_state in initializers.items():
+    for name, its_state in init_states.items():
         if (end := its_state.get("terminated")) and end["exitCode"]:
             return _termination(end, f"Its init container {name} failed.\n")
     return Termination(-1, status.get("reason", "Failed"))

@@ -33,11 +33,13 @@ def trouble_of(inputs: PlanInputs, host: Host) -> Trouble | None:
 
 def warning_of(host: Host) -> str | None:
     terminating = host.heard is not None and host.heard.report.terminating
-    return host.warning or (f"{host} got SIGTERM{_suspect(host)}" if terminating else None)
+    return host.warning or (f"{host} got SIGTERM{_probe_hint(host)}" if terminating else None)
 
 
-def _suspect(host: Host) -> str:
-    return f", perhaps for failing its {host.watchdog}" if host.watchdog and not host.warning else ""
+def _probe_hint(host: Host) -> str:
+    if host.warning or not host.fatal_probes:
+        return ""
+    return f", perhaps for failing its {' or '.join(host.fatal_probes)}"
 
 
 def _exited(host: Host, end: Exit) -> Trouble:
@@ -48,7 +50,7 @@ def _exited(host: Host, end: Exit) -> Trouble:
     if end.code is None:
         return Trouble(f"{host} was killed ({end.message})", lost=True)
     if end.code in _SIGNALLED or warning_of(host):
-        return Trouble(f"{host} was killed (exit code {end.code}){_suspect(host)}", lost=True)
+        return Trouble(f"{host} was killed (exit code {end.code}){_probe_hint(host)}", lost=True)
     if end.code == 0:
         how = "before its script had finished" if host.heard else "without running a @reslice.elastic function"
         return Trouble(f"{host} exited with code 0 {how}", lost=True, crash=True)

@@ -103,19 +103,23 @@ def _users_pod(spec: Spec, owner: Owner, endpoint: Endpoint, limits: Json) -> Js
         pod = _merge(pod, {"spec": {"volumes": [TOKEN_VOLUME]}})
         ours["env"] += termination_env(containers[position])
     # Our variables come first, so that the user's can refer to them. JobSet refuses a name that comes twice.
-    theirs = containers[position].get("env")
-    taken = [item.get("name") for item in theirs if isinstance(item, dict)] if isinstance(theirs, list) else []
+    taken = [variable.get("name") for variable in _mappings(containers[position], "env")]
     ours["env"] = [variable for variable in ours["env"] if variable["name"] not in taken]
     trainer = containers[position] = _merge(ours, containers[position], over_is_users=True)
-    for initializer in listed if isinstance(listed := pod["spec"].get("initContainers"), list) else ():
-        if isinstance(initializer, dict):
-            initializer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    for container in _mappings(pod["spec"], "initContainers"):
+        container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     fixed = {"restartPolicy": "Never"}
     if pod["spec"].get("hostNetwork"):  # Or the pod could not resolve the operator's Service.
         pod["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     if spec.on_pathways:  # The autoscaler would move the head to pack its CPU nodes, which restarts every slice.
         pod["metadata"]["annotations"].setdefault(SAFE_TO_EVICT, "false")
     return _merge(pod, {"metadata": {"annotations": {api.TRAINER_ANNOTATION: trainer["name"]}}, "spec": fixed})
+
+
+def _mappings(parent: Json, key: str) -> list[Json]:
+    """The mappings in the list under `key`. The user's template has not been validated, so it may hold anything."""
+    listed = parent.get(key)
+    return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
 
 
 def _avoidance(label: str, places: tuple[str, ...]) -> Json:
