@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jinja2
 
 from reslice_cli.job import TrainingJob
-from reslice_cli.output import duration, moment
+from reslice_cli.output import duration, moment, plain
 from reslice_operator.api.model import parse_time
 from reslice_operator.api.status import Status
 from reslice_operator.api.wording import counted
@@ -55,7 +55,7 @@ def page(job: TrainingJob) -> str:
     last_step = max([1, status.step, *(point.step for point in status.losses)])
     fractions = [tick / (_TICKS - 1) for tick in range(_TICKS)]
     lanes = _lanes(status, start, end)
-    return _PAGES.get_template("report.html.j2").render(
+    html = _PAGES.get_template("report.html.j2").render(
         job=job,
         status=status,
         counted=counted,
@@ -72,3 +72,4 @@ def page(job: TrainingJob) -> str:
         spent=sorted(status.goodput.seconds.items(), key=lambda part: -part[1]),
         wall=sum(status.goodput.seconds.values()) or 1.0,
     )
+    return plain(html)  # HTML has no way to escape a control character, such as those in a check's output.

@@ -50,6 +50,12 @@ def test_the_report_keeps_text_as_text_and_fetches_nothing():
     ]
 
 
+def test_the_report_spells_out_control_characters():
+    page = report.page(hurt_by("a\0b\x1b[2J"))
+    assert r"a\x00b\x1b[2J" in page
+    assert not set(page) & {"\0", "\x1b"}
+
+
 def test_status_keeps_text_as_text():
     for view in (status.detail(hurt_by(NASTY)), status.overview([hurt_by(NASTY)])):
         assert r"[red]{{ 7 * 7 }}[/bold] \x1b[2J" in shown(view)
