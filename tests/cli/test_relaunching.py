@@ -73,6 +73,27 @@ def test_a_changed_flag_keeps_the_jobs_history_however_it_had_ended(home, phase)
     assert "Waiting" not in [event.reason for event in again.events]
 
 
+@pytest.mark.parametrize(
+    ("stop", "cause"),
+    [
+        (lambda home: home.request_stop(at_once=True), "Suspended"),
+        (lambda home: home.edit({"suspend": True}), "Suspended"),
+        (lambda _: None, "SliceLost"),
+    ],
+    ids=["stop --now", "Ctrl-C twice", "a power failure"],
+)
+def test_slices_that_were_killed_on_request_are_not_reported_as_lost(home, stop, cause):
+    first = Launched(home).start()
+    first.end("Running")
+    stop(home)
+    again = Launched(home)
+    again.step = first.step
+    status = again.run(5)
+    assert (status.phase, [each.cause for each in status.resizes]) == ("Running", [cause])
+    reasons = {each.reason for each in (*status.warnings, *again.events)}
+    assert ("SliceLost" in reasons) == (cause == "SliceLost")
+
+
 def test_a_job_that_will_not_resume_from_its_own_checkpoints_is_a_new_one(home):
     Launched(home).start().end("Succeeded")
     (home.checkpoints / "9" / "reslice.json").unlink()

@@ -13,12 +13,15 @@ from reslice_cli.job import TrainingJob
 from reslice_cli.launched import Launched
 from reslice_operator.api import API_VERSION, KIND
 from reslice_operator.api.control import Control
+from reslice_operator.api.epoch import Idle
 from reslice_operator.api.health import HealthNotes
 from reslice_operator.api.model import Json, format_time
 from reslice_operator.api.requests import COMMAND, DIRECTORY, LAUNCH
+from reslice_operator.api.resize import Resize
 from reslice_operator.api.rules import EDITABLE
 from reslice_operator.api.spec import REVISED, Spec
 from reslice_operator.api.status import Status
+from reslice_operator.api.terms import Terms
 from reslice_operator.backends.local.command import Command
 from reslice_operator.backends.local.directory import JobDirectory, write_json
 from reslice_operator.plan.reporting import history
@@ -30,6 +33,7 @@ _LEAP = 1000
 
 def prepare(directory: JobDirectory, name: str, spec: Spec, *, has_manifest: bool = True) -> list[str]:
     """Returns what the user should be told. The caller holds the directory's lock."""
+    was_asked_to_stop = bool(directory.stop_requests())
     directory.withdraw_stop()
     if policy_of(spec).has_sdk:  # So that Ctrl-C can save.
         spec = Spec.model_validate({"checkpoint": {"directory": str(directory.checkpoints)}} | spec.to_json())
@@ -56,7 +60,7 @@ def prepare(directory: JobDirectory, name: str, spec: Spec, *, has_manifest: boo
         else:
             metadata = earlier.resource["metadata"]
             metadata["generation"] = max(metadata["generation"], earlier.status.observed_generation) + 1
-            _continue(directory, earlier, spec)
+            _continue(directory, earlier, spec, was_stopped=was_asked_to_stop or earlier.spec.suspend)
             notes.append(f"Continuing the job, which had reached step {earlier.status.step}.")
     metadata["annotations"][COMMAND] = "launch" if has_manifest else "run"
     # The user may have edited the script before running this again. Nobody has asked for that when Slurm requeues.
@@ -99,16 +103,34 @@ def _why_not_continue(earlier: TrainingJob, directory: JobDirectory, spec: Spec)
     return None
 
 
-def _continue(directory: JobDirectory, earlier: TrainingJob, spec: Spec) -> None:
+def _continue(directory: JobDirectory, earlier: TrainingJob, spec: Spec, *, was_stopped: bool) -> None:
     status = earlier.status
     if status.epoch and not (status.finished or status.phase == "Suspended"):
         status = replace(status, epoch=status.epoch + _LEAP)
+        if was_stopped:
+            status = _as_suspended(status, Terms(str(directory.root)))
+            _forget_slices(directory)
     if status.observed_spec is None:
         status = replace(status, observed_spec=history.outline(earlier.spec.model_copy(update={"suspend": False})))
     if _begins_afresh(earlier, spec):
         status = _only_history(status)
         _forget_slices(directory)
     write_json(directory.status_file, status.to_json())
+
+
+def _as_suspended(status: Status, terms: Terms) -> Status:
+    """A stop that was cut short has killed the controller with the hosts. The next one would find the slices lost."""
+    control, resize = status.control, status.control.epoch.resize
+    if control.size and resize is None:
+        resize = Resize(
+            time=status.updated_at or time.time(),
+            epoch=status.epoch,
+            step=status.step,
+            from_=control.size,
+            cause="Suspended",
+            detail=terms.suspension,
+        )
+    return replace(status, phase="Suspended", slices=(), control=replace(control, epoch=Idle(resize=resize)))
 
 
 def _only_history(status: Status) -> Status:
