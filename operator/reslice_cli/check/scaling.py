@@ -104,6 +104,6 @@ def differences(spec: Spec, devices: int) -> Iterator[str]:
             f" to {counted(most, 'slice')} of {counted(devices, 'CPU device')}"
             f"{' on MultiController' * has_head}."
         )
-    if directories := " and ".join(sorted(_checkpoint_directories(spec))):
+    if _checkpoint_directories(spec):
         ignored = ", and resumeFrom is ignored" * bool(spec.checkpoint and spec.checkpoint.resume_from)
-        yield f"A temporary directory stands in for {directories}{ignored}."
+        yield f"A temporary directory stands in for the job's checkpoint directory{ignored}."
