@@ -30,6 +30,7 @@ def test_a_resize_includes_what_is_compiled_after_its_first_step():
     toy.plan(), toy.plan()
     seconds = toy.status.resizes[0].seconds
     assert (seconds.recompile, seconds.total) == (11, pytest.approx(before + 11))
+    assert sum(seconds.columns[:-1]) == pytest.approx(seconds.columns[-1])
     assert (toy.status.snapshot_every_steps, toy.status.donation) == (120, "split")
 
 

@@ -45,6 +45,11 @@ class ResizeSeconds(Record):
     recompile: float | None = None
     """To compile for the new size after the first step, such as the snapshots' checks or an evaluation."""
 
+    @property
+    def columns(self) -> tuple[float, float, float, float]:
+        """Detect, swap, resume and total. Resume takes in the later compilations, so that the columns add up."""
+        return self.detect, self.swap, self.resume + (self.recompile or 0), self.total
+
 
 @dataclass(frozen=True, kw_only=True)
 class Resize(Record):
