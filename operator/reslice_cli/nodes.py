@@ -14,7 +14,7 @@ from rich.table import Table
 
 from reslice_cli import CliError
 from reslice_cli.options import Kubeconfig, KubeContext, Namespace
-from reslice_cli.output import duration, err, out, plain, print_json, table
+from reslice_cli.output import ago, duration, err, out, plain, print_json, table
 from reslice_operator.api.nodes import BadNode, readable
 from reslice_operator.backends.slurm import commands
 from reslice_operator.backends.slurm.bad_nodes import HomeStore
@@ -74,8 +74,5 @@ def _slurm_cluster() -> str | None:
 
 
 def _table(bad: Sequence[BadNode]) -> Table:
-    rows, now = table("Node", ">Ago", ">Expires in", "Job", "Cause", "Evidence"), time.time()
-    for each in bad:
-        times = duration(max(0, now - each.time)), duration(each.until - now)
-        rows.add_row(each.node, *times, *map(plain, (each.job, each.cause, each.evidence)))
-    return rows
+    rows = ((b.node, ago(b.time), duration(b.until - time.time()), b.job, b.cause, b.evidence) for b in bad)
+    return table(["Node", ">Ago", ">Expires in", "Job", "Cause", "Evidence"], rows)

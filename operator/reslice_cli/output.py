@@ -3,11 +3,13 @@
 import json
 import re
 import time
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -23,8 +25,8 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def table(*headers: str, title: str | None = None) -> Table:
-    """A header that starts with `>` is aligned right."""
+def table(headers: Sequence[str], rows: Iterable[Iterable[object]], title: str | None = None) -> Table:
+    """A header that starts with `>` is aligned right. A cell that is None shows a dash."""
     made = Table(
         box=box.SIMPLE_HEAD,
         title=title,
@@ -36,6 +38,8 @@ def table(*headers: str, title: str | None = None) -> Table:
     )
     for header in headers:
         made.add_column(header.lstrip(">"), justify="right" if header.startswith(">") else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*(cell if isinstance(cell, Text) else "-" if cell is None else plain(str(cell)) for cell in row))
     return made
 
 

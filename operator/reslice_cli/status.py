@@ -14,7 +14,7 @@ from reslice_cli.job import TrainingJob
 from reslice_cli.output import ago, duration, err, moment, out, plain, print_json, table
 from reslice_operator.api.health import Verdict
 from reslice_operator.api.resize import Resize
-from reslice_operator.api.status import Edit, Status, StepTiming, WarningRecord
+from reslice_operator.api.status import Slice, StepTiming
 from reslice_operator.api.wording import counted, size_and_rate
 from reslice_operator.plan.health.stacks import overdue_request
 
@@ -35,49 +35,43 @@ def _loss(job: TrainingJob) -> str:
 
 
 def resize_table(job: TrainingJob, resizes: Sequence[Resize]) -> Table:
-    rows = table(">Step", "Slices", "Cause", "From", ">Lost", ">Detect", ">Swap", ">Resume", ">Total", title="Resizes")
-    for r in resizes:
+    def row(r: Resize) -> tuple[object, ...]:
         parts = (r.seconds.detect, r.seconds.swap, r.seconds.resume, r.seconds.total) if r.seconds else ()
-        lost = "-" if r.steps_lost is None else str(r.steps_lost)
-        rows.add_row(job.shown(r.step), f"{r.from_} → {r.to}", r.cause, r.source or "-", lost, *map(duration, parts))
-    return rows
+        return job.shown(r.step), f"{r.from_} → {r.to}", r.cause, r.source, r.steps_lost, *map(duration, parts)
+
+    headers = ">Step", "Slices", "Cause", "From", ">Lost", ">Detect", ">Swap", ">Resume", ">Total"
+    return table(headers, map(row, resizes), "Resizes")
 
 
 def _verdict_table(verdicts: Sequence[Verdict]) -> Table:
-    rows = table(">Ago", ">Slice", "Node", "Cause", "Evicted", "Evidence", title="Verdicts")
-    for v in verdicts:
-        index = "-" if v.index is None else str(v.index)
-        rows.add_row(
-            ago(v.time), index, plain(v.node or v.host or "-"), v.cause, "yes" if v.evicted else "no", plain(v.evidence)
-        )
-    return rows
+    rows = (
+        (ago(v.time), v.index, v.node or v.host, v.cause, "yes" if v.evicted else "no", v.evidence) for v in verdicts
+    )
+    return table([">Ago", ">Slice", "Node", "Cause", "Evicted", "Evidence"], rows, "Verdicts")
 
 
-def _warning_table(job: TrainingJob, warnings: Sequence[WarningRecord]) -> Table:
-    rows = table(">Ago", ">Step", "Reason", ">Times", "Latest", title="Warnings")
-    for each in sorted({each.reason: each for each in warnings}.values(), key=lambda each: each.time):
-        rows.add_row(ago(each.time), job.shown(each.step), each.reason, str(each.count), plain(each.message))
-    return rows
+def _warning_table(job: TrainingJob) -> Table:
+    latest = sorted({each.reason: each for each in job.status.warnings}.values(), key=lambda each: each.time)
+    rows = ((ago(each.time), job.shown(each.step), each.reason, each.count, each.message) for each in latest)
+    return table([">Ago", ">Step", "Reason", ">Times", "Latest"], rows, "Warnings")
 
 
-def _edit_table(job: TrainingJob, edits: Sequence[Edit]) -> Table:
-    rows = table(">Ago", ">Step", "Changes", title="Edits")
-    for each in edits:
-        rows.add_row(ago(each.time), job.shown(each.step), plain("\n".join(each.changes)))
-    return rows
+def _edit_table(job: TrainingJob) -> Table:
+    rows = ((ago(each.time), job.shown(each.step), "\n".join(each.changes)) for each in job.status.edits)
+    return table([">Ago", ">Step", "Changes"], rows, "Edits")
 
 
 def _since(when: float) -> str:
     return f"since {moment(when)} ({ago(when)})"
 
 
-def _slice_table(status: Status, timing: StepTiming | None) -> Table:
-    shares = {each.index: f"{each.wait_share:.0%}" for each in timing.slices} if timing else {}
-    rows = table(">Slice", "Name", "State", *[">Waited for"] * bool(shares), "Why")
-    for record in status.slices:
+def _slice_table(slices: Sequence[Slice], timing: StepTiming | None) -> Table:
+    def row(record: Slice) -> tuple[object, ...]:
         share = [shares.get(record.index, "") if record.state == "Active" else ""] * bool(shares)
-        rows.add_row(str(record.index), record.name, _state(record.state), *share, plain(record.reason))
-    return rows
+        return record.index, record.name, _state(record.state), *share, record.reason
+
+    shares = {each.index: f"{each.wait_share:.0%}" for each in timing.slices} if timing else {}
+    return table([">Slice", "Name", "State", *[">Waited for"] * bool(shares), "Why"], map(row, slices))
 
 
 def detail(job: TrainingJob) -> RenderableType:
@@ -126,31 +120,33 @@ def detail(job: TrainingJob) -> RenderableType:
     stacks = status.control.health.stacks
     if job.phase == "Running" and stacks and stacks.summary and stacks.request == overdue_request(status):
         lines.append(Text(f"StepOverdue: {plain(stacks.summary)}", "yellow"))
-    tables = [_slice_table(status, timing)] if status.slices and not job.stopped else []
-    tables += [resize_table(job, status.resizes[-_RECENT:])] if status.resizes else []
-    tables += [_verdict_table(verdicts)] if (verdicts := status.control.health.verdicts[-_RECENT:]) else []
-    tables += [_warning_table(job, status.warnings)] if status.warnings else []
-    tables += [_edit_table(job, status.edits)] if status.edits else []
-    return Group(*lines, *(Padding(rows, (1, 0, 0, 0)) for rows in tables))
+    tables = [
+        _slice_table(() if job.stopped else status.slices, timing),
+        resize_table(job, status.resizes[-_RECENT:]),
+        _verdict_table(status.control.health.verdicts[-_RECENT:]),
+        _warning_table(job),
+        _edit_table(job),
+    ]
+    return Group(*lines, *(Padding(each, (1, 0, 0, 0)) for each in tables if each.rows))
 
 
 def overview(jobs: Sequence[TrainingJob]) -> RenderableType:
-    rows = table("Name", "Phase", ">For", "Slices", ">Step", ">Loss", ">Goodput", ">Warnings", "Message")
-    for job in jobs:
-        status = job.status
-        size, goodput = f"{status.active_slices}/{job.spec.slices.max}", f"{status.goodput.by_time:.1%}"
-        rows.add_row(
+    rows = [
+        (
             job.name,
-            _state(status.phase),
-            ago(job.since) if job.since else "-",
-            size,
-            job.shown(status.step),
+            _state(job.status.phase),
+            ago(job.since) if job.since else None,
+            f"{job.status.active_slices}/{job.spec.slices.max}",
+            job.shown(job.status.step),
             _loss(job),
-            goodput,
-            str(sum({each.reason: each.count for each in status.warnings}.values())),
-            plain(job.message.splitlines()[-1]),
+            f"{job.status.goodput.by_time:.1%}",
+            sum({each.reason: each.count for each in job.status.warnings}.values()),
+            job.message.splitlines()[-1],
         )
-    return rows if jobs else Text("There are no jobs in this namespace.")
+        for job in jobs
+    ]
+    headers = "Name", "Phase", ">For", "Slices", ">Step", ">Loss", ">Goodput", ">Warnings", "Message"
+    return table(headers, rows) if jobs else Text("There are no jobs in this namespace.")
 
 
 def show(fetch: Callable[[], TrainingJob | list[TrainingJob]], *, watch: bool, as_json: bool) -> None:

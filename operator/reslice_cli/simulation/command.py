@@ -115,18 +115,18 @@ def _as_json(result: Result, chips: int) -> dict[str, object]:
 def _print(heading: str, costs: Costs, results: list[Result], chips: int) -> None:
     out.print(plain(heading))
     out.print(f"A resize costs {duration(costs.resize)} and a restart {duration(costs.restart)}.\n")
-    rows = table("Policy", ">min", ">Goodput", ">By chip", ">Chip-hours", ">Resizes")
-    for r in results:
-        hours = f"{r.slice_hours * chips:,.0f}"
-        rows.add_row(
+    rows = (
+        (
             r.policy.name,
-            str(r.policy.minimum),
+            r.policy.minimum,
             f"{r.goodput:.2%}",
             f"{r.by_chip:.2%}",
-            hours,
+            f"{r.slice_hours * chips:,.0f}",
             f"{r.resizes:,}",
         )
-    out.print(rows)
+        for r in results
+    )
+    out.print(table(["Policy", ">min", ">Goodput", ">By chip", ">Chip-hours", ">Resizes"], rows))
     fastest, cheapest = (
         max(results, key=lambda r: round(r.goodput, 4)),
         max(results, key=lambda r: round(r.by_chip, 4)),
