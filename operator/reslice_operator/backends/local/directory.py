@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
@@ -53,61 +53,27 @@ def is_locked(path: Path) -> bool:
     return False
 
 
-@dataclass(frozen=True)
 class JobDirectory:
-    root: Path
-    overflow: Path | None = None
-    """Where a launcher and its controller keep what `root` does not take, as when its disk is full."""
-
-    @property
-    def private(self) -> Path:
-        return self.root / ".launch"
-
-    @property
-    def job_file(self) -> Path:
-        return self.private / "job.json"
-
-    @property
-    def status_file(self) -> Path:
-        return self.private / "status.json"
-
-    @property
-    def lock_file(self) -> Path:
-        return self.private / "lock"
-
-    @property
-    def edit_lock_file(self) -> Path:
-        return self.private / "job.lock"
-
-    @property
-    def sign_of_life(self) -> Path:
-        """A launcher under Slurm keeps touching it, because another machine may not see its lock."""
-        return self.private / "alive"
-
-    @property
-    def slices(self) -> Path:
-        return self.private / "slices"
-
-    @property
-    def checkpoints(self) -> Path:
+    def __init__(self, root: Path, overflow: Path | None = None) -> None:
+        """In `overflow`, a launcher and its controller keep what `root` does not take, as when its disk is full."""
+        self.root, self.overflow = root, overflow
+        self.controller_pid_file = root / "controller.pid"
+        self.checkpoints = root / "checkpoints"
         """Unless the manifest names another place."""
-        return self.root / "checkpoints"
 
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
+        self.logs = root / "logs"
+        self.events_file = self.logs / "events.jsonl"
+        self.controller_log = self.logs / "controller.log"
 
-    @property
-    def events_file(self) -> Path:
-        return self.logs / "events.jsonl"
-
-    @property
-    def controller_log(self) -> Path:
-        return self.logs / "controller.log"
-
-    @property
-    def controller_pid_file(self) -> Path:
-        return self.root / "controller.pid"
+        self.private = root / ".launch"
+        self.job_file = self.private / "job.json"
+        self.status_file = self.private / "status.json"
+        self.lock_file = self.private / "lock"
+        self.edit_lock_file = self.private / "job.lock"
+        self.slices = self.private / "slices"
+        self.allocation_file = self.private / "allocation.json"
+        self.sign_of_life = self.private / "alive"
+        """A launcher under Slurm keeps touching it, because another machine may not see its lock."""
 
     def host_log(self, slice_name: str, index: int) -> Path:
         return self.logs / f"{slice_name}-{index}.log"

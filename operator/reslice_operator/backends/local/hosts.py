@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from reslice_operator.backends.local import supervisor
@@ -20,29 +19,13 @@ from reslice_operator.plan.observed import Exit
 _LOG_TAIL_BYTES = 3072
 
 
-@dataclass(frozen=True)
 class LocalHost:
-    job: JobDirectory
-    slice_name: str
-    index: int
-    token_directory: Path | None = None
-    """The token is read at each heartbeat, so it should be on the host's own machine."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.slice_name}-{self.index}"
-
-    @property
-    def directory(self) -> Path:
-        return self.job.slices / self.slice_name / str(self.index)
-
-    @property
-    def log(self) -> Path:
-        return self.job.host_log(self.slice_name, self.index)
-
-    @property
-    def token_file(self) -> Path:
-        return (self.token_directory or self.directory) / "token"
+    def __init__(self, job: JobDirectory, slice_name: str, index: int, token_directory: Path | None = None) -> None:
+        """The token is read at each heartbeat, so `token_directory` should be on the host's own machine."""
+        self.job, self.index, self.name = job, index, f"{slice_name}-{index}"
+        self.directory = job.slices / slice_name / str(index)
+        self.log = job.host_log(slice_name, index)
+        self.token_file = (token_directory or self.directory) / "token"
 
     @property
     def running(self) -> bool:

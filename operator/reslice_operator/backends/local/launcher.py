@@ -7,9 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from types import TracebackType
 from typing import IO, Self
 
 from reslice_operator.api.spec import Spec
@@ -66,7 +64,7 @@ class Launcher:
         self._lifeline_held = os.fdopen(held, "wb")
         """Hosts stop by themselves if its writing end closes: that is, if the launcher and the controller both die."""
         self._overflow = Path(tempfile.mkdtemp(prefix="reslice-", dir=_MEMORY if os.access(_MEMORY, os.W_OK) else None))
-        self.directory = replace(self.directory, overflow=self._overflow)
+        self.directory = JobDirectory(self.directory.root, self._overflow)
         self.start_controller()
         return self
 
@@ -95,9 +93,7 @@ class Launcher:
         self._controller.kill()
         self._dismiss_hosts()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._controller.kill()
         with suppress(subprocess.TimeoutExpired):
             self._controller.wait(_KILL_SECONDS)

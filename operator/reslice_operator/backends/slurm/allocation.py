@@ -42,15 +42,11 @@ class Allocation(Record):
 
     @classmethod
     def read(cls, directory: JobDirectory) -> Self | None:
-        path = directory.private / "allocation.json"
+        path = directory.allocation_file
         return cls.adapter().validate_json(path.read_bytes()) if path.exists() else None
 
-    @staticmethod
-    def remove(directory: JobDirectory) -> None:
-        (directory.private / "allocation.json").unlink(missing_ok=True)
-
     def write(self, directory: JobDirectory) -> None:
-        write_json(directory.private / "allocation.json", self.to_json())
+        write_json(directory.allocation_file, self.to_json())
 
     @property
     def url(self) -> str:

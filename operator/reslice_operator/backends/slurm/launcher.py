@@ -104,7 +104,7 @@ class SlurmLauncher(Launcher):
             fruitless=earlier.fruitless_by(status) if earlier and earlier.job_id == self._job_id else 0,
         )
         if self._task:  # A task that is waiting to join must not take an earlier command's for its own.
-            Allocation.remove(directory)
+            directory.allocation_file.unlink(missing_ok=True)
         for stale in (directory.slices, scratch(directory)):
             shutil.rmtree(stale, ignore_errors=True)
             stale.mkdir(exist_ok=True)
