@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 import yaml
 
-from reslice_cli import files, manifest, rendering
+from reslice_cli import files, manifest
 from reslice_cli.options import Format, Namespace, Output
 from reslice_cli.output import err, out, plain, print_json
+from reslice_cli.rendering import jobsets
 from reslice_operator.api.wording import counted
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="YAML or JSON; - for standard input.")]
@@ -43,7 +44,7 @@ def render(file: File, namespace: Namespace = None, output: Output = None) -> No
     print_problems(file, jobs)
     if not all(job.spec for job in jobs):
         raise typer.Exit(1)
-    rendered = [jobset for job in jobs if job.spec for jobset in rendering.jobsets(job, job.spec, namespace)]
+    rendered = [each for job in jobs if job.spec for each in jobsets(job.document["metadata"], job.spec, namespace)]
     if output is Format.json:
         print_json({"apiVersion": "v1", "kind": "List", "items": rendered})
     else:

@@ -7,7 +7,9 @@ from typing import Any
 
 from reslice_cli import CliError, documents, files, pitfalls
 from reslice_cli.documents import Mapping
+from reslice_cli.pitfalls.pods import LABEL, LABEL_KEY
 from reslice_cli.problems import Problem, suggestion
+from reslice_cli.rendering import name_of
 from reslice_operator.api import API_VERSION, GROUP, KIND, rules
 from reslice_operator.api.accelerators import SHAPES
 from reslice_operator.api.crd import spec_schema
@@ -15,8 +17,6 @@ from reslice_operator.api.spec import Spec
 
 _TEXT = {"type": "string"}
 _ANY_OBJECT = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-_LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_LABEL_KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL}")
 _PLAIN_METADATA = (
     "name",
     "generateName",
@@ -32,7 +32,7 @@ _METADATA = {
     **{name: {"type": "array", "items": _ANY_OBJECT} for name in ("ownerReferences", "managedFields")},
     "namespace": _TEXT | {"pattern": "^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?$"},
     "finalizers": {"type": "array", "items": _TEXT},
-    "labels": {"type": "object", "additionalProperties": _TEXT | {"pattern": f"^({_LABEL})?$"}},
+    "labels": {"type": "object", "additionalProperties": _TEXT | {"pattern": f"^({LABEL})?$"}},
     "annotations": {"type": "object", "additionalProperties": _TEXT},
 }
 
@@ -98,8 +98,7 @@ def _check_job(document: Mapping, is_completed: bool) -> Checked:
     metadata, spec = document["metadata"], Spec.model_validate(_without_nulls(document["spec"]))
     problems = [*_metadata_problems(metadata), *_rule_problems(document["spec"], spec)]
     found = [] if problems else list(pitfalls.find(document, spec))
-    name = metadata.get("name") or f"{metadata.get('generateName')}xxxxx"
-    return Checked(name, document, problems + found, None if problems else spec)
+    return Checked(name_of(metadata), document, problems + found, None if problems else spec)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -114,7 +113,7 @@ def _metadata_problems(metadata: Mapping) -> Iterator[Problem]:
         yield Problem(metadata.lines.get("name", metadata.line), "metadata.name", rules.NAME_MESSAGE)
     for section in ("labels", "annotations"):
         for key in metadata.get(section) or ():
-            if not _LABEL_KEY.fullmatch(key if section == "labels" else key.lower()):
+            if not re.fullmatch(LABEL_KEY, key if section == "labels" else key.lower()):
                 yield Problem(metadata[section].lines[key], f"metadata.{section}", f"{key!r} is not a valid key")
 
 

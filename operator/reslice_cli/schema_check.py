@@ -76,10 +76,7 @@ def _message(error: Any) -> str:
             return f"must be {' or '.join(schema['enum'])}, not {value[:80]!r}{suggestion(value, schema['enum'])}"
         case "minimum" | "maximum":
             return f"must be from {schema.get('minimum', 0)} to {schema.get('maximum')}, not {value}"
-        case "minLength" | "maxLength":
-            return (
-                f"must be from {schema.get('minLength', 0)} to {schema.get('maxLength')} characters, not {len(value)}"
-            )
-        case "minItems" | "maxItems":
-            return f"must be from {schema.get('minItems', 0)} to {schema.get('maxItems')} items, not {len(value)}"
+        case "minLength" | "maxLength" | "minItems" | "maxItems":
+            size, unit = ("Length", "characters") if isinstance(value, str) else ("Items", "items")
+            return f"must be from {schema.get(f'min{size}', 0)} to {schema.get(f'max{size}')} {unit}, not {len(value)}"
     return str(error.message)

@@ -8,18 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from reslice_cli.pitfalls.template import Finding, Template
+from reslice_cli.rendering import jobsets
 from reslice_operator.api.model import Json
-from reslice_operator.backends.kubernetes.manifests.jobset import mappings, render
-from reslice_operator.backends.kubernetes.manifests.trainer import Owner
-from reslice_operator.control.environment import Endpoint
-from reslice_operator.plan.actions import Create
-from reslice_operator.plan.capacity.fleet import group_name
-from reslice_operator.plan.runtimes import policy_of
+from reslice_operator.backends.kubernetes.manifests.jobset import mappings
 
 Mistake = tuple[str, str]
 """A field of the pod or of a container, and what is wrong with it."""
-_LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_LABEL_KEY = rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL}"
+LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+LABEL_KEY = rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{LABEL}"
 _NAME = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _PORT_NAME = r"(?=.{1,15}$)(?=.*[a-z])[a-z0-9]+(-[a-z0-9]+)*"
 _UNITS = {
@@ -32,15 +28,13 @@ _SERVERS = {"pathways-rm": "resourceManager", "pathways-proxy": "proxy", "pathwa
 
 def rendered_pods(template: Template) -> Iterator[Json]:
     """The last pod of each of the JobSet's Jobs, which has the longest name."""
-    spec, metadata = template.spec, template.metadata
-    name = metadata.get("name") or f"{metadata.get('generateName')}xxxxx"
-    owner = Owner(name, metadata.get("namespace") or "default", "uid", 0, {})
-    group = group_name(name, owner.uid, 0, policy_of(spec))
-    for job in render(spec, owner, Create(group, spec.slices.total), Endpoint("", ""))["spec"]["replicatedJobs"]:
+    jobset = next(jobsets(template.metadata, template.spec))
+    group, namespace = jobset["metadata"]["name"], jobset["metadata"]["namespace"]
+    for job in jobset["spec"]["replicatedJobs"]:
         pod, hosts = job["template"]["spec"]["template"], job["template"]["spec"]["completions"]
         hostname = f"{group}-{job['name']}-{job['replicas'] - 1}-{hosts - 1}"
         yield {
-            "metadata": pod["metadata"] | {"name": hostname, "namespace": owner.namespace},
+            "metadata": pod["metadata"] | {"name": hostname, "namespace": namespace},
             "spec": pod["spec"] | {"hostname": hostname, "subdomain": group},
         }
 
@@ -78,11 +72,11 @@ def _names(pod: Json) -> Iterator[Mistake]:
         yield "setHostnameAsFQDN", f"{problem}; leave out setHostnameAsFQDN, or shorten the job's name"
     for field, labels in (("labels", metadata["labels"]), ("nodeSelector", _part(spec, "nodeSelector"))):
         for key, value in labels.items():
-            if not (re.fullmatch(_LABEL_KEY, key) and isinstance(value, str) and re.fullmatch(f"({_LABEL})?", value)):
+            if not (re.fullmatch(LABEL_KEY, key) and isinstance(value, str) and re.fullmatch(f"({LABEL})?", value)):
                 rule = "a key and a value are each text of at most 63 letters, digits, dashes, dots and underscores"
                 yield field, f"{key!r}: {value!r} is not valid in {field}; {rule}"
     for key in metadata.get("annotations", ()):
-        if not re.fullmatch(_LABEL_KEY, key.lower()):
+        if not re.fullmatch(LABEL_KEY, key.lower()):
             yield "annotations", f"{key!r} is not a valid key for an annotation"
     for field in ("initContainers", "volumes", "resourceClaims"):
         for each in mappings(spec, field):
