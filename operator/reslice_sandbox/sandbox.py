@@ -16,6 +16,7 @@ from reslice_operator.api import HEAD_TAINT, POOL_LABEL
 from reslice_operator.api.accelerators import SHAPES, Shape
 from reslice_operator.api.model import Json
 from reslice_operator.backends.kubernetes.client import NODES, PODS
+from reslice_operator.backends.kubernetes.views import holds
 from reslice_sandbox import SandboxError, bundled, credentials, nodes, processes, tools
 from reslice_sandbox.client import Client
 from reslice_sandbox.config import FILE_NAME, LOOPBACK_SERVICE, Config
@@ -114,12 +115,8 @@ class Sandbox(Client):
 
     def await_definitions(self) -> None:
         """Waits until every CRD is served. `kubectl wait` would fail on a CRD that has no conditions yet."""
-
-        def established(crd: Json) -> bool:
-            return any(c["type"] == "Established" and c["status"] == "True" for c in crd["status"]["conditions"] or ())
-
         path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-        wait_for(lambda: all(map(established, self.request("GET", path)["items"])), "the CRDs")
+        wait_for(lambda: all(holds(crd, "Established") for crd in self.request("GET", path)["items"]), "the CRDs")
 
     def install_chart(self, values: Mapping[str, object] | None = None, chart: Path = _CHART) -> None:
         """Installs or upgrades the operator."""

@@ -55,6 +55,20 @@ def test_a_resync_mends_all_that_a_frozen_watch_has_missed(monkeypatch):
     assert sorted(fetched) == ["added", "changed"]
 
 
+def test_a_change_to_a_node_wakes_the_jobs_that_have_a_pod_on_it():
+    wakes = []
+    cache = Cache(lambda job, _: wakes.append(job))
+    for uid, job, node_name in [("p", "one", "a"), ("q", "one", "a"), ("r", "two", "a"), ("s", "three", "b")]:
+        metadata = {"name": uid, "namespace": "n", "uid": uid, "labels": {JOB_UID_LABEL: job}}
+        metadata |= {"resourceVersion": "1", "creationTimestamp": "2027-01-01T00:00:00Z"}
+        cache.put(PODS, {"metadata": metadata, "spec": {"containers": [{"name": "trainer"}], "nodeName": node_name}})
+    for version, (gone, woken) in enumerate([("p", ["one", "two"]), ("q", ["two"]), ("r", [])]):
+        cache.drop(PODS, gone)
+        wakes.clear()
+        cache.put(NODES, node("a", version, ready=str(version)))
+        assert sorted(wakes) == woken
+
+
 def test_only_a_pod_that_starts_or_stops_running_is_urgent():
     wakes = []
     cache = Cache(lambda job, urgent: wakes.append((job, urgent)))

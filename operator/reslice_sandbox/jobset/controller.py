@@ -6,16 +6,12 @@ import time
 
 from reslice_operator.api.model import Json, format_time
 from reslice_operator.backends.kubernetes.client import JOBS, JOBSETS, ApiError, Kube
+from reslice_operator.backends.kubernetes.views import holds
 from reslice_sandbox.config import Config
 from reslice_sandbox.jobset.jobs import PREFIX, child_job, job_name
 from reslice_sandbox.watching import Mirror
 
 _log = logging.getLogger(__name__)
-
-
-def _has_condition(body: Json, *kinds: str) -> bool:
-    conditions = body.get("status", {}).get("conditions", ())
-    return any(condition["type"] in kinds and condition["status"] == "True" for condition in conditions)
 
 
 def _is_up(job: Json | None) -> bool:
@@ -63,9 +59,9 @@ class JobSetController:
             for job in self._jobs.objects.values()
             if job["metadata"]["labels"][f"{PREFIX}jobset-uid"] == metadata["uid"]
         }
-        if _has_condition(jobset, "Completed", "Failed"):
+        if holds(jobset, "Completed", "Failed"):
             for name, job in jobs.items():
-                if not _has_condition(job, "Complete", "Failed"):
+                if not holds(job, "Complete", "Failed"):
                     await self._kube.delete(JOBS.path(metadata["namespace"], name), job["metadata"]["uid"])
             return
         targets = spec.get("successPolicy", {}).get("targetReplicatedJobs")
@@ -75,9 +71,9 @@ class JobSetController:
             if not targets or replicated["name"] in targets
             for index in range(replicated.get("replicas", 1))
         ]
-        if any(_has_condition(job, "Failed") for job in jobs.values()):
+        if any(holds(job, "Failed") for job in jobs.values()):
             await self._finish(jobset, "Failed", "ReachedMaxRestarts")
-        elif all(_has_condition(job, "Complete") for job in deciding):
+        elif all(holds(job, "Complete") for job in deciding):
             await self._finish(jobset, "Completed", "AllJobsCompleted")
         else:
             await self._run_jobs(jobset, jobs)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,8 +37,8 @@ class Cache:
         self.entries: dict[Resource, dict[str, Entry]] = {resource: {} for resource in WATCHED}
         self._wake, self._signals = wake, signals
         self._nodes: dict[str, Node] = {}
-        self._owned: defaultdict[tuple[Resource, str], dict[str, Entry]] = defaultdict(dict)
-        self._jobs_on: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._filed: defaultdict[tuple[Resource, str], dict[str, Entry]] = defaultdict(dict)
+        """The entries by UID, under each of their `_keys`."""
         self._tombstones: dict[str, None] = {}
         self._stuck: Mapping[str, Obstacle] = {}
 
@@ -80,16 +80,13 @@ class Cache:
         if resource == NODES:
             self._index_node(uid, old, new)
             return
-        if old and old.job:
-            _discard(self._owned, (resource, old.job), uid)
-            if resource == PODS and old.view.node_name:
-                self._jobs_on[old.view.node_name] -= Counter([old.job])
-                if not self._jobs_on[old.view.node_name]:
-                    del self._jobs_on[old.view.node_name]
-        if new and new.job:
-            self._owned[resource, new.job][uid] = new
-            if resource == PODS and new.view.node_name:
-                self._jobs_on[new.view.node_name][new.job] += 1
+        for key in _keys(resource, old) if old else ():
+            del self._filed[key][uid]
+            if not self._filed[key]:
+                del self._filed[key]
+        if new:
+            for key in _keys(resource, new):
+                self._filed[key][uid] = new
         running = resource == PODS and any(entry.view.running for entry in (old, new) if entry)
         for job in {entry.job for entry in (old, new) if entry and entry.job}:
             self._wake(job, running or resource == TRAINING_JOBS)
@@ -100,7 +97,7 @@ class Cache:
             self._nodes[name] = new.view
         elif name in self._nodes and self._nodes[name].uid == uid:
             del self._nodes[name]
-        for job in list(self._jobs_on.get(name, ())):
+        for job in {pod.job for pod in self._filed.get((NODES, name), {}).values() if pod.job}:
             self._wake(job, True)
 
     def note_stuck(self, stuck: Mapping[str, Obstacle]) -> None:
@@ -119,7 +116,7 @@ class Cache:
         """A job's JobSets and pods. Anyone can copy a label, so only owner references put a pod in a slice."""
 
         def owned(resource: Resource) -> list[Entry]:
-            return [e for e in self._owned.get((resource, uid), {}).values() if e.namespace == namespace]
+            return [e for e in self._filed.get((resource, uid), {}).values() if e.namespace == namespace]
 
         pods: defaultdict[str | None, list[Pod]] = defaultdict(list)
         for entry in owned(PODS):
@@ -133,7 +130,7 @@ class Cache:
         return jobsets, [pod for group in pods.values() for pod in group]
 
 
-def _discard(index: dict[Any, dict[str, Entry]], key: object, uid: str) -> None:
-    del index[key][uid]
-    if not index[key]:
-        del index[key]
+def _keys(resource: Resource, entry: Entry) -> list[tuple[Resource, str]]:
+    """An object is filed under its kind and its job. A pod is filed under its node too."""
+    node = entry.view.node_name if resource == PODS else None
+    return [(kind, name) for kind, name in ((resource, entry.job), (NODES, node)) if name]

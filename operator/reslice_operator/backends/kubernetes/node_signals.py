@@ -24,13 +24,8 @@ class Signal(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def name(self) -> str:
-        return (
-            f"taint {self.taint}"
-            if self.taint
-            else f"label {self.label}"
-            if self.label
-            else f"condition {self.condition}"
-        )
+        kind = "taint" if self.taint else "label" if self.label else "condition"
+        return f"{kind} {self.taint or self.label or self.condition}"
 
     def is_among(self, marks: Mapping[str, Mark]) -> bool:
         wanted = self.value or ("True" if self.condition else None)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from reslice_operator.api.model import Json
 from reslice_operator.backends.kubernetes.cache import Cache
 from reslice_operator.backends.kubernetes.client import JOBSETS, Kube
+from reslice_operator.backends.kubernetes.views import conditions_of
 from reslice_operator.plan.observed import Obstacle
 
 _OWNER_LABEL = "kueue.x-k8s.io/job-uid"
@@ -33,7 +34,7 @@ async def find_stuck(kube: Kube, cache: Cache) -> dict[str, Obstacle]:
 
 def _obstacle(workload: Json) -> Obstacle | None:
     name, namespace = workload["metadata"]["name"], workload["metadata"]["namespace"]
-    conditions = {each["type"]: each for each in workload.get("status", {}).get("conditions", ())}
+    conditions = conditions_of(workload)
     evicted, quota = conditions.get("Evicted", {}), conditions.get("QuotaReserved", {})
     if not workload.get("spec", {}).get("active", True):
         why = f" ({evicted['message'][:300]})" if evicted.get("status") == "True" else ""

@@ -85,17 +85,17 @@ class JobSet:
 _FORCED = Exit(None, "deleted by force")
 
 
-def _conditions(body: Json) -> dict[str, Json]:
+def conditions_of(body: Json) -> dict[str, Json]:
     return {condition["type"]: condition for condition in body.get("status", {}).get("conditions") or ()}
 
 
-def _holds(conditions: dict[str, Json], *kinds: str) -> bool:
-    return any(conditions.get(kind, {}).get("status") == "True" for kind in kinds)
+def holds(body: Json, *kinds: str) -> bool:
+    return any(conditions_of(body).get(kind, {}).get("status") == "True" for kind in kinds)
 
 
 def node(body: Json, earlier: Node | None, now: float, signals: NodeSignals = WITHOUT_VALUE) -> Node:
     """A NoSchedule taint has no time, so it is dated by when the operator sees it appear. A label is always new."""
-    metadata, conditions = body["metadata"], _conditions(body)
+    metadata, conditions = body["metadata"], conditions_of(body)
     labels, ready = metadata.get("labels", {}), conditions.get("Ready", {})
     marks = {f"label {key}": Mark(value, math.inf) for key, value in labels.items()}
     for kind, condition in conditions.items():
@@ -117,7 +117,7 @@ def node(body: Json, earlier: Node | None, now: float, signals: NodeSignals = WI
         rack=labels.get(_RACK),
         ready=ready.get("status", "Unknown"),
         shutting_down=ready.get("status") == "False" and "node is shutting down" in ready.get("message", ""),
-        network_down=_holds(conditions, "NetworkUnavailable"),
+        network_down=holds(body, "NetworkUnavailable"),
         failure=next((str(signal) for source in sources for signal in source.failed if signal.is_among(marks)), None),
         warnings=warnings,
         maintenance_at=float(maintenance) if maintenance.isdecimal() else None,
@@ -125,7 +125,7 @@ def node(body: Json, earlier: Node | None, now: float, signals: NodeSignals = WI
 
 
 def pod(body: Json) -> Pod:
-    metadata, status, conditions = body["metadata"], body.get("status", {}), _conditions(body)
+    metadata, status, conditions = body["metadata"], body.get("status", {}), conditions_of(body)
     annotations = metadata.get("annotations", {})
     main = annotations.get(TRAINER_ANNOTATION) or body["spec"]["containers"][0]["name"]
     container: Json = next((c for c in status.get("containerStatuses") or () if c["name"] == main), {})
@@ -154,9 +154,7 @@ def pod(body: Json) -> Pod:
         exit=_exit(status, state, init_states)
         or (_FORCED if metadata.get("deletionGracePeriodSeconds") == 0 else None),
         deadline=parse_time(metadata.get("deletionTimestamp")),
-        disruption=conditions["DisruptionTarget"].get("reason", "unknown")
-        if _holds(conditions, "DisruptionTarget")
-        else None,
+        disruption=conditions["DisruptionTarget"].get("reason", "unknown") if holds(body, "DisruptionTarget") else None,
         unschedulable=unschedulable,
         blocked=blocked[:300],
         fatal_probes=tuple(probe for probe in _FATAL_PROBES if trainer.get(probe)),
@@ -222,7 +220,7 @@ def job(body: Json) -> Job:
         name=metadata["name"],
         uid=metadata["uid"],
         deleting="deletionTimestamp" in metadata,
-        failed=_holds(_conditions(body), "Failed"),
+        failed=holds(body, "Failed"),
         created=parse_time(metadata["creationTimestamp"]),
     )
 
@@ -233,7 +231,7 @@ def jobset(body: Json) -> JobSet:
         name=metadata["name"],
         uid=metadata["uid"],
         suspended=bool(body["spec"].get("suspend")),
-        finished=_holds(_conditions(body), "Completed", "Failed"),
+        finished=holds(body, "Completed", "Failed"),
         created=parse_time(metadata["creationTimestamp"]),
         deleting="deletionTimestamp" in metadata,
     )

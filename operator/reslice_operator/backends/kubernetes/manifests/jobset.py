@@ -15,7 +15,6 @@ from reslice_operator.backends.kubernetes.manifests.trainer import (
     Owner,
     runtime_env,
     sdk_env,
-    termination_env,
     wrapped_command,
 )
 from reslice_operator.control.environment import Endpoint
@@ -133,9 +132,10 @@ def _users_pod(spec: Spec, owner: Owner, endpoint: Endpoint, limits: Json) -> Js
     if limits:
         ours["resources"] = {"limits": limits}
     if policy.reports:
-        ours = _merge(ours, {"env": sdk_env(spec, owner, endpoint), "volumeMounts": [TOKEN_MOUNT]})
+        ours = _merge(
+            ours, {"env": sdk_env(spec, owner, endpoint, containers[position]), "volumeMounts": [TOKEN_MOUNT]}
+        )
         pod = _merge(pod, {"spec": {"volumes": [TOKEN_VOLUME]}})
-        ours["env"] += termination_env(containers[position])
     # Our variables come first, so that the user's can refer to them. JobSet refuses a name that comes twice.
     taken = [variable.get("name") for variable in mappings(containers[position], "env")]
     ours["env"] = [variable for variable in ours["env"] if variable["name"] not in taken]

@@ -43,18 +43,15 @@ def runtime_env(spec: Spec) -> list[Json]:
     return _literal(runtime_variables(spec))
 
 
-def sdk_env(spec: Spec, owner: Owner, endpoint: Endpoint) -> list[Json]:
+def sdk_env(spec: Spec, owner: Owner, endpoint: Endpoint, container: Json) -> list[Json]:
+    """The SDK notes in the termination message that the script has finished, so it must know of another path."""
+    path = container.get("terminationMessagePath")
     return [
         *_literal(sdk_variables(spec, owner.uid, owner.created, endpoint, f"{_TOKEN_DIRECTORY}/token")),
         {"name": "RESLICE_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "RESLICE_MEMORY_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}},
+        *_literal({"RESLICE_TERMINATION_LOG": path} if path else {}),
     ]
-
-
-def termination_env(container: Json) -> list[Json]:
-    """The SDK notes in the termination message that the script has finished, so it must know of another path."""
-    path = container.get("terminationMessagePath")
-    return _literal({"RESLICE_TERMINATION_LOG": path}) if path else []
 
 
 def wrapped_command(container: Json) -> Json:
