@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
-from reslice_cli import CliError
+from reslice_cli import CliError, hang_drill, slow_drill
+from reslice_cli.drill import await_copies, await_verdict, pick_victim, remove_slice, require_recoverable
 from reslice_cli.job import JobSource
 from reslice_cli.options import Format, Kubeconfig, KubeContext, Namespace, Output
 from reslice_cli.output import err, out, plain, print_json
+from reslice_cli.stacks import collect, render
 from reslice_cli.status import resize_table, show
 
 JobName = Annotated[str | None, typer.Argument(metavar="[JOB]")]
@@ -75,9 +77,6 @@ def drill(
     output: Output = None,
 ) -> None:
     """Remove a slice from a running job, slow it down or hang it, and judge what the job does."""
-    from reslice_cli import hang_drill, slow_drill
-    from reslice_cli.drill import await_copies, await_verdict, pick_victim, remove_slice, require_recoverable
-
     if (slow or hang) and (warned or below_min or slow == hang):
         raise CliError("--slow and --hang each remove no slice, and go with neither --warn, --below-min nor each other")
     verb, done = ("Slow down", "slowed down") if slow else ("Hang", "hung") if hang else ("Remove", "removed")
@@ -135,8 +134,6 @@ def stacks(
     output: Output = None,
 ) -> None:
     """Show where each host's training loop is, grouped, with the odd ones first."""
-    from reslice_cli.stacks import collect, render
-
     with _open(directory, kubeconfig, kube_context, namespace) as source:
         found = collect(source, source.job(job))
     if output is Format.json:
