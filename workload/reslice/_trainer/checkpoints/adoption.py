@@ -15,7 +15,6 @@ import orbax.checkpoint as ocp
 from reslice._host.errors import ResliceError
 from reslice._trainer.checkpoints import arrays, files
 from reslice._trainer.checkpoints.loading import Loader
-from reslice._trainer.checkpoints.manifest import Manifest
 from reslice._trainer.checkpoints.orbax_tree import names, orbax_name, position_tree
 from reslice._trainer.checkpoints.partial import completed
 from reslice._trainer.checkpoints.plain_orbax import PlainStep
@@ -46,7 +45,7 @@ class _Stored:
 def adopt(world: World, loader: Loader, source: PlainStep, layout: Layout, *, in_part: bool) -> FlatState:
     """All ranks must call this together."""
     path = files.path_of(source.path)
-    trees = loader.on_all(f"read {path}", lambda: {item: _describe(path / item) for item in source.trees})
+    trees = loader.on_all(f"read {path}", lambda: {item: arrays.stored_tree(path / item) for item in source.trees})
     ours = {_key(name): position for position, name in names(position_tree(layout)).items()}
     stored = _as_state(trees, set(ours), path)
     named = {ours[key]: leaf for key, leaf in stored.items() if key in ours}
@@ -72,14 +71,7 @@ def adopt(world: World, loader: Loader, source: PlainStep, layout: Layout, *, in
         f" taken from it: run.batches starts at row {source.step} × its global batch, and whatever is given to"
         f" run.track starts where the script has put it{unread}",
     )
-    return completed(
-        world, layout, found, flat, Manifest(step=flat.step, leaves=leaves, checksums=[], extras=flat.metadata)
-    )
-
-
-def _describe(directory: Any) -> Any:
-    files.refresh(directory)
-    return arrays.handler(directory).metadata(directory).tree
+    return completed(world, layout, found, flat, leaves)
 
 
 def _key(name: str) -> str:
@@ -145,27 +137,16 @@ def _read(path: Any, trees: dict[str, Any], matched: dict[int, _Stored], found: 
     """Each host reads only its own shards. Python values and 64-bit NumPy arrays are read whole."""
     raws, read = {leaf.position: leaf.raw for leaf in found.arrays}, dict[int, Any]()
 
-    def target_of(position: int | None) -> Any:
-        if position is None:
-            return ocp.PLACEHOLDER
-        leaf = matched[position]
+    def target_of(position: int) -> Any:
+        leaf, raw = matched[position], raws.get(position)
         if leaf.dtype is None:
             return ""
-        return (
-            raws[position]
-            if position in raws and raws[position].dtype == leaf.dtype
-            else np.empty(leaf.shape, leaf.dtype)
-        )
+        return raw if raw is not None and raw.dtype == leaf.dtype else np.empty(leaf.shape, leaf.dtype)
 
     for item, tree in trees.items():
         if wanted := {leaf.name: position for position, leaf in matched.items() if leaf.item == item}:
-            structure: Any
-            keys, structure = jax.tree.flatten_with_path(tree)
-            positions = [wanted.get(orbax_name(each)) for each, _ in keys]
-            target = structure.unflatten(map(target_of, positions))
-            args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
-            restored = structure.flatten_up_to(arrays.handler(path).restore(path / item, args=args))
-            read |= {i: value for i, value in zip(positions, restored, strict=True) if i is not None}
+            restored = arrays.read_named(path / item, tree, {name: target_of(at) for name, at in wanted.items()})
+            read |= {position: restored[name] for name, position in wanted.items()}
     return read
 
 

@@ -13,8 +13,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from reslice._trainer.checkpoints import s3
+from reslice._trainer.checkpoints import files, s3
 from reslice._trainer.checkpoints.orbax_tree import names, orbax_name, position_tree
+from reslice._trainer.mesh import place
 from reslice._trainer.state.flat import FlatState, StateMetadata
 from reslice._trainer.state.layout import Layout
 
@@ -29,7 +30,7 @@ def workers_write() -> bool:
     return os.environ.get("ENABLE_PATHWAYS_PERSISTENCE") == "1"
 
 
-def handler(directory: Any) -> Any:
+def _handler(directory: Any) -> Any:
     options = {}
     if jax.process_count() > 1 or (s3.holds(directory) and not workers_write()):
         # By default each host waits for the first to make a directory: for ten minutes, if that one has failed.
@@ -73,7 +74,7 @@ def start_writing(directory: Any, layout: Layout, flat: FlatState) -> Sequence[A
     file_size = s3.DATA_FILE_BYTES if s3.holds(directory) else None
     tree = _tree(layout, flat.arrays, flat.metadata)
     args = ocp.args.PyTreeSave(tree, jax.tree.map(_chunked, tree), ocdbt_target_data_file_size=file_size)
-    saving = handler(directory).async_save(directory / "state", args=args)
+    saving = _handler(directory).async_save(directory / "state", args=args)
     with ThreadPoolExecutor(1) as thread:  # The user's thread may have an event loop running.
         return thread.submit(asyncio.run, saving).result() or []
 
@@ -81,34 +82,44 @@ def start_writing(directory: Any, layout: Layout, flat: FlatState) -> Sequence[A
 def finish_writing(directory: Any, layout: Layout) -> None:
     """One rank calls this when all have written."""
     if not is_empty(layout):
-        handler(directory).finalize(directory / "state")
+        _handler(directory).finalize(directory / "state")
         (directory / "state" / "commit_success.txt").write_text("")  # On GCS, plain Orbax requires this file.
 
 
 def read(directory: Any, layout: Layout, metadata: StateMetadata) -> list[jax.Array]:
-    found: dict[int, Any] = {}
-    if not is_empty(layout):
-        target = _tree(layout, [leaf.raw for leaf in layout.arrays], metadata)
-        # Orbax writes a NumPy scalar, but refuses one as a target.
-        target = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.number) else leaf, target)
-        args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
-        jax.tree.map(
-            found.__setitem__, position_tree(layout), handler(directory).restore(directory / "state", args=args)
-        )
-    return [found[leaf.position] if leaf.raw.size else _empty_array(leaf.raw) for leaf in layout.arrays]
+    target = _tree(layout, [leaf.raw for leaf in layout.arrays], metadata)
+    # Orbax writes a NumPy scalar, but refuses one as a target.
+    target = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.number) else leaf, target)
+    return _in_order(layout, {} if is_empty(layout) else _restore(directory / "state", target))
 
 
 def read_some(directory: Any, layout: Layout) -> list[jax.Array]:
     """The arrays of `layout`, from a checkpoint that has a different structure."""
-    name_of = names(position_tree(layout))
+    item, name_of = directory / "state", names(position_tree(layout))
     wanted = {name_of[leaf.position]: leaf.raw for leaf in layout.arrays if leaf.raw.size}
-    stored = handler(directory).metadata(directory / "state").tree
-    target = jax.tree.map_with_path(lambda path, _: wanted.get(orbax_name(path), ocp.PLACEHOLDER), stored)
+    return _in_order(layout, read_named(item, stored_tree(item), wanted))
+
+
+def stored_tree(item: Any) -> Any:
+    """Orbax's description of each leaf in a tree that it has written."""
+    files.refresh(item)
+    return _handler(item).metadata(item).tree
+
+
+def read_named(item: Any, stored: Any, targets: dict[str, Any]) -> dict[str, Any]:
+    """Reads only the leaves of a `stored_tree` that have a target. Both dicts go by Orbax's names."""
+    target = jax.tree.map_with_path(lambda path, _: targets.get(orbax_name(path), ocp.PLACEHOLDER), stored)
+    return _restore(item, target)
+
+
+def _restore(item: Any, target: Any) -> dict[str, Any]:
     args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
-    restored = handler(directory).restore(directory / "state", args=args)
-    found = {orbax_name(path): array for path, array in jax.tree.leaves_with_path(restored)}
-    return [found[name_of[leaf.position]] if leaf.raw.size else _empty_array(leaf.raw) for leaf in layout.arrays]
+    restored = _handler(item).restore(item, args=args)
+    return {orbax_name(path): leaf for path, leaf in jax.tree.leaves_with_path(restored)}
 
 
-def _empty_array(raw: jax.ShapeDtypeStruct) -> jax.Array:
-    return jax.make_array_from_callback(raw.shape, raw.sharding, lambda index: np.zeros(raw.shape, raw.dtype)[index])
+def _in_order(layout: Layout, found: dict[str, Any]) -> list[jax.Array]:
+    """Empty arrays are not stored, so they are made here."""
+    name_of = names(position_tree(layout))
+    raws = ((name_of[leaf.position], leaf.raw) for leaf in layout.arrays)
+    return [found[name] if raw.size else place(np.zeros(raw.shape, raw.dtype), raw.sharding) for name, raw in raws]

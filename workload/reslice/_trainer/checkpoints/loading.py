@@ -3,12 +3,12 @@
 Only proven damage makes a run rewind. A store that is unreachable, or denies a read, may hold a good checkpoint.
 """
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import tenacity
 
 from reslice._host.errors import ResliceError
 from reslice._trainer.capacity import require_size_of_copy
@@ -95,7 +95,7 @@ class Loader:
             flat = self._read(path, partial(self._read_arrays, path, manifest, layout))
         except _Damaged as damage:
             raise ResliceError(f"checkpoint {path} is damaged: {damage}") from None
-        return flat if layout is self._layout else completed(self._world, self._layout, layout, flat, manifest)
+        return flat if layout is self._layout else completed(self._world, self._layout, layout, flat, manifest.leaves)
 
     def on_leader(self, what: str, work: Callable[[], T]) -> T:
         """All ranks must call this together. The leader does the work, with retries."""
@@ -123,23 +123,14 @@ class Loader:
         return self._with_retries(what, attempt)
 
     def _with_retries(self, what: str, attempt: Callable[[], T]) -> T:
-        def warn(state: tenacity.RetryCallState) -> None:
-            assert state.outcome
-            self._world.warn("CheckpointUnavailable", f"cannot {what} at the moment: {state.outcome.exception()}")
-
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_Unavailable),
-            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _RETRY_DELAYS)),
-            stop=tenacity.stop_after_attempt(len(_RETRY_DELAYS) + 1),
-            after=warn,
-            reraise=True,
-        )
-        try:
-            return retrying(attempt)
-        except _Unavailable as error:
-            raise ResliceError(
-                f"cannot {what}, and nothing shows it to be damaged, so the job does not rewind: {error}"
-            ) from None
+        for delay in (0, *_RETRY_DELAYS):
+            time.sleep(delay)
+            try:
+                return attempt()
+            except _Unavailable as error:
+                problem = str(error)
+            self._world.warn("CheckpointUnavailable", f"cannot {what} at the moment: {problem}")
+        raise ResliceError(f"cannot {what}, and nothing shows it to be damaged, so the job does not rewind: {problem}")
 
     def _read(self, path: Any, read: Callable[[], T]) -> T:
         """Data can be corrupted in transit, so damage only counts if a second read finds it too."""

@@ -26,11 +26,11 @@ def matching(layout: Layout, manifest: Manifest, path: Any) -> Layout:
     return found
 
 
-def completed(world: World, layout: Layout, found: Layout, flat: FlatState, manifest: Manifest) -> FlatState:
-    """`flat` has the arrays of `found`, and `init` makes the others."""
+def completed(world: World, layout: Layout, found: Layout, flat: FlatState, stored: dict[str, str]) -> FlatState:
+    """`flat` has the arrays of `found`, and `init` makes the others. `stored` describes the checkpoint's leaves."""
     ours = layout.describe()
-    kept = {path for path, description in ours.items() if manifest.leaves.get(path) == description}
-    _list_changes(world, flat.step, [p for p in ours if p not in kept], [p for p in manifest.leaves if p not in kept])
+    kept = {path for path, description in ours.items() if stored.get(path) == description}
+    _list_changes(world, flat.step, [p for p in ours if p not in kept], [p for p in stored if p not in kept])
     arrays = {leaf.path: array for leaf, array in zip(found.arrays, flat.arrays, strict=True)}
     weak = {found.arrays[index].path for index in flat.metadata.weak}
     missing = [index for index, leaf in enumerate(layout.arrays) if leaf.path not in arrays]
