@@ -245,14 +245,6 @@ class Checkpoints:
         def stage(_: object) -> list[Any]:
             return [problem_of(lambda: paths.append(str(self._store.scratch()))), *paths]
 
-        def write() -> str | None:
-            flat, writes = FlatState(0, sample, layout.initial_metadata), list[Any]()
-            started = problem_of(lambda: writes.extend(arrays.start_writing(path, layout, flat)))
-            return first_problem([started, *(problem_of(write.result) for write in writes)])
-
-        def finish(problems: list[str | None]) -> str | None:
-            return first_problem(problems) or problem_of(lambda: arrays.finish_writing(path, layout))
-
         def read() -> None:
             files.refresh(self._store.root)
             loaded.extend(arrays.read(path, layout, layout.initial_metadata))
@@ -261,7 +253,7 @@ class Checkpoints:
         problem, *staged = agree("scratch", None, stage)
         if staged:
             path, checksums = epath.Path(staged[0]), inspect(layout.arrays, sample).checksums
-            problem = agree("scratch written", write(), finish)
+            problem = self.saver.start_writing(path, layout, FlatState(0, sample, layout.initial_metadata))()
             problem = problem or agree("scratch read", problem_of(read), first_problem)
             problem = problem or read_back(self._world, path, layout, checksums)
             if self._world.is_leader:

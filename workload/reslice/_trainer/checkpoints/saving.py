@@ -109,12 +109,26 @@ class Saver:
             self._pending, self._writer = save, Future()
             self._writer.set_result(self._report_failure(save, str(staged.problem)))
             return
-        staging, writes = epath.Path(staged.path), list[Any]()
         manifest = Manifest(step=flat.step, leaves=self._layout.describe(), checksums=checksums, extras=flat.metadata)
-        problem = problem_of(lambda: writes.extend(arrays.start_writing(staging, self._layout, flat)))
+        written = self.start_writing(epath.Path(staged.path), self._layout, flat)
         self._world.agree("copied", None, len)
-        finish = partial(self._finish, save, staged, manifest, problem, writes, started)
+        finish = partial(self._finish, save, staged, manifest, written, started)
         self._pending, self._writer = save, in_background(finish, "checkpoints")
+
+    def start_writing(self, path: Any, layout: Layout, flat: FlatState) -> Callable[[], str | None]:
+        """All ranks must call its result together, which waits for their writes and returns the problem, if any."""
+        writes: list[Any] = []
+        at_start = problem_of(lambda: writes.extend(arrays.start_writing(path, layout, flat)))
+
+        def finish() -> None:
+            self._store.require_term()  # On an object store, a newer epoch may be writing this step to the same place.
+            arrays.finish_writing(path, layout)
+
+        def written() -> str | None:
+            own = first_problem([at_start, *(problem_of(write.result) for write in writes)])
+            return self._world.agree("written", own, lambda problems: first_problem(problems) or problem_of(finish))
+
+        return written
 
     def save_named(self, name: str, flat: FlatState) -> None:
         """Waits for the save, and raises if it fails: unlike a periodic one, no later save makes up for it."""
@@ -149,19 +163,10 @@ class Saver:
         return staged
 
     def _finish(
-        self,
-        save: PendingSave,
-        staged: _Staging,
-        manifest: Manifest,
-        problem: str | None,
-        writes: Sequence[Any],
-        started: float,
+        self, save: PendingSave, staged: _Staging, manifest: Manifest, written: Callable[[], str | None], started: float
     ) -> str | None:
         """Runs in the writer thread of every rank."""
         store, staging = self._store_of(save), epath.Path(staged.path)
-
-        def finish(problems: list[str | None]) -> str | None:
-            return first_problem(problems) or problem_of(lambda: self._finish_writing(staging))
 
         def commit(problems: list[str | None]) -> tuple[bool, str | None]:
             approved = not (problem := problems[0]) and save.approved.result()
@@ -170,8 +175,7 @@ class Saver:
                 problem_of(lambda: store.unstage(save.step, staging))
             return approved and not problem, problem
 
-        own_problem = first_problem([problem, *(problem_of(write.result) for write in writes)])
-        problem = self._world.agree("written", own_problem, finish)
+        problem = written()
         seconds = time.perf_counter() - started
         if staged.replaces and not problem:  # The commit deletes the old copy.
             problem = read_back(self._world, staging, self._layout, manifest.checksums)
@@ -188,10 +192,6 @@ class Saver:
         if problem is None or (save.approved.done() and not save.approved.result()):
             return None
         return self._report_failure(save, problem)
-
-    def _finish_writing(self, staging: Any) -> None:
-        self._store.require_term()  # On an object store, a newer epoch may be writing this step to the same place.
-        arrays.finish_writing(staging, self._layout)
 
     def _prune(self, save: PendingSave, newest: Manifest, read_problem: str | None) -> str | None:
         """Deletes a checkpoint that reads back wrong. If it cannot be read at all, it stays, and so do older ones."""
