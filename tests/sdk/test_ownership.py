@@ -15,7 +15,7 @@ import reslice
 from reslice._host.errors import NonFiniteLoss
 from reslice._host.settings import Settings
 from reslice._trainer.checkpoints import checkpoints, lease, storage
-from reslice._trainer.checkpoints.lease import InUse, Lease
+from reslice._trainer.checkpoints.lease import Lease
 from reslice._trainer.checkpoints.store import Store
 from reslice._trainer.checkpoints.terms import TakenOver, Term
 from reslice_operator.backends.kubernetes.manifests.trainer import TOKEN_MOUNT
@@ -100,7 +100,7 @@ def test_a_lease_lasts_while_it_is_renewed_and_then_lapses_with_a_notice(tmp_pat
     seen, clock.monotonic = path.read_text(), lambda: 1000
     wait_for(lambda: path.read_text() not in ("", seen), "a renewal")
     owner.stop_renewing()
-    with pytest.raises(InUse):
+    with pytest.raises(TakenOver, match="is in use by"):
         newcomer.acquire(outbid=True)
     clock.monotonic = lambda: 2000
     assert "job a (process" in newcomer.acquire(outbid=True)

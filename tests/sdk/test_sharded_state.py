@@ -143,7 +143,7 @@ def test_a_size_that_a_leaf_does_not_divide_is_declined_with_the_sizes_that_fit(
 def test_a_size_whose_share_is_too_large_for_a_device_is_ruled_out_before_step_0():
     def epoch_of(slices):
         epoch = Epoch(slices, snapshots=PinnedSnapshots(2))
-        epoch.device_memory = lambda: 20
+        epoch.memory_stats = lambda: {"bytes_limit": 20}
         return epoch
 
     (fitting := epoch_of(4)).run(count_to(1, small, EVERYWHERE))

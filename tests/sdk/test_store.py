@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from reslice._trainer.checkpoints import files
+from reslice._trainer.checkpoints.entry import ABANDONED
 from reslice._trainer.checkpoints.manifest import Manifest
 from reslice._trainer.checkpoints.pruning import prune
 from reslice._trainer.checkpoints.store import Store
@@ -59,7 +60,7 @@ def test_an_old_epoch_can_neither_commit_nor_delete(place):
     for attempt in (
         lambda: old.commit(staged, manifest(30)),
         lambda: prune(old, manifest(20), 1),
-        lambda: old.abandon(20),
+        lambda: old.mark(20, ABANDONED),
         lambda: old.stage(40),
         old.claim,
     ):

@@ -37,7 +37,7 @@ def assess(world: World, settings: Settings, layout: Layout) -> Capacity:
         if needed > limit:
             raise ResliceError(_too_little_memory(needed, limit, snapshots.memory_advice))
     if layout.sharded_leaf or has_parts:
-        own = world.device_memory(), limit if snapshots and snapshots.in_this_container else None
+        own = world.memory_stats().get("bytes_limit"), limit if snapshots and snapshots.in_this_container else None
         capacity = world.agree("capacity", own, partial(_decide, world, settings, layout))
     if capacity.refusal:
         raise ResliceError(capacity.refusal)

@@ -256,10 +256,6 @@ class World(ABC):
             return self.own_device.memory_stats() or {}
         return {}
 
-    def device_memory(self) -> int | None:
-        """The bytes that one device may allocate."""
-        return self.memory_stats().get("bytes_limit")
-
     def is_peer_failure(self, error: BaseException) -> bool:
         """Whether another member's failure may have caused the error. If so, do not wait for the pending save."""
         return False

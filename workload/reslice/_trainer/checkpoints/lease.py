@@ -34,10 +34,6 @@ _stops: dict[str, threading.Event] = {}
 """For each job that has had a lease in this process, what ends the renewals."""
 
 
-class InUse(TakenOver):
-    """Another job is training."""
-
-
 class _Owner(StoredModel):
     """The defaults stand for a lease that was read while it was being written."""
 
@@ -122,7 +118,7 @@ class Lease:
         """
         store, self._notice = self._store, None
         if holder := self.holder():
-            raise InUse(holder)
+            raise TakenOver(holder)
         newest = next(map(Term.parse, store.terms()[-1:]), None)
         is_own = newest is not None and newest.job == store.term.job
         if newest and (is_own or outbid):
@@ -135,7 +131,7 @@ class Lease:
         if others and (holder := self._holder(others[-1])):
             with suppress(FileNotFoundError):
                 files.remove_tree(store.writer.home)
-            raise InUse(holder)
+            raise TakenOver(holder)
         store.claim()
         if self._renewer.ident is None:
             self._renewer.start()

@@ -4,6 +4,7 @@ After a rewind, a script gives the name to steps that it had already improved on
 reader gets, until the script saves the name there again, or training has passed it for good without doing so.
 """
 
+from reslice._trainer.checkpoints.entry import ABANDONED, OUTDATED
 from reslice._trainer.checkpoints.manifest import Manifest
 from reslice._trainer.checkpoints.store import Store
 from reslice.protocol import MAX_NAMED
@@ -18,8 +19,8 @@ def replace_others(store: Store, newest: Manifest) -> None:
         elif entry.step > newest.step and entry.is_committed:
             later = store.read_manifest(entry)
             if not (later and _may_come_again(later, newest)):
-                store.abandon(entry.step)
-            store.outdate(entry.step)
+                store.mark(entry.step, ABANDONED)
+            store.mark(entry.step, OUTDATED)
 
 
 def _may_come_again(later: Manifest, newest: Manifest) -> bool:

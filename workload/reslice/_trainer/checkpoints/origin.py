@@ -10,7 +10,6 @@ from reslice._host.errors import ResliceError
 from reslice._host.settings import ResumeFrom
 from reslice._trainer.checkpoints import plain_orbax
 from reslice._trainer.checkpoints.adoption import adopt
-from reslice._trainer.checkpoints.entry import Entry
 from reslice._trainer.checkpoints.loading import Loader
 from reslice._trainer.checkpoints.plain_orbax import PlainStep
 from reslice._trainer.checkpoints.store import Store
@@ -29,8 +28,9 @@ def load(request: ResumeFrom, world: World, own: Store, layout: Layout, allowed:
     """All ranks must call this together. It never falls back to another step than the one that was asked for."""
     source = Store(request.directory, own.term) if request.directory else own
     loader = Loader(world, source, layout)
+    what, step = f"list the checkpoints in {source.root}", request.step
     try:
-        entry = loader.on_leader(f"list the checkpoints in {source.root}", lambda: _choose(source, request.step))
+        entry = loader.on_leader(what, lambda: _plain_step(source, step) or source.choose(step))
     except ResliceError as error:
         raise ResliceError(f"resumeFrom: {error}") from None
     if not allowed.allows(entry.step, suspect=False):
@@ -40,10 +40,6 @@ def load(request: ResumeFrom, world: World, own: Store, layout: Layout, allowed:
     else:
         flat = loader.load_exactly(entry, in_part=request.partial)
     return replace(flat, metadata=flat.metadata.updated(origin=Origin(request=request.name, step=entry.step)))
-
-
-def _choose(source: Store, step: int | None) -> Entry | PlainStep:
-    return _plain_step(source, step) or source.choose(step)
 
 
 def _plain_step(source: Store, step: int | None) -> PlainStep | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from reslice._trainer.checkpoints.entry import KEPT
 from reslice._trainer.checkpoints.manifest import Manifest
 from reslice._trainer.checkpoints.store import Store
 
@@ -19,7 +20,7 @@ def prune(store: Store, newest: Manifest, keep: int, keep_every: int | None = No
         for entry in {entry.step // keep_every: entry for entry in committed if entry.step >= keep_every}.values():
             kept.add(entry)
             if not entry.is_kept:
-                store.keep(entry.step)
+                store.mark(entry.step, KEPT)
     for entry in [entry for entry in committed[keep:] if not (entry in kept or entry.is_kept)]:
         old = store.read_manifest(entry)
         if old is None or (store.is_own(entry, old) and newest.defects <= old.defects):

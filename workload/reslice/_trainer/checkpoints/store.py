@@ -25,16 +25,7 @@ from typing import Any, Self
 
 from reslice._host.errors import ResliceError
 from reslice._trainer.checkpoints import files
-from reslice._trainer.checkpoints.entry import (
-    ABANDONED,
-    ADOPTED,
-    KEPT,
-    MANIFEST,
-    ORBAX_SUCCESS,
-    OUTDATED,
-    PENDING,
-    Entry,
-)
+from reslice._trainer.checkpoints.entry import ABANDONED, ADOPTED, MANIFEST, ORBAX_SUCCESS, PENDING, Entry
 from reslice._trainer.checkpoints.manifest import Manifest, parse
 from reslice._trainer.checkpoints.terms import TERM_NAME, Superseded, TakenOver, Term, Writer
 from reslice._trainer.state.monitor import format_paths
@@ -147,25 +138,16 @@ class Store:
         return manifest.metadata.lineage[-1:] in ([], [self.term.job]) or ADOPTED + self.term.job in entry.files
 
     def adopt(self, step: int) -> None:
-        self._mark(step, ADOPTED + self.term.job)
-
-    def abandon(self, step: int) -> None:
-        self._mark(step, ABANDONED)
-
-    def outdate(self, step: int) -> None:
-        self._mark(step, OUTDATED)
-
-    def keep(self, step: int) -> None:
-        self._mark(step, KEPT)
+        self.mark(step, ADOPTED + self.term.job)
 
     def abandon_after(self, step: int) -> None:
         """The newest goes last, so that it shows whether this has been completed."""
         for entry in reversed(self.entries()):
             manifest = self.read_manifest(entry) if entry.step > step else None
             if manifest and self.is_own(entry, manifest):
-                self.abandon(entry.step)
+                self.mark(entry.step, ABANDONED)
 
-    def _mark(self, step: int, name: str) -> None:
+    def mark(self, step: int, name: str) -> None:
         self.require_term()
         (self.path(self.entry(step)) / name).write_text("")
 

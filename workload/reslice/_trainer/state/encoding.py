@@ -68,14 +68,6 @@ def decode(data: Any) -> Any:
     return base64.b64decode(content) if tag == "bytes" else {"float": float, "complex": complex}[tag](content)
 
 
-def digest(tree: Any) -> str:
-    """A digest of the values in a pytree, for hosts to compare."""
-    hashed = hashlib.sha256()
-    for leaf in map(np.asarray, jax.device_get(jax.tree.leaves(tree))):
-        hashed.update(repr(leaf.tolist()).encode() if leaf.dtype.hasobject else leaf.tobytes())
-    return hashed.hexdigest()
-
-
 def digest_of_json(encoded: Any) -> str:
     return hashlib.sha256(json.dumps(encoded).encode()).hexdigest()[:16]
 

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.tree_util import PyTreeDef
 
 from reslice._host.errors import ResliceError, UnfitState
 from reslice._trainer.mesh import place, slice_axis
@@ -51,7 +50,6 @@ class Leaves:
     """A state's leaves as the script has them. Changing the state's containers afterwards does not change these."""
 
     values: list[Any]
-    treedef: PyTreeDef
     ties: dict[str, str]
 
 
@@ -145,11 +143,8 @@ class Layout:
 
     def with_shapes(self, shapes: Sequence[tuple[int, ...]]) -> Self:
         """The layout of a state that differs only in the sizes of its arrays. `from_flat` does not work on it."""
-        other = copy.copy(self)
-        other.arrays = [
-            replace(leaf, raw=leaf.raw.update(shape=shape)) for leaf, shape in zip(self.arrays, shapes, strict=True)
-        ]
-        return other
+        pairs = zip(self.arrays, shapes, strict=True)
+        return self.only([replace(leaf, raw=leaf.raw.update(shape=shape)) for leaf, shape in pairs])
 
     def only(self, arrays: list[ArrayLeaf]) -> Self:
         """The layout of some of the arrays. `from_flat` does not work on it."""
@@ -182,18 +177,14 @@ class Layout:
         """One that no host could move by itself."""
         return next((leaf.path for leaf, value in self.drifted(leaves) if not value.is_fully_addressable), None)
 
-    def _init_arrays(self) -> list[Any]:
-        return [leaf for leaf in jax.tree.leaves(call_init(self._init)) if is_array(leaf)]
-
     def initial(self) -> Any:
-        arrays = jax.jit(self._init_arrays, out_shardings=[leaf.raw.sharding for leaf in self.arrays])()
-        return self.assemble(arrays, self.initial_values, self.ties)
+        return self.assemble(self.initial_arrays(range(len(self.arrays))), self.initial_values, self.ties)
 
     def initial_arrays(self, indexes: Sequence[int]) -> list[jax.Array]:
         """Some of `init`'s arrays. The compiler leaves out the work and the memory of the others."""
 
         def some() -> list[Any]:
-            made = self._init_arrays()
+            made = [leaf for leaf in jax.tree.leaves(call_init(self._init)) if is_array(leaf)]
             return [made[index] for index in indexes]
 
         arrays: list[jax.Array] = jax.jit(some, out_shardings=[self.arrays[i].raw.sharding for i in indexes])()
@@ -216,7 +207,7 @@ class Layout:
             if kind is None or (kind.shape, kind.dtype) != (leaf.shape, leaf.dtype):
                 found = f"a {type(value).__name__}" if kind is None else f"{kind.dtype}{list(kind.shape)}"
                 raise ResliceError(f"run.commit: {leaf.path} is {found}, but init made it {leaf.description}")
-        return Leaves(values, treedef, ties)
+        return Leaves(values, ties)
 
     def flatten_commit(self, commit: Commit) -> Leaves:
         *_, ties = sharing.flatten(commit.state)  # A state that is rebuilt from its leaves has none.

@@ -70,13 +70,10 @@ def _call_and_show(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
 
 def _counts_read_before(init: Any, counts: str) -> Iterator[Any]:
     """The variables of `init`'s closure that are only ever assigned a count. Their values alone would prove nothing."""
-    for name, cell in zip(init.__code__.co_freevars, init.__closure__, strict=True) if _is_closure(init) else ():
+    cells = getattr(init, "__closure__", None)
+    for name, cell in zip(init.__code__.co_freevars, cells, strict=True) if cells else ():
         source = "".join(linecache.getlines(init.__code__.co_filename))
         assigned = re.findall(rf"^\s*{name} = (.*?)\s*(?:#.*)?$", source, re.MULTILINE)
         if assigned and all(re.fullmatch(counts, value) for value in assigned):
             with suppress(ValueError):  # The variable has no value yet.
                 yield from [cell] * (type(cell.cell_contents) is int)
-
-
-def _is_closure(function: Any) -> bool:
-    return bool(getattr(function, "__closure__", None))
