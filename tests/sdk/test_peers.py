@@ -110,10 +110,10 @@ def test_a_message_of_the_wrong_type_is_an_error_on_either_side(serve):
     with Connection.open(serve().address, "secret", 10) as connection:
         connection.send(messages.FindExecutable(key="key"))
         with pytest.raises(PeerError, match="unexpected message"):
-            connection.receive(messages.Done)
-        connection.send(messages.Checksum(xxh3=1))
+            connection.receive(int)
+        connection.send(1)
         with pytest.raises(PeerError, match="closed the connection"):
-            connection.receive(messages.Done)
+            connection.receive(int)
 
 
 def test_a_slot_whose_write_was_cut_short_holds_nothing():
@@ -157,7 +157,7 @@ def test_a_donor_touches_only_the_chunk_that_it_serves(serve):
     with Connection.open(serve(slot).address, "secret", 10) as connection:
         connection.call(messages.GetRegions(header=slot.header, regions=[whole(transfer.CHUNK).source]))
         connection.receive_into(memoryview(bytearray(transfer.CHUNK)))
-        assert connection.receive(messages.Checksum).xxh3
+        assert connection.receive(int)
     assert os.fstat(slot.descriptor).st_blocks * 512 < 4 * transfer.CHUNK
 
 

@@ -15,7 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 
 import reslice
 from reslice._host.dead_threads import report_dead_threads
-from reslice._host.peers.connection import serve_each
+from reslice._host.peers.listening import serve_each
 from reslice._jax.multicontroller import joining
 from reslice._jax.multicontroller.compile import compilation_cache, executables
 from reslice._jax.multicontroller.failures import DevicesMissing, StartFailure, is_link_failure

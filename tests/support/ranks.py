@@ -7,12 +7,11 @@ from reslice._host.peers.rendezvous import Rendezvous, RendezvousClient
 from reslice.protocol import Address, Directive
 
 
-class InMemoryClient(RendezvousClient):
-    def __init__(self, directive, rendezvous):
-        super().__init__(directive)
+class InMemoryLeader:
+    def __init__(self, rendezvous):
         self._rendezvous = rendezvous
 
-    def _read_once(self, request):
+    def call(self, request):
         answer = Future()
         self._rendezvous.serve(type(request).model_validate_json(request.model_dump_json()), answer.set_result)
         if answer.result() is None:
@@ -35,7 +34,10 @@ class Ranks:
     def client(self, rank, count, epoch=1):
         leader = self._server.address if self._server else Address(host="memory", port=1)
         directive = Directive(epoch=epoch, secret="secret", leader=leader, rank=rank, slices=tuple(range(count)))
-        return RendezvousClient(directive) if self._server else InMemoryClient(directive, self.rendezvous)
+        client = RendezvousClient(directive)
+        if not self._server:
+            client._leader = InMemoryLeader(self.rendezvous)
+        return client
 
     def start(self, count, function):
         """Calls the function with each rank's client, and returns the futures."""

@@ -2,15 +2,15 @@
 
 import hmac
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from reslice._host.checks.nvml import Nvml
 from reslice._host.checks.running import Check, InThread, InWorker
+from reslice._host.peers.listening import listen
 from reslice._host.settings import Settings
-from reslice.protocol import Address, CheckOrder, Directive, Meeting
+from reslice.protocol import CheckOrder, Directive, Meeting
 
 DEVICE_SECONDS = 120.0
 MIN_MEETING_SECONDS = 10.0
@@ -34,9 +34,7 @@ class Suite:
         self._libraries = {"cpu": [], "gpu": for_gpus, "tpu": ["jax"]}[self._platform]
         self._environment = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OUT)}
         self._nvml = Nvml()
-        host = settings.pod_ip
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self.address = Address(host=host, port=self._listener.getsockname()[1])
+        self._listener, self.address = listen(settings.pod_ip)
 
     def own_checks(self, directive: Directive, order: CheckOrder) -> Iterator[Check]:
         """Each starts when it is taken, so that it has the devices to itself."""

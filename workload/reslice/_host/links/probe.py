@@ -56,9 +56,7 @@ def probe(source: str, peer: Address, secret: str, timeout: float) -> Result:
     with connected, suppress(OSError, PeerError):
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * PROBE_BYTES)
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # Drop what is unsent.
-        connection = Connection(connected, secret, is_client=True)
-        connection.send(Purpose(purpose="probe"))
-        connection.receive(Purpose)
+        Connection(connected, secret, is_client=True).call(Purpose(purpose="probe"))
         return _send_payload(connected, timeout)
     return Result(PASSED)  # The peer's kernel has answered. Whether its agent does is for the heartbeat to tell.
 

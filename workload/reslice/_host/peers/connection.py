@@ -9,21 +9,20 @@ import json
 import secrets
 import socket
 import struct
-import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol, Self, TypeVar
+from contextlib import suppress
+from functools import cache
+from typing import Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from reslice._host.log import log
 from reslice.protocol import Address
 
 T = TypeVar("T")
-M = TypeVar("M", bound="PeerMessage")
-Reply_co = TypeVar("Reply_co", bound="PeerMessage", covariant=True)
 
-VERSION = 10
+VERSION = 11
 _GREETING = f"reslice-peer-{VERSION}\n".encode()
 _NONCE_BYTES = 16
 _SIGNATURE_BYTES = 32
@@ -33,11 +32,14 @@ _KEEP_ALIVE_SECONDS = 15
 """A connection to the leader is idle for most of an epoch. Only a probe shows that the other side has dropped it."""
 _RECONNECT_PAUSES = (0, 0.05, 0.2, 0.5, 1)
 _STABLE_SECONDS = 5.0
-_ACCEPT_PAUSE = 0.2
 
 
 class PeerMessage(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Request(PeerMessage, Generic[T]):
+    """`T` is the type of its reply."""
 
 
 class Refusal(PeerMessage):
@@ -52,52 +54,6 @@ class PeerError(Exception):
 
 class ConnectionLost(PeerError):
     """The connection broke, but the other host may still be alive."""
-
-
-class Sendable(Protocol):
-    def model_dump(self) -> dict[str, Any]: ...
-
-
-class Expecting(Sendable, Protocol[Reply_co]):
-    """A request, from which mypy infers the type of the reply."""
-
-    @property
-    def reply(self) -> type[Reply_co]: ...
-
-
-def with_reconnects(exchange: Callable[[], T]) -> T:
-    """Repeats an exchange whose connection broke. It must open its own connection, and be safe to repeat.
-
-    A dead agent refuses the new connection, so its failure is still noticed at once.
-    """
-    failures = 0
-    while True:
-        started = time.monotonic()
-        try:
-            return exchange()
-        except ConnectionLost:
-            if time.monotonic() - started > _STABLE_SECONDS:  # A wait of days may be interrupted many times.
-                failures = 0
-            if failures == len(_RECONNECT_PAUSES):
-                raise
-            time.sleep(_RECONNECT_PAUSES[failures])
-            failures += 1
-
-
-def serve_each(listener: socket.socket, serve: Callable[[socket.socket], None], name: str) -> None:
-    """Gives each connection a thread, until the listener is shut down. An error in one costs only that connection."""
-
-    def accept() -> None:
-        while True:
-            try:
-                threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
-            except (OSError, RuntimeError) as error:  # Files or threads may have run out for a while.
-                if isinstance(error, OSError) and error.errno in (errno.EBADF, errno.EINVAL):
-                    return
-                log.warning("cannot accept a connection from another host: %s", error)
-                time.sleep(_ACCEPT_PAUSE)
-
-    threading.Thread(target=accept, name=name, daemon=True).start()
 
 
 def _peer_error(what: str, error: OSError) -> PeerError:
@@ -144,24 +100,22 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.socket.close()
 
-    def call(self, request: Expecting[M], payload: bytes = b"") -> M:
+    def call(self, request: Request[T], payload: bytes = b"") -> T:
         self.send(request)
         if payload:
             self.send_bytes(payload)
-        return self.receive(request.reply)
+        base: Any = type(request).__base__
+        reply: type[T] = base.__pydantic_generic_metadata__["args"][0]
+        return self.receive(reply)
 
-    def send(self, message: Sendable) -> None:
-        body = json.dumps(message.model_dump()).encode()  # Pydantic's own JSON would turn a NaN in a vote into null.
+    def send(self, message: object) -> None:
+        # Pydantic's own JSON would turn a NaN in a vote into null.
+        body = json.dumps([type(message).__name__, _adapter(Any).dump_python(message)]).encode()
         self._sent += 1
         self.send_bytes(_LENGTH.pack(len(body)) + body + _sign(self._send_key, self._sent, body))
 
-    def receive(self, expected: type[M]) -> M:
-        return self._receive(expected.model_validate)
-
-    def receive_request(self, kinds: TypeAdapter[T]) -> T:
-        return self._receive(kinds.validate_python)
-
-    def _receive(self, validate: Callable[[Any], T]) -> T:
+    def receive(self, expected: type[T], *others: type[T]) -> T:
+        """A message names its type, which tells it from the others that may come."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         if length > _MAX_MESSAGE_BYTES:
             raise PeerError(f"a message of {length} bytes is too long")
@@ -169,13 +123,16 @@ class Connection:
         self._received += 1
         if not hmac.compare_digest(data[length:], _sign(self._receive_key, self._received, data[:length])):
             raise PeerError("a message was corrupted in transit")
-        fields = json.loads(data[:length])
+        name, fields = json.loads(data[:length])
+        named: list[type] = [Refusal, *others]
+        kind = next((kind for kind in named if kind.__name__ == name), expected)
         try:
-            if "refused" in fields:
-                raise PeerError(Refusal.model_validate(fields).refused)
-            return validate(fields)
+            message: T = _adapter(kind).validate_python(fields)
         except ValidationError as error:
             raise PeerError(f"the other side sent an unexpected message: {error}") from error
+        if isinstance(message, Refusal):
+            raise PeerError(message.refused)
+        return message
 
     def send_bytes(self, data: bytes | memoryview) -> None:
         """The bytes are not signed, so a signed message must carry their checksum."""
@@ -200,14 +157,67 @@ class Connection:
         return bytes(buffer)
 
 
-def ask(agent: Address, secret: str, timeout: float, request: Expecting[M]) -> M:
-    """One request that is safe to repeat, on a connection of its own."""
+class Client:
+    """Talks to one agent, from any thread. It keeps its connections, as a new one costs more than a request does."""
 
-    def exchange() -> M:
-        with Connection.open(agent, secret, timeout) as connection:
-            return connection.call(request)
+    def __init__(self, agent: Address, secret: str, timeout: float | None) -> None:
+        self._agent, self._secret, self._timeout = agent, secret, timeout
+        self._idle: deque[Connection] = deque()
 
-    return with_reconnects(exchange)
+    def __del__(self) -> None:
+        self._close_idle()
+
+    def _close_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().socket.close()
+
+    def call(self, request: Request[T]) -> T:
+        return self.exchange(lambda connection: connection.call(request))
+
+    def exchange(self, talk: Callable[[Connection], T]) -> T:
+        """Starts over if the connection breaks, so `talk` must be safe to repeat.
+
+        A dead agent refuses the new connection, so its failure is still noticed at once.
+        """
+        failures = 0
+        while True:
+            started = time.monotonic()
+            try:
+                return self._exchange_once(talk)
+            except ConnectionLost:
+                if time.monotonic() - started > _STABLE_SECONDS:  # A wait of days may be interrupted many times.
+                    failures = 0
+                if failures == len(_RECONNECT_PAUSES):
+                    raise
+                time.sleep(_RECONNECT_PAUSES[failures])
+                failures += 1
+
+    def _exchange_once(self, talk: Callable[[Connection], T]) -> T:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = Connection.open(self._agent, self._secret, self._timeout)
+        try:
+            result = talk(connection)
+        except BaseException:
+            connection.socket.close()
+            self._close_idle()  # Whatever broke this connection has probably broken them too.
+            raise
+        self._idle.append(connection)
+        return result
+
+
+def open_tunnel(agent: Address, secret: str, timeout: float | None, request: Request[None]) -> socket.socket:
+    """After the reply to this request, the connection carries another protocol's bytes."""
+    with Connection.open(agent, secret, timeout) as connection:
+        connection.call(request)
+        return connection.socket.dup()
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def _sign(key: bytes, number: int, body: bytes) -> bytes:

@@ -4,18 +4,12 @@ Only the pods of one job speak this protocol. They refuse each other unless `con
 it with every change to a message or a vote.
 """
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any
 
-from pydantic import Field
-
-from reslice._host.peers.connection import PeerMessage
+from reslice._host.peers.connection import PeerMessage, Request
 from reslice._host.peers.moves import Region
 from reslice._host.peers.slots import Contents, SnapshotHeader
 from reslice.protocol import Address
-
-
-class Done(PeerMessage):
-    pass
 
 
 class Post(PeerMessage):
@@ -25,15 +19,9 @@ class Post(PeerMessage):
     """Any JSON, which the rendezvous passes on unread."""
 
 
-class Posts(PeerMessage):
-    values: list[Any]
-
-
-class ReadTopic(PeerMessage):
+class ReadTopic(Request[list[Any]]):
     """Drops the topics in `clear`, makes the `post`, and replies once `topic` has `min_posts` posts."""
 
-    reply: ClassVar[type[Posts]] = Posts
-    op: Literal["read-topic"] = "read-topic"
     epoch: int
     topic: str
     min_posts: int
@@ -43,14 +31,9 @@ class ReadTopic(PeerMessage):
     """If given, each post is a dict, and the reply has only this entry of it."""
 
 
-class SnapshotList(PeerMessage):
-    headers: list[SnapshotHeader] | None
-    """None while this host's trainer of an older epoch may still take another snapshot."""
+class ListSnapshots(Request[list[SnapshotHeader] | None]):
+    """The reply is None while this host's trainer of an older epoch may still take another snapshot."""
 
-
-class ListSnapshots(PeerMessage):
-    reply: ClassVar[type[SnapshotList]] = SnapshotList
-    op: Literal["list-snapshots"] = "list-snapshots"
     epoch: int
 
 
@@ -61,25 +44,13 @@ class Holder(PeerMessage):
     header: SnapshotHeader
 
 
-class SnapshotContents(PeerMessage):
-    contents: Contents
-
-
-class GetContents(PeerMessage):
-    reply: ClassVar[type[SnapshotContents]] = SnapshotContents
-    op: Literal["get-contents"] = "get-contents"
+class GetContents(Request[Contents]):
     header: SnapshotHeader
 
 
-class Checksum(PeerMessage):
-    xxh3: int
+class GetRegions(Request[None]):
+    """The reply is followed by the raw bytes of each region, and then by their checksum."""
 
-
-class GetRegions(PeerMessage):
-    """The reply is followed by the raw bytes of each region, and then by one `Checksum`."""
-
-    reply: ClassVar[type[Done]] = Done
-    op: Literal["get-regions"] = "get-regions"
     header: SnapshotHeader
     regions: list[Region]
 
@@ -90,64 +61,43 @@ class ExecutableStatus(PeerMessage):
     rejected: bool
 
 
-class FindExecutable(PeerMessage):
-    reply: ClassVar[type[ExecutableStatus]] = ExecutableStatus
-    op: Literal["find-executable"] = "find-executable"
+class FindExecutable(Request[ExecutableStatus]):
     key: str
 
 
-class ExecutableSize(PeerMessage):
-    size: int
+class GetExecutable(Request[int]):
+    """The reply is its size, and is followed by the raw bytes."""
 
-
-class GetExecutable(PeerMessage):
-    """The reply is followed by the raw bytes."""
-
-    reply: ClassVar[type[ExecutableSize]] = ExecutableSize
-    op: Literal["get-executable"] = "get-executable"
     key: str
 
 
-class PutExecutable(PeerMessage):
+class PutExecutable(Request[None]):
     """The request is followed by the raw bytes."""
 
-    reply: ClassVar[type[Done]] = Done
-    op: Literal["put-executable"] = "put-executable"
     key: str
     digest: str
     size: int
 
 
-class DropExecutable(PeerMessage):
-    reply: ClassVar[type[Done]] = Done
-    op: Literal["drop-executable"] = "drop-executable"
+class DropExecutable(Request[None]):
     key: str
 
 
-class RelayAddress(PeerMessage):
-    address: str
-    """As gRPC writes it."""
+class OpenRelay(Request[str]):
+    """A trainer asks its own agent for a `Relay`, which lasts as long as this connection, and gets its address."""
 
-
-class OpenRelay(PeerMessage):
-    """A trainer asks its own agent for a `Relay`, which lasts as long as this connection."""
-
-    reply: ClassVar[type[RelayAddress]] = RelayAddress
-    op: Literal["open-relay"] = "open-relay"
     target: Address
     """The coordinator, or the leader's agent if the coordinator has only a `socket` on that machine."""
     socket: str | None = None
 
 
-class OpenTunnel(PeerMessage):
+class OpenTunnel(Request[None]):
     """After the reply, the connection carries the bytes of this socket on the leader's machine."""
 
-    reply: ClassVar[type[Done]] = Done
-    op: Literal["open-tunnel"] = "open-tunnel"
     socket: str
 
 
-Request = Annotated[
+AnyRequest = (
     ReadTopic
     | ListSnapshots
     | GetContents
@@ -157,6 +107,5 @@ Request = Annotated[
     | PutExecutable
     | DropExecutable
     | OpenRelay
-    | OpenTunnel,
-    Field(discriminator="op"),
-]
+    | OpenTunnel
+)

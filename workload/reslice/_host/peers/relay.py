@@ -6,13 +6,13 @@ rescued its state.
 
 import secrets
 import socket
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from reslice._host.peers.connection import Connection, PeerError, serve_each
-from reslice._host.peers.messages import Done, OpenRelay, OpenTunnel
+from reslice._host.peers.connection import Connection, PeerError, open_tunnel
+from reslice._host.peers.listening import serve_each, splice
+from reslice._host.peers.messages import OpenRelay, OpenTunnel
 
 _COORDINATOR_START_SECONDS = 60.0
 
@@ -42,15 +42,11 @@ class Relay:
         target, path = self._request.target, self._request.socket
         if path is None:
             return socket.create_connection((target.host, target.port))
-        with Connection.open(target, self._secret, None) as connection:
-            connection.call(OpenTunnel(socket=path))
-            return connection.socket.dup()
+        return open_tunnel(target, self._secret, None, OpenTunnel(socket=path))
 
     def _carry(self, trainer: socket.socket) -> None:
         with trainer, suppress(OSError, PeerError), self._connect() as coordinator:
-            threading.Thread(target=_forward, args=(coordinator, trainer), daemon=True).start()
-            _forward(trainer, coordinator)
-            coordinator.shutdown(socket.SHUT_RDWR)
+            splice(trainer, coordinator, hides_end=True)
 
 
 def serve_tunnel(connection: Connection, path: str) -> None:
@@ -61,17 +57,5 @@ def serve_tunnel(connection: Connection, path: str) -> None:
             if time.monotonic() > deadline:
                 raise PeerError("the leader's coordinator has not started")
             time.sleep(0.005)
-        connection.send(Done())
-        threading.Thread(target=_forward, args=(coordinator, connection.socket), daemon=True).start()
-        _forward(connection.socket, coordinator)
-        coordinator.shutdown(socket.SHUT_RDWR)
-
-
-def _forward(source: socket.socket, target: socket.socket) -> None:
-    """Returns when the source has closed. What the target no longer takes is dropped."""
-    with suppress(OSError):
-        if target.family != socket.AF_UNIX:
-            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while data := source.recv(1 << 16):
-            with suppress(OSError):
-                target.sendall(data)
+        connection.send(None)
+        splice(connection.socket, coordinator, hides_end=True)

@@ -2,13 +2,12 @@
 
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from reslice._host.peers.connection import Connection, PeerError, with_reconnects
+from reslice._host.peers.connection import Client, PeerError
 from reslice._host.peers.lane import Lane
 from reslice._host.peers.messages import Post, ReadTopic
 from reslice.protocol import Directive
@@ -96,42 +95,18 @@ class RendezvousClient:
     def __init__(self, directive: Directive, timeout: float | None = None, *, attempt: int = 0) -> None:
         """`attempt` counts the trainers that this host has had in the epoch."""
         assert directive.leader is not None and directive.rank is not None
-        self._leader, self._secret, self._epoch = directive.leader, directive.secret, directive.epoch
+        self._leader, self._epoch = Client(directive.leader, directive.secret, timeout), directive.epoch
         self.rank, self.ranks = directive.rank, len(directive.slices) * directive.hosts_per_slice
         index, host = divmod(self.rank, directive.hosts_per_slice)
         self.host = f"host {host} of slice {directive.slices[index]}"
-        self._timeout, self._attempt, self._loop_thread = timeout, attempt, threading.get_ident()
+        self._attempt, self._loop_thread = attempt, threading.get_ident()
         self._lanes: dict[str, Lane] = {}
-        self._idle: deque[Connection] = deque()
-
-    def __del__(self) -> None:
-        self._close_idle()
-
-    def _close_idle(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().socket.close()
 
     def read(
         self, topic: str, min_posts: int, post: Post | None = None, clear: tuple[str, ...] = (), part: str | None = None
     ) -> list[Any]:
         request = ReadTopic(epoch=self._epoch, topic=topic, min_posts=min_posts, post=post, clear=clear, part=part)
-        return with_reconnects(lambda: self._read_once(request))
-
-    def _read_once(self, request: ReadTopic) -> list[Any]:
-        """The connection is kept for the next request: a new one costs the leader more than the request does."""
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = Connection.open(self._leader, self._secret, self._timeout)
-        try:
-            values = connection.call(request).values
-        except BaseException:
-            connection.socket.close()
-            self._close_idle()  # Whatever broke this connection has probably broken them too.
-            raise
-        self._idle.append(connection)
-        return values
+        return self._leader.call(request)
 
     @property
     def is_in_loop(self) -> bool:

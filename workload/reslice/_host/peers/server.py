@@ -1,85 +1,72 @@
 """What an agent serves to the job's other hosts: the rendezvous, its snapshots, and executables."""
 
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, assert_never
+from typing import Any, assert_never, get_args
 
 import numpy as np
 import xxhash
-from pydantic import TypeAdapter
 
 from reslice._host.peers import messages
-from reslice._host.peers.connection import Connection, PeerError, Refusal, serve_each
+from reslice._host.peers.connection import Connection, PeerError, Refusal
 from reslice._host.peers.executable_store import ExecutableStore, receive_executable
+from reslice._host.peers.listening import Server
 from reslice._host.peers.relay import Relay, serve_tunnel
 from reslice._host.peers.rendezvous import Rendezvous
 from reslice._host.peers.slots import SnapshotHeader, SnapshotSlot, headers_of, slot_with
-from reslice.protocol import Address
 
-_REQUEST: TypeAdapter[messages.Request] = TypeAdapter(messages.Request)
-_HANDSHAKE_SECONDS = 10.0
+_REQUESTS = get_args(messages.AnyRequest)
 _LIST_WAIT_SECONDS = 0.5
 """Shorter than any client's timeout, so that a host whose trainer is still draining does not look dead."""
 
 
-class PeerServer:
+class PeerServer(Server):
     def __init__(
         self, host: str, slots: Sequence[SnapshotSlot], secret: Callable[[], str], socket_directory: Path | None = None
     ) -> None:
         self.rendezvous = Rendezvous()
         self.executables = ExecutableStore()
-        self._slots, self._secret, self._socket_directory = slots, secret, socket_directory
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family, backlog=4096)
-        self.address = Address(host=host, port=self._listener.getsockname()[1])
-        serve_each(self._listener, self._serve, "reslice-peers")
+        self._slots, self._socket_directory = slots, socket_directory
+        super().__init__(host, secret, "reslice-peers")
 
-    def close(self) -> None:
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+    def _serve(self, connection: Connection) -> None:
+        connection.socket.settimeout(None)
+        while True:
+            request = connection.receive(*_REQUESTS)
+            try:
+                self._answer(connection, request)
+            except PeerError as error:
+                connection.send(Refusal(refused=str(error)))
 
-    def _serve(self, accepted: socket.socket) -> None:
-        with accepted, suppress(PeerError, OSError):
-            accepted.settimeout(_HANDSHAKE_SECONDS)
-            connection = Connection(accepted, self._secret(), is_client=False)
-            accepted.settimeout(None)
-            while True:
-                request = connection.receive_request(_REQUEST)
-                try:
-                    self._answer(connection, request)
-                except PeerError as error:
-                    connection.send(Refusal(refused=str(error)))
-
-    def _answer(self, connection: Connection, request: messages.Request) -> None:
+    def _answer(self, connection: Connection, request: messages.AnyRequest) -> None:
         match request:
             case messages.ReadTopic():
                 self._read_topic(connection, request)
             case messages.ListSnapshots(epoch=epoch):
                 is_final = self.rendezvous.has_reached(epoch, _LIST_WAIT_SECONDS)
-                connection.send(messages.SnapshotList(headers=headers_of(self._slots) if is_final else None))
+                connection.send(headers_of(self._slots) if is_final else None)
             case messages.GetContents(header=header):
                 if (contents := self._slot_with(header).contents(header)) is None:
                     raise _overwritten(header)
-                connection.send(messages.SnapshotContents(contents=contents))
+                connection.send(contents)
             case messages.GetRegions():
                 self._send_regions(connection, request)
             case messages.FindExecutable(key=key):
                 connection.send(self.executables.status(key))
             case messages.GetExecutable(key=key):
                 executable = self.executables.get(key)
-                connection.send(messages.ExecutableSize(size=len(executable)))
+                connection.send(len(executable))
                 connection.send_bytes(executable)
             case messages.PutExecutable(key=key, digest=digest, size=size):
                 self.executables.put(key, digest, receive_executable(connection, size, digest))
-                connection.send(messages.Done())
+                connection.send(None)
             case messages.DropExecutable(key=key):
                 self.executables.drop(key)
-                connection.send(messages.Done())
+                connection.send(None)
             case messages.OpenRelay():
                 with closing(Relay(request, self._secret(), self._socket_directory)) as relay:
-                    connection.send(messages.RelayAddress(address=relay.address))
+                    connection.send(relay.address)
                     connection.socket.recv(1)
             case messages.OpenTunnel(socket=path):
                 serve_tunnel(connection, path)
@@ -89,10 +76,7 @@ class PeerServer:
     def _read_topic(self, connection: Connection, request: messages.ReadTopic) -> None:
         def answer(values: list[Any] | None) -> None:
             with suppress(PeerError):
-                if values is None:
-                    connection.send(Refusal(refused=self.rendezvous.refusal(request.epoch)))
-                else:
-                    connection.send(messages.Posts(values=values))
+                connection.send(Refusal(refused=self.rendezvous.refusal(request.epoch)) if values is None else values)
 
         self.rendezvous.serve(request, answer)
 
@@ -107,7 +91,7 @@ class PeerServer:
             views = [region.view(slot.view(request.header.size)) for region in request.regions]
         except (TypeError, ValueError) as error:
             raise PeerError(f"a region is not within the share: {error}") from error
-        connection.send(messages.Done())
+        connection.send(None)
         for region, view in zip(request.regions, views, strict=True):
             packed = np.ascontiguousarray(view)
             if packed is view:
@@ -117,7 +101,7 @@ class PeerServer:
             checksum.update(packed.data)
         if slot.header != request.header:  # A trainer began to overwrite the slot meanwhile.
             raise _overwritten(request.header)
-        connection.send(messages.Checksum(xxh3=checksum.intdigest()))
+        connection.send(checksum.intdigest())
 
 
 def _overwritten(header: SnapshotHeader) -> PeerError:

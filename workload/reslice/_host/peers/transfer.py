@@ -1,7 +1,7 @@
 """Reads parts of snapshots from several hosts at once. If one fails, the others that hold a part serve it."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import xxhash
 
 from reslice._host.log import log
 from reslice._host.peers import messages
-from reslice._host.peers.connection import Connection, PeerError, ask, with_reconnects
+from reslice._host.peers.connection import Client, Connection, PeerError
 from reslice._host.peers.geometry import Block, Geometry, Share
 from reslice._host.peers.messages import Holder
 from reslice._host.peers.moves import Move, moves_into
@@ -45,12 +45,15 @@ class Peers:
     secret: str
     timeout: float
 
+    def client(self, agent: Address) -> Client:
+        return Client(agent, self.secret, self.timeout)
+
     def list_snapshots(self, donor: Address, epoch: int) -> list[SnapshotHeader]:
         """The snapshots of a former member, once its old trainer has stopped. Empty if the host is gone."""
         request, headers = messages.ListSnapshots(epoch=epoch), None
         with suppress(PeerError):
             while headers is None:
-                headers = ask(donor, self.secret, self.timeout, request).headers
+                headers = self.client(donor).call(request)
         return headers or []
 
     def read_contents(self, holders: Sequence[Holder]) -> Contents | None:
@@ -60,7 +63,7 @@ class Peers:
             if slot and (contents := slot.contents(holder.header)):
                 return contents
             try:
-                return ask(holder.agent, self.secret, self.timeout, messages.GetContents(header=holder.header)).contents
+                return self.client(holder.agent).call(messages.GetContents(header=holder.header))
             except PeerError as error:
                 log.warning("donor %s failed: %s", holder.agent.host, error)
         return None
@@ -76,12 +79,11 @@ class Peers:
             for block, moves in moves_into(share, new, old).items()
         ]
 
-    def pull(self, target: memoryview, orders: Iterable[Order]) -> bool:
+    def pull(self, target: memoryview, orders: Sequence[Order]) -> bool:
         """Whether every order was served."""
-        todo, failed = deque(chunk for order in orders for chunk in _in_chunks(order)), set[Address]()
-        streams = [_Stream(self, target, failed) for _ in range(min(_STREAMS, len(todo)))]
+        pull = _Pull(self, target, orders)
         with ThreadPoolExecutor(_STREAMS) as threads:
-            return all(threads.map(lambda stream: stream.serve(todo), streams))
+            return all(threads.map(lambda _: pull.serve(), range(_STREAMS)))
 
 
 def _in_chunks(order: Order) -> Iterator[Order]:
@@ -99,35 +101,34 @@ def _in_chunks(order: Order) -> Iterator[Order]:
         yield Order([*order.sources[first:], *order.sources[:first]], moves)
 
 
-class _Stream:
-    """One thread's part of a pull, with its own connections."""
+class _Pull:
+    """Several threads serve it, and each takes the next chunk."""
 
-    def __init__(self, peers: Peers, target: memoryview, failed: set[Address]) -> None:
-        self._peers, self._target, self._failed = peers, target, failed
-        self._connections: dict[Address, Connection] = {}
+    def __init__(self, peers: Peers, target: memoryview, orders: Sequence[Order]) -> None:
+        self._peers, self._target = peers, target
+        self._todo = deque(chunk for order in orders for chunk in _in_chunks(order))
+        agents = {source.holder.agent for order in orders for source in order.sources}
+        self._donors = {agent: peers.client(agent) for agent in agents}
+        """One that fails is removed."""
 
-    def serve(self, todo: deque[Order]) -> bool:
-        try:
-            while (chunk := _next(todo)) is not None:
-                if not any(self._try(source, chunk.moves) for source in chunk.sources):
-                    todo.clear()
-                    return False
-            return True
-        finally:
-            for connection in self._connections.values():
-                connection.socket.close()
+    def serve(self) -> bool:
+        while (chunk := _next(self._todo)) is not None:
+            if not any(self._try(source, chunk.moves) for source in chunk.sources):
+                self._todo.clear()
+                return False
+        return True
 
     def _try(self, source: Source, moves: Sequence[Move]) -> bool:
         agent = source.holder.agent
-        if agent in self._failed:
-            return False
         if agent == self._peers.agent:
             return self._copy(source, moves)
+        if (donor := self._donors.get(agent)) is None:
+            return False
         try:
-            with_reconnects(lambda: self._fetch(source, moves))
+            donor.exchange(lambda connection: self._fetch(connection, source, moves))
         except PeerError as error:
             log.warning("donor %s failed: %s", agent.host, error)
-            self._failed.add(agent)
+            self._donors.pop(agent, None)
             return False
         return True
 
@@ -138,26 +139,19 @@ class _Stream:
                 np.copyto(move.target.view(self._target), move.source.shifted(source.offset).view(data))
         return slot is not None
 
-    def _fetch(self, source: Source, moves: Sequence[Move]) -> None:
-        agent, peers = source.holder.agent, self._peers
-        connection = self._connections.pop(agent, None) or Connection.open(agent, peers.secret, peers.timeout)
-        try:
-            regions = [move.source.shifted(source.offset) for move in moves]
-            connection.call(messages.GetRegions(header=source.holder.header, regions=regions))
-            checksum = xxhash.xxh3_64()
-            for move in moves:
-                target = move.target.view(self._target)
-                received = target if target.flags.c_contiguous else np.empty_like(target, order="C")
-                connection.receive_into(received.reshape(-1).data)
-                checksum.update(received.data)
-                if received is not target:
-                    np.copyto(target, received)
-            if checksum.intdigest() != connection.receive(messages.Checksum).xxh3:
-                raise PeerError("a chunk has the wrong checksum")
-        except PeerError:
-            connection.socket.close()
-            raise
-        self._connections[agent] = connection
+    def _fetch(self, connection: Connection, source: Source, moves: Sequence[Move]) -> None:
+        regions = [move.source.shifted(source.offset) for move in moves]
+        connection.call(messages.GetRegions(header=source.holder.header, regions=regions))
+        checksum = xxhash.xxh3_64()
+        for move in moves:
+            target = move.target.view(self._target)
+            received = target if target.flags.c_contiguous else np.empty_like(target, order="C")
+            connection.receive_into(received.reshape(-1).data)
+            checksum.update(received.data)
+            if received is not target:
+                np.copyto(target, received)
+        if checksum.intdigest() != connection.receive(int):
+            raise PeerError("a chunk has the wrong checksum")
 
 
 def _next(todo: deque[Order]) -> Order | None:

@@ -14,6 +14,7 @@ import jax
 from reslice._host.assignment import Assignment
 from reslice._host.errors import ResliceError
 from reslice._host.peers.connection import Connection
+from reslice._host.peers.listening import listen
 from reslice._host.peers.messages import OpenRelay
 from reslice._host.peers.rendezvous import RendezvousClient
 from reslice._host.settings import Settings
@@ -137,7 +138,9 @@ def _require_equal_hosts(own: int, counts: Sequence[int]) -> None:
 def _place_coordinator(leader: Address, sockets: Path | None) -> OpenRelay:
     if sockets:
         return OpenRelay(target=leader, socket=str(sockets / f"coordinator-{os.getpid()}"))
-    return OpenRelay(target=Address(host=leader.host, port=_free_port(leader.host)))
+    listener, free = listen(leader.host)
+    listener.close()
+    return OpenRelay(target=free)
 
 
 def _start_backend(assignment: Assignment, coordinator: OpenRelay, kind: str) -> list[jax.Device]:
@@ -198,14 +201,9 @@ def _initialize(assignment: Assignment, coordinator: OpenRelay, ranks: int) -> N
 
 def _open_relay(assignment: Assignment, coordinator: OpenRelay) -> str:
     connection = Connection.open(assignment.agent, assignment.directive.secret, None)
-    address = connection.call(coordinator).address
+    address = connection.call(coordinator)
     connection.socket.detach()  # It stays open until this process ends.
     return address
-
-
-def _free_port(host: str) -> int:
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
-        return int(listener.getsockname()[1])
 
 
 def _is_listening(host: str, port: int) -> bool:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.experimental import serialize_executable
@@ -24,13 +24,12 @@ from reslice._host.control import events
 from reslice._host.errors import is_library
 from reslice._host.log import log
 from reslice._host.peers import messages
-from reslice._host.peers.connection import Connection, Expecting, PeerError, PeerMessage, ask
+from reslice._host.peers.connection import Client, Connection, PeerError
 from reslice._host.peers.executable_store import digest_of, receive_executable
 from reslice._host.peers.rendezvous import RendezvousClient
 from reslice._jax import compat
 from reslice.protocol import Address
 
-Reply = TypeVar("Reply", bound=PeerMessage)
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _COMPILER_SETTINGS = (
     "jax_compiler_enable_remat_pass",
@@ -132,29 +131,27 @@ class Executables:
         """`stores` are agents in different slices, so that the failure of one slice leaves a copy."""
         self._agent, self._directive = assignment.agent, assignment.directive
         self._rendezvous, self._stores, self._emit = rendezvous, stores, emit
+        self._own = Client(self._agent, self._directive.secret, self._directive.deadlines.heartbeat)
         self.topology = topology
 
     def _connect(self, address: Address) -> Connection:
         return Connection.open(address, self._directive.secret, self._directive.deadlines.heartbeat)
 
-    def _ask_agent(self, request: Expecting[Reply]) -> Reply:
-        return ask(self._agent, self._directive.secret, self._directive.deadlines.heartbeat, request)
-
     def _fetch(self, holder: Address, key: str, digest: str) -> bytes:
         with self._connect(holder) as connection:
-            return receive_executable(connection, connection.call(messages.GetExecutable(key=key)).size, digest)
+            return receive_executable(connection, connection.call(messages.GetExecutable(key=key)), digest)
 
     def load(self, key: str | None, lowered: Lowered, mesh: Mesh | None = None) -> tuple[Compiled, bytes] | None:
         """All ranks must call this together. They all get an executable, or all get None."""
         own = messages.ExecutableStatus(digest=None, rejected=False)
         if key is not None:
-            own = self._ask_agent(messages.FindExecutable(key=key))
+            own = self._own.call(messages.FindExecutable(key=key))
         choice = self._rendezvous.agree("executable", _Vote(key, self._agent, own), _choose)
         if key is None:
             return None
         if not choice.holders:
             if own.digest or own.rejected:
-                self._ask_agent(messages.DropExecutable(key=key))  # The one that is compiled now takes its place.
+                self._own.call(messages.DropExecutable(key=key))  # The one that is compiled now takes its place.
             return None
         holder = choice.holders[(self._directive.rank or 0) % len(choice.holders)]  # This spreads the load.
         loaded = None
@@ -174,7 +171,7 @@ class Executables:
 
     def stored(self, key: str) -> bytes | None:
         """The executable that this host's agent holds, if any."""
-        digest = self._ask_agent(messages.FindExecutable(key=key)).digest
+        digest = self._own.call(messages.FindExecutable(key=key)).digest
         return self._fetch(self._agent, key, digest) if digest else None
 
     def store(self, key: str, executable: bytes) -> None:
