@@ -1,10 +1,10 @@
 """The checks of a sound host, for the real `Checker` to run. Only a meeting with a host that has stopped fails."""
 
-from reslice._host.checks.running import Check, found
+from reslice._host.checks.running import found
 from reslice.protocol import Address
 
 
-class TimedCheck(Check):
+class TimedCheck:
     def __init__(self, clock, name, outcome):
         self._clock, self._name, self._outcome = clock, name, outcome
         self._ends_at = clock.now + clock.random.uniform(0, 0.3)

@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
 
@@ -39,16 +40,23 @@ def stack_of(thread: int, request: str, *, waiting: bool) -> Stack:
         for reader in threading.enumerate():
             if reader.name.startswith(READER_THREAD) and reader.ident in running:
                 frames += traceback.extract_stack(running[reader.ident])
+    return summarize(request, frames, is_library, waiting=waiting)
+
+
+def summarize(
+    request: str, frames: Sequence[traceback.FrameSummary], is_library: Callable[[str], object], *, waiting: bool
+) -> Stack:
+    """Its place is the innermost of the user's own frames."""
+
+    def describe(frame: traceback.FrameSummary) -> str:
+        path = Path(frame.filename)
+        name = Path(*path.parts[-2:]) if is_library(frame.filename) else path.name
+        return fitted(f"{name}:{frame.lineno} in {frame.name}")
+
     own = [frame for frame in frames if not is_library(frame.filename)]
-    return Stack(
-        request=request,
-        frames=tuple(map(_describe, frames[-MAX_FRAMES:])),
-        place="".join(map(_describe, (own or frames)[-1:])),
-        waiting=waiting,
-    )
+    place = "".join(map(describe, (own or frames)[-1:]))
+    return Stack(request=request, frames=tuple(map(describe, frames[-MAX_FRAMES:])), place=place, waiting=waiting)
 
 
-def _describe(frame: traceback.FrameSummary) -> str:
-    path = Path(frame.filename)
-    name = Path(*path.parts[-2:]) if is_library(frame.filename) else path.name
-    return shorten(clipped(f"{name}:{frame.lineno} in {frame.name}"), MAX_FRAME_TEXT)
+def fitted(frame: str) -> str:
+    return shorten(clipped(frame), MAX_FRAME_TEXT)

@@ -1,10 +1,8 @@
 """A child of the agent: the user's own command line again, first as a standby and then as the trainer."""
 
 import os
-import secrets
 import signal
 import socket
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -13,7 +11,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 from reslice._host.agent.machine import inputs
-from reslice._host.agent.processes import MARKER, ProcessTree, oom_kills
+from reslice._host.agent.processes import ProcessTree, oom_kills
 from reslice._host.assignment import DESCRIPTORS, READY, Assignment, Order
 
 _KILL_TIMEOUT = 60.0
@@ -44,22 +42,14 @@ class Child:
         self._has_exited, self._oom_kills = False, oom_kills()
         self._link, theirs = Pipe()
         descriptors = [theirs.fileno(), *slots]
-        marker = secrets.token_hex(8)
         with theirs:
-            self._process = subprocess.Popen(
+            self._tree = ProcessTree(
                 [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command],
+                {**_DEFAULT_ENVIRONMENT, **os.environ, DESCRIPTORS: ",".join(map(str, descriptors))},
                 cwd=directory,
-                env={
-                    **_DEFAULT_ENVIRONMENT,
-                    **os.environ,
-                    DESCRIPTORS: ",".join(map(str, descriptors)),
-                    MARKER: marker,
-                },
                 pass_fds=descriptors,
-                process_group=0,
             )
-        self.pid = self._process.pid
-        self._tree = ProcessTree(self.pid, marker)
+        self._process, self.pid = self._tree.leader, self._tree.leader.pid
         self._listener = threading.Thread(target=self._listen, name="reslice-listener", daemon=True)
         self._reaper = threading.Thread(target=self._reap, name="reslice-reaper", daemon=True)
         self._listener.start()

@@ -18,7 +18,7 @@ from reslice._host.agent.leader_requests import ask_leader
 from reslice._host.agent.machine import effects, inputs
 from reslice._host.agent.machine.state import Agent
 from reslice._host.agent.machine.transitions import transition
-from reslice._host.agent.processes import adopt_orphans, reap_orphans
+from reslice._host.agent.processes import adopt_orphans, reap
 from reslice._host.agent.reporting import perform_on_report
 from reslice._host.assignment import Assignment
 from reslice._host.checks.checker import Checker
@@ -88,7 +88,7 @@ class AgentLoop:
         now = time.monotonic()
         if now >= self._tick_at and (self._inputs.empty() or now >= self._tick_at + _TICK_SECONDS):
             self._tick_at = now + _TICK_SECONDS
-            reap_orphans([child.pid for child in self._children.values()])
+            reap([child.pid for child in self._children.values()])
             found.append(inputs.Tick())
         return found
 

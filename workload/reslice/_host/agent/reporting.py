@@ -3,14 +3,15 @@
 from typing import assert_never
 
 from reslice._host.agent.machine import effects, inputs
+from reslice._host.control.events import Event
 from reslice._host.control.progress import Progress
 
 
 def perform_on_report(progress: Progress, effect: effects.ReportEffect) -> inputs.Input | None:
     """Returns the effect's answer, if it has one."""
     match effect:
-        case effects.Record(event):
-            progress.apply(event)
+        case Event():
+            progress.apply(effect)
         case effects.ReportEpoch(epoch, abrupt):
             progress.leave(epoch, abrupt=abrupt)
         case effects.ReportJoining(first_start):

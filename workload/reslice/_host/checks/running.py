@@ -2,16 +2,14 @@
 
 import json
 import os
-import secrets
 import subprocess
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from pathlib import Path
-from typing import NamedTuple, final
+from typing import NamedTuple
 
-from reslice._host.agent.processes import MARKER, ProcessTree
+from reslice._host.agent.processes import ProcessTree
 from reslice._host.memory_file import memory_file
 from reslice._host.threads import in_background
 from reslice.protocol import MAX_EVIDENCE, CheckName, Finding, Products
@@ -30,18 +28,7 @@ def found(check: CheckName, passed: bool | None, evidence: str = "") -> Result:
     return Result(Finding(check=check, passed=passed, evidence=shorten(evidence, MAX_EVIDENCE)))
 
 
-class Check(ABC):
-    @abstractmethod
-    def poll(self) -> Result | None:
-        """None while it runs."""
-
-    @abstractmethod
-    def stop(self) -> None:
-        """Returns once it holds no device."""
-
-
-@final
-class InThread(Check):
+class InThread:
     """For a check that holds no device."""
 
     def __init__(self, name: CheckName, work: Callable[[], Result], seconds: float) -> None:
@@ -57,8 +44,7 @@ class InThread(Check):
         pass
 
 
-@final
-class InWorker(Check):
+class InWorker:
     """Runs `worker.py`. Its exit code tells nothing, because the agent may have reaped it as an orphan."""
 
     def __init__(
@@ -72,18 +58,17 @@ class InWorker(Check):
         descriptors: Sequence[int] = (),
     ) -> None:
         self._name, self._seconds, self._deadline = name, seconds, time.monotonic() + seconds
-        self._answers, marker = os.fdopen(memory_file("check"), "rb"), secrets.token_hex(8)
-        self._process = subprocess.Popen(
+        self._answers = os.fdopen(memory_file("check"), "rb")
+        self._tree = ProcessTree(
             [*python, WORKER],
+            environment,
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=self._answers,
             cwd=directory,
-            env={**environment, MARKER: marker},
             pass_fds=descriptors,
-            process_group=0,
         )
-        self._tree = ProcessTree(self._process.pid, marker)
+        self._process = self._tree.leader
         assert self._process.stdin is not None
         self._lifeline = self._process.stdin
         in_background(lambda: self._lifeline.write(json.dumps({"check": name, **task}).encode() + b"\n"))
@@ -113,3 +98,7 @@ class InWorker(Check):
         wait([in_background(end, "check")], _DEATH_SECONDS)  # A process that hangs in a driver may never die.
         self._lifeline.close()
         self._answers.close()
+
+
+Check = InThread | InWorker
+"""`poll` gives None while it runs, and `stop` returns once it holds no device."""

@@ -14,14 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from reslice._host.agent.processes import adopt_orphans
+from reslice._host.agent.processes import adopt_orphans, reap
 from reslice._host.checks.checker import Checker
 from reslice._host.checks.suite import Suite
 from reslice._host.control.channel import OPERATOR_TIMEOUT, TERMINATED, Channel
 from reslice._host.log import log
 from reslice._host.program import variables
 from reslice._host.program.output import Console, RankOutput
-from reslice._host.program.processes import is_running, kill_descendants, reap
+from reslice._host.program.processes import is_running, kill_descendants
 from reslice._host.program.ranks import Ranks
 from reslice._host.program.settings import ProgramSettings
 from reslice._host.program.stacks import stacks_of

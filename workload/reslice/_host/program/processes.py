@@ -44,12 +44,3 @@ def kill_descendants(spared: int | None) -> bool:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, signal.SIGKILL)
     return bool(found)
-
-
-def reap() -> dict[int, int]:
-    """The exit codes of the children that have ended, by process ID."""
-    codes = {}
-    with suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
-    return codes

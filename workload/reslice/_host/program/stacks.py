@@ -10,16 +10,14 @@ from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from traceback import FrameSummary
 
 import psutil
 import tenacity
 
-from reslice._host.errors import clipped
 from reslice._host.program.processes import is_running
-from reslice.protocol import MAX_FRAME_TEXT, MAX_FRAMES, MAX_STACKS, Stack
-from reslice.protocol.text import shorten
+from reslice._host.stacks import fitted, summarize
+from reslice.protocol import MAX_STACKS, Stack
 
 _SECONDS = 4.0
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3|^<")
@@ -41,7 +39,7 @@ def stacks_of(ranks: Mapping[int, psutil.Process], request: str) -> tuple[Stack,
 
 def _stack_of(process: psutil.Process, request: str) -> Stack:
     def only(text: str) -> Stack:
-        return Stack(request=request, frames=(_fitted(text),), place=_fitted(text))
+        return Stack(request=request, frames=(fitted(text),), place=fitted(text))
 
     with suppress(psutil.Error):
         if process.status() == psutil.STATUS_STOPPED:  # It is the culprit, wherever it was when it was stopped.
@@ -49,20 +47,15 @@ def _stack_of(process: psutil.Process, request: str) -> Stack:
     if not is_running(process):
         return only("its exit")
     try:
-        frames = [frame for frame in reversed(_main_thread(process.pid)) if not _LAUNCHING.search(frame["filename"])]
+        frames = [frame for frame in reversed(_main_thread(process.pid)) if not _LAUNCHING.search(frame.filename)]
     except (OSError, subprocess.TimeoutExpired) as error:
         return only(f"an unknown line (py-spy: {error})")
-    own = [frame for frame in frames if not _LIBRARY.search(frame["filename"])]
-    return Stack(
-        request=request,
-        frames=tuple(map(_describe, frames[-MAX_FRAMES:])),
-        place="".join(map(_describe, (own or frames)[-1:])),
-        waiting=any(_COLLECTIVE.search(frame["filename"]) for frame in frames[-1:]),
-    )
+    waiting = any(_COLLECTIVE.search(frame.filename) for frame in frames[-1:])
+    return summarize(request, frames, _LIBRARY.search, waiting=waiting)
 
 
 @tenacity.retry(retry=tenacity.retry_if_exception_type(OSError), stop=tenacity.stop_after_attempt(3), reraise=True)
-def _main_thread(pid: int) -> list[dict[str, Any]]:
+def _main_thread(pid: int) -> list[FrameSummary]:
     """It does not pause the process, which would wait forever for one in a driver. So a reading may be torn."""
     program = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
     command = [program or "py-spy", "dump", "--json", "--nonblocking", "--pid", str(pid)]
@@ -73,14 +66,5 @@ def _main_thread(pid: int) -> list[dict[str, Any]]:
         raise OSError(done.stderr.decode(errors="replace").strip().partition("\n")[0]) from None
     # Python lists its newest thread first. Only newer ones know the system's ID, and after a fork it may be stale.
     named = [thread for thread in threads if thread["thread_name"] == "MainThread" or thread["os_thread_id"] == pid]
-    return list((named or threads)[-1]["frames"]) if threads else []
-
-
-def _describe(frame: Mapping[str, Any]) -> str:
-    path = Path(frame["filename"])
-    name = Path(*path.parts[-2:]) if _LIBRARY.search(frame["filename"]) else path.name
-    return _fitted(f"{name}:{frame['line']} in {frame['name']}")
-
-
-def _fitted(text: str) -> str:
-    return shorten(clipped(text), MAX_FRAME_TEXT)
+    frames = (named or threads)[-1]["frames"] if threads else []
+    return [FrameSummary(frame["filename"], frame["line"], frame["name"], lookup_line=False) for frame in frames]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from reslice._host.agent.machine.effects import Effect, EndChild, Exit, Record
+from reslice._host.agent.machine.effects import Effect, EndChild, Exit
 from reslice._host.agent.machine.state import Agent, Exited, Leaving, Member
 from reslice._host.control import events
 from reslice._host.errors import clipped
@@ -22,7 +22,7 @@ def report_fault(agent: Agent, member: Member, fault: Fault) -> Transition:
     """Slurm sends SIGTERM to a loader's workers too, so an error that follows it says nothing about the script."""
     if fault.kind == "error" and agent.terminated_at is not None:
         fault = Fault(kind="crash", message=clipped(f"the script failed after its host had SIGTERM: {fault.message}"))
-    return with_member(agent, replace(member, faulted=True)), [Record(events.Faulted(fault=fault))]
+    return with_member(agent, replace(member, faulted=True)), [events.Faulted(fault=fault)]
 
 
 def exit_with(agent: Agent, code: int, *first: Effect) -> Transition:

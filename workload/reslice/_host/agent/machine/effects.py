@@ -46,13 +46,6 @@ class EndChild:
 
 
 @dataclass(frozen=True)
-class Record:
-    """Applies an event to the report."""
-
-    event: Event
-
-
-@dataclass(frozen=True)
 class ReportEpoch:
     """Starts the report of a new epoch."""
 
@@ -149,7 +142,8 @@ class Exit:
     code: int
 
 
-ReportEffect = Record | ReportEpoch | ReportJoining | Announce | CheckDeadline
+ReportEffect = Event | ReportEpoch | ReportJoining | Announce | CheckDeadline
+"""An event is applied to the report."""
 LeaderEffect = AskIfUnderWay | RaiseFlags | WatchStart | ProposeStartFailure
 ChildEffect = StartStandby | Assign | Send | SignalChild | EndChild
 HostEffect = AdvanceRendezvous | RejectExecutables | ClearSnapshots | Sleep | Log | Exit

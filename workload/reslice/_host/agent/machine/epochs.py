@@ -28,7 +28,7 @@ def follow_directive(agent: Agent, now: float) -> Transition:
         case Leaving(member, successor, float(since)) if now >= since + _patience(member):
             late = [Rescue.too_late(member.rescue_seconds)] if member.rescue_seconds else []
             agent, todo = _end_trainer(agent, member, successor, now)
-            return agent, [*(effects.Record(events.RescueEnded(rescue=rescue)) for rescue in late), *todo]
+            return agent, [*(events.RescueEnded(rescue=rescue) for rescue in late), *todo]
         case Idle() if is_new:
             return _enter(agent, directive, now)
         case Idle(holds_snapshots=True) if not directive.holds_state:

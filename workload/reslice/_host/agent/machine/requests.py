@@ -21,7 +21,7 @@ def ask_for_stack(agent: Agent, now: float) -> Transition:
             return agent, [effects.Send(trainer.child, Order(stack_request=request))]
     if agent.stack_request is None or agent.stack_due_at is None or (trainer and now < agent.stack_due_at):
         return agent, []
-    empty = effects.Record(events.StackTaken(stack=Stack(request=agent.stack_request)))
+    empty = events.StackTaken(stack=Stack(request=agent.stack_request))
     dump = [effects.SignalChild(trainer.child, DUMP_SIGNAL)] if trainer else []
     return replace(agent, stack_due_at=None), [*dump, empty]
 

@@ -54,7 +54,7 @@ def on_event(agent: Agent, member: Member, event: events.Event, now: float) -> T
             agent = replace(agent, stack_due_at=None)
         case events.Unwinding():
             member = replace(member, stage=Unwinding(kill_at=now + UNWIND_SECONDS), rescue_seconds=None)
-            todo.append(effects.Record(events.Entered(phase="save")))
+            todo.append(events.Entered(phase="save"))
         case events.Faulted(fault=fault, exit_code=code):
             member = replace(member, has_raised=fault.kind == "error" and agent.terminated_at is None)
             return report_fault(replace(agent, exit_code=code), member, fault)
@@ -62,7 +62,7 @@ def on_event(agent: Agent, member: Member, event: events.Event, now: float) -> T
             return start_retries.on_own_failure(agent, member, message)
         case events.HostUnfit():
             return exit_with(agent, 1)
-    return with_member(agent, member), [*todo, effects.Record(event)]
+    return with_member(agent, member), [*todo, event]
 
 
 def _note_progress(agent: Agent, member: Member, event: events.Event, now: float) -> tuple[Agent, Member]:
@@ -84,7 +84,7 @@ def kill_if_cleanup_is_late(agent: Agent, now: float) -> Transition:
             message = f"the script was ended because it took more than {UNWIND_SECONDS:g} s to clean up for a resize"
             return replace(agent, role=replace(member, stage=Unwinding(kill_at=None))), [
                 effects.Log(logging.WARNING, message),
-                effects.Record(events.Noticed(notice=Notice(reason="CleanupFailed", message=message))),
+                events.Noticed(notice=Notice(reason="CleanupFailed", message=message)),
                 effects.EndChild(trainer.child),
             ]
     return agent, []
@@ -96,7 +96,7 @@ def on_exit(agent: Agent, member: Member, exited: inputs.ChildExited, now: float
         todo: list[effects.Effect] = [] if agent.role.waiting_since is None else [effects.EndChild(exited.child)]
         if todo and member.rescue_seconds:
             unfinished = Rescue(failure=f"the trainer ended with code {exited.code} before it was saved")
-            todo.append(effects.Record(events.RescueEnded(rescue=unfinished)))
+            todo.append(events.RescueEnded(rescue=unfinished))
         return with_member(agent, member), todo
     code = exited.code
     if not isinstance(member.stage, Unwinding | Paused):  # It may have paused only to save after the script's error.
@@ -108,13 +108,13 @@ def on_exit(agent: Agent, member: Member, exited: inputs.ChildExited, now: float
 def _judge_exit(agent: Agent, member: Member, exited: inputs.ChildExited, now: float) -> Transition:
     stage, code = member.stage, exited.code
     if isinstance(stage, Unwinding | Paused):  # The state is safe, however the cleanup has ended.
-        return with_member(agent, replace(member, stage=Paused())), [effects.Record(events.Entered(phase="paused"))]
+        return with_member(agent, replace(member, stage=Paused())), [events.Entered(phase="paused")]
     is_starting = isinstance(stage, Joining | JoinFailed)
     if not is_starting:
         member = replace(member, stage=Stopped())
 
     if code == 0 and isinstance(stage, Returned):
-        idle = effects.Record(events.Entered(phase="idle"))
+        idle = events.Entered(phase="idle")
         if member.directive.rank == 0:
             return replace(agent, role=Finished(now)), [idle, effects.Announce("finished")]
         return with_member(agent, member), [idle]
