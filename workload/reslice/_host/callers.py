@@ -11,6 +11,7 @@ from types import FrameType
 from typing import TypeVar
 
 from reslice._host.errors import is_library
+from reslice._host.threads import without_collection
 
 N = TypeVar("N", bound=ast.stmt | ast.expr)
 Stack = list[tuple[str, int]]
@@ -46,7 +47,8 @@ def is_loop_header(frame: FrameType) -> bool:
 @cache
 def _nodes(file: str) -> list[ast.AST]:
     try:
-        return list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
+        with without_collection():  # Python 3.11 raises SystemError if another thread parses meanwhile.
+            return list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
     except SyntaxError:  # It has been edited since it was imported.
         return []
 

@@ -1,6 +1,5 @@
 """Reads the stack of the training loop from another thread."""
 
-import gc
 import sys
 import threading
 import traceback
@@ -9,23 +8,17 @@ from pathlib import Path
 from types import FrameType
 
 from reslice._host.errors import clipped, is_library
+from reslice._host.threads import without_collection
 from reslice.protocol import MAX_FRAME_TEXT, MAX_FRAMES, Stack
 from reslice.protocol.text import shorten
 
 READER_THREAD = "reslice-batches"
-_listing = threading.Lock()
 
 
 def current_frames() -> dict[int, FrameType]:
     """Python 3.11 can deadlock if it collects garbage while it lists them."""
-    with _listing:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            return sys._current_frames()
-        finally:
-            if was_enabled:
-                gc.enable()
+    with without_collection():
+        return sys._current_frames()
 
 
 def stack_of(thread: int, request: str, *, waiting: bool) -> Stack:

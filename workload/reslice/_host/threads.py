@@ -1,11 +1,14 @@
 """Background work that must not keep a failed script from exiting, however long a store or a peer hangs."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
+_pausing = threading.Lock()
 
 
 def in_background(work: Callable[[], T], name: str = "background") -> Future[T]:
@@ -21,3 +24,16 @@ def in_background(work: Callable[[], T], name: str = "background") -> Future[T]:
 
     threading.Thread(target=run, name=f"reslice-{name}", daemon=True).start()
     return future
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """For calls into which Python 3.11 must not let another thread, as it does when it collects garbage in them."""
+    with _pausing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
