@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -89,6 +90,9 @@ def _require_command(spec: Spec) -> None:
     if command.program is None:
         problem = f"the command starts with {command.arguments[0]!r}, which is not a program here"
         raise FieldError(problem, *trainer, "command")
+    is_our_python = command.host_arguments != command.arguments and "PYTHONPATH" not in command.env
+    if policy_of(spec).has_sdk and is_our_python and not find_spec("jax"):
+        raise ModuleNotFoundError(name="jax")  # Otherwise each host would end with a traceback that names no extra.
 
 
 def differences(document: Mapping, spec: Spec) -> Iterator[str]:
