@@ -36,7 +36,7 @@ def _loss(job: TrainingJob) -> str:
 
 def resize_table(job: TrainingJob, resizes: Sequence[Resize]) -> Table:
     def row(r: Resize) -> tuple[object, ...]:
-        parts = (r.seconds.detect, r.seconds.swap, r.seconds.resume, r.seconds.total) if r.seconds else ()
+        parts = r.seconds.columns if r.seconds else ()
         return job.shown(r.step), f"{r.from_} → {r.to}", r.cause, r.source, r.steps_lost, *map(duration, parts)
 
     headers = ">Step", "Slices", "Cause", "From", ">Lost", ">Detect", ">Swap", ">Resume", ">Total"
