@@ -135,12 +135,13 @@ def test_only_silence_after_a_step_is_overdue():
     assert (host.overdue_after(900), host.overdue_after(200)) == (None, 1000)
 
 
-def test_a_restart_is_timed_and_its_repeated_steps_are_not_productive():
+@pytest.mark.parametrize("heard", [50, 20])
+def test_a_restart_is_timed_and_its_repeated_steps_are_not_productive(heard):
     host = Host()
     host.prints(*map(Step, range(10, 60, 10)))
     host.now += 2
     host.tracker.leave(1, abrupt=True)
-    host.tracker.start(reached=50)
+    host.tracker.start(reached=heard)
     host.prints(*map(Step, range(40, 80, 10)))
     host.tracker.begin_saving()
     host.now += 7

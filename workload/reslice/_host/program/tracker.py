@@ -28,7 +28,8 @@ class Tracker:
 
     def start(self, reached: int) -> None:
         with self._lock:
-            self._reached, self._started_at = reached, self._clock()
+            # The controller hears of steps only with each heartbeat, so this host may know of later ones.
+            self._reached, self._started_at = max(reached, self._progress.last_step), self._clock()
             self._progress.announce(phase="start")
 
     def begin_saving(self) -> None:
