@@ -25,7 +25,7 @@ def conclude(inputs: PlanInputs, status: Status, faults: Sequence[tuple[Host, Fa
             return finish(inputs, status, "Failed", f"{host}: {fault.message}")
     for host in inputs.observed.hosts:
         trouble = trouble_of(inputs, host)
-        if host.heard and host.heard.report.phase == "returned" and not (trouble and trouble.lost):
+        if host.heard and host.heard.report.phase == "returned" and not (trouble and trouble.verdict == "lost"):
             return status
     return finish(inputs, status, "Succeeded", "the script has finished")
 

@@ -9,7 +9,7 @@ from reslice_operator.api.checks import CheckNotes
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.health import backoff, evictions, findings, pairs
 from reslice_operator.plan.health.backoff import REMEMBERED_SECONDS
-from reslice_operator.plan.health.groups import Health
+from reslice_operator.plan.health.hosts import Health
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Host
 

@@ -2,36 +2,15 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 from reslice.protocol.text import shorten
-from reslice_operator.plan.health.hosts import silence, trouble_of
+from reslice_operator.plan.health.hosts import Health, silence, trouble_of
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Group, Host
 
 _MAX_REASON = 360
 _WARNED_START_SECONDS = 60.0
 """A group that starts on a warned node is replaced only after this long, because the next may land there too."""
-
-
-@dataclass(frozen=True)
-class Health:
-    verdict: Literal["starting", "ready", "warned", "lost"]
-    reason: str = ""
-    crash: bool = False
-    fingerprint: str | None = None
-
-
-@dataclass(frozen=True)
-class Role:
-    """What a group must do to count as ready."""
-
-    hosts: int
-    reports: bool
-    """Its hosts run the SDK, and so must report that they are ready."""
-    waits_for_others: bool = False
-    """Once it has been heard, it may stay unready for as long as its workers are missing."""
 
 
 def short_reason(reason: str) -> str:
@@ -45,34 +24,35 @@ def _fingerprint(hosts: Sequence[Host]) -> str:
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 
-def examine(inputs: PlanInputs, group: Group, role: Role, fingerprint: str | None) -> Health:
+def examine(inputs: PlanInputs, group: Group, fingerprint: str | None, *, is_controller: bool = False) -> Health:
     """`fingerprint` is the one with which the group became ready, if it has."""
     troubles = [trouble for host in group.hosts if (trouble := trouble_of(inputs, host))]
-    if fatal := [trouble for trouble in troubles if trouble.lost]:
-        worst = max(fatal, key=lambda trouble: trouble.crash)
-        return Health("lost", worst.reason, crash=worst.crash)
+    if fatal := [trouble for trouble in troubles if trouble.verdict == "lost"]:
+        return max(fatal, key=lambda trouble: trouble.crash)
+    reports = inputs.traits.reports and (is_controller or not inputs.traits.has_controller)  # Workers never do.
     if fingerprint is None:
         if group.failure:
             return Health("lost", group.failure)
         if troubles:
             overdue = inputs.now - min(host.created for host in group.hosts) > _WARNED_START_SECONDS
             return Health("lost" if overdue else "starting", troubles[0].reason)
-        return _starting(inputs, group.hosts, role)
+        return _starting(inputs, group.hosts, reports=reports, is_controller=is_controller)
     if _fingerprint(group.hosts) != fingerprint:
         return Health("lost", "one of its hosts or nodes is gone, or was restarted")
     for host in group.hosts:  # After a restart of the operator, a frozen host has never been heard.
-        if role.reports and host.heard is None and (reason := silence(inputs, host)):
+        if reports and host.heard is None and (reason := silence(inputs, host)):
             return Health("lost", reason)
-    return Health("warned", troubles[0].reason) if troubles else Health("ready", fingerprint=fingerprint)
+    return troubles[0] if troubles else Health("ready", fingerprint=fingerprint)
 
 
-def _starting(inputs: PlanInputs, hosts: Sequence[Host], role: Role) -> Health:
+def _starting(inputs: PlanInputs, hosts: Sequence[Host], *, reports: bool, is_controller: bool) -> Health:
+    size = 1 if is_controller else inputs.spec.shape.hosts
     stopped = [host for host in hosts if not host.running or host.node is None]
-    unready = [host for host in hosts if role.reports and not (host.heard and host.heard.report.ready)]
+    unready = [host for host in hosts if reports and not (host.heard and host.heard.report.ready)]
     if stopped:
         reason = next((host.blocked for host in stopped if host.blocked), f"{stopped[0]} is starting")
-    elif len(hosts) < role.hosts:
-        reason = f"{len(hosts)} of {role.hosts} hosts exist"
+    elif len(hosts) < size:
+        reason = f"{len(hosts)} of {size} hosts exist"
     elif unready:
         reason = f"{unready[0]} has not reported ready"
     else:
@@ -80,10 +60,11 @@ def _starting(inputs: PlanInputs, hosts: Sequence[Host], role: Role) -> Health:
 
     began = min((host.scheduled_at for host in hosts if host.scheduled_at), default=inputs.now)
     late = inputs.now - max(began, inputs.observed.listening_since) > inputs.deadlines.start
-    if not late or (role.waits_for_others and unready and unready[0].heard):
+    # Once a controller has been heard, it may stay unready for as long as its workers are missing.
+    if not late or (is_controller and unready and unready[0].heard):
         return Health("starting", reason)
     # With a node for every host, capacity is not the cause. The image, an init container or the script is.
-    is_placed = len(hosts) == role.hosts and all(host.node and not host.node.unreachable for host in hosts)
+    is_placed = len(hosts) == size and all(host.node and not host.node.unreachable for host in hosts)
     limit = f"{inputs.deadlines.start:g} s"
     limit = f"timeouts.startSeconds ({limit})" if inputs.terms.has_manifest else limit
     reason = f"not ready after {limit}: {reason}"

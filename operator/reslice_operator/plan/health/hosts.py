@@ -1,6 +1,7 @@
 """Judges one host: it is lost, it is about to be, or it is well."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Exit, Host
@@ -13,21 +14,23 @@ _RECENT_STEP = 30.0
 
 
 @dataclass(frozen=True)
-class Trouble:
-    reason: str
-    lost: bool
-    """If not, this is only a warning."""
+class Health:
+    """Of a host, or of a group of hosts."""
+
+    verdict: Literal["starting", "ready", "warned", "lost"]
+    reason: str = ""
     crash: bool = False
     """The user's code is at fault, so this counts toward `maxRestarts`."""
+    fingerprint: str | None = None
 
 
-def trouble_of(inputs: PlanInputs, host: Host) -> Trouble | None:
+def trouble_of(inputs: PlanInputs, host: Host) -> Health | None:
     if host.exit:
         return _exited(host, host.exit)
     if reason := _node_failure(inputs, host) or (host.heard and silence(inputs, host)):
-        return Trouble(reason, lost=True)
+        return Health("lost", reason)
     if reason := warning_of(host):
-        return Trouble(reason, lost=False)
+        return Health("warned", reason)
     return None
 
 
@@ -49,19 +52,19 @@ def _probe_hint(host: Host) -> str:
     return f", perhaps for failing its {' or '.join(host.fatal_probes)}"
 
 
-def _exited(host: Host, end: Exit) -> Trouble:
+def _exited(host: Host, end: Exit) -> Health:
     if end.exceeded == "memory":
-        return Trouble(f"{host} ran out of memory", lost=True, crash=True)
+        return Health("lost", f"{host} ran out of memory", crash=True)
     if end.exceeded == "node":
-        return Trouble(f"{host} was evicted: {end.message}", lost=True, crash=True)
+        return Health("lost", f"{host} was evicted: {end.message}", crash=True)
     if end.code is None:
-        return Trouble(f"{host} was killed ({end.message})", lost=True)
+        return Health("lost", f"{host} was killed ({end.message})")
     if end.code in _SIGNALLED or warning_of(host):
-        return Trouble(f"{host} was killed (exit code {end.code}){_probe_hint(host)}", lost=True)
+        return Health("lost", f"{host} was killed (exit code {end.code}){_probe_hint(host)}")
     if end.code == 0:
         how = "before its script had finished" if host.heard else "without running a @reslice.elastic function"
-        return Trouble(f"{host} exited with code 0 {how}", lost=True, crash=True)
-    return Trouble(f"{host} exited with code {end.code}\n{end.message}".strip(), lost=True, crash=True)
+        return Health("lost", f"{host} exited with code 0 {how}", crash=True)
+    return Health("lost", f"{host} exited with code {end.code}\n{end.message}".strip(), crash=True)
 
 
 def _node_failure(inputs: PlanInputs, host: Host) -> str | None:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.health import backoff
 from reslice_operator.plan.health.evictions import cause_of
-from reslice_operator.plan.health.groups import Health, Role, examine, short_reason
-from reslice_operator.plan.health.hosts import trouble_of
+from reslice_operator.plan.health.groups import examine, short_reason
+from reslice_operator.plan.health.hosts import Health, trouble_of
 from reslice_operator.plan.inputs import PlanInputs
 
 _SILENT = "its hosts run, but a slice does not answer the head's probe, and it may be this one"
@@ -19,14 +19,14 @@ def forget_deleted(inputs: PlanInputs, status: Status) -> Status:
     return replace(status, slices=tuple(kept))
 
 
-def health_of(inputs: PlanInputs, status: Status, record: Slice, *, reports: bool) -> Health:
+def health_of(inputs: PlanInputs, status: Status, record: Slice) -> Health:
     group = inputs.group(status, record)
     if group is None and record.uid is None:
         held_back = backoff.is_held_back(inputs, status, record.index)
         return Health("starting", backoff.why_held_back(status, record.index) if held_back else "it is being created")
     if group is None or (group.deleting and record.fingerprint is None):
         return Health("lost", "it was deleted")
-    return examine(inputs, group, Role(inputs.spec.shape.hosts, reports), record.fingerprint)
+    return examine(inputs, group, record.fingerprint)
 
 
 def update(

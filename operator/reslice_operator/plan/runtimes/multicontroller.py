@@ -12,7 +12,7 @@ from reslice_operator.plan.capacity import fleet
 from reslice_operator.plan.epochs import faults, inquiries, outcome, restarts
 from reslice_operator.plan.epochs.triggers import Trigger
 from reslice_operator.plan.health import backoff, checks, links, slice_states
-from reslice_operator.plan.health.groups import Health
+from reslice_operator.plan.health.hosts import Health
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.runtimes.base import RuntimePolicy
 
@@ -31,9 +31,7 @@ class MultiControllerPolicy(RuntimePolicy):
         if why := outcome.why_it_cannot_start(inputs, status):
             return outcome.finish(inputs, status, "Failed", why), None
         before = slice_states.forget_deleted(inputs, status)
-        healths = {
-            s.name: slice_states.health_of(inputs, before, s, reports=True) for s in before.slices if not s.ended
-        }
+        healths = {s.name: slice_states.health_of(inputs, before, s) for s in before.slices if not s.ended}
         before, awaited = checks.review(inputs, before, healths)
         for record in before.slices:
             if record.name in awaited and record.fingerprint is None and healths[record.name].verdict == "ready":

@@ -5,8 +5,8 @@ from dataclasses import replace
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.capacity import fleet
 from reslice_operator.plan.epochs import outcome, restarts
-from reslice_operator.plan.health.groups import Health, Role, examine
-from reslice_operator.plan.health.hosts import warning_of
+from reslice_operator.plan.health.groups import examine
+from reslice_operator.plan.health.hosts import Health, warning_of
 from reslice_operator.plan.inputs import PlanInputs
 
 
@@ -16,8 +16,7 @@ def health_of(inputs: PlanInputs, status: Status) -> Health:
         return Health("starting", "it is being created")
     if group is None or record.uid not in (None, group.uid):
         return Health("lost", "it was deleted")
-    role = Role(hosts=1, reports=inputs.traits.reports, waits_for_others=True)
-    health = examine(inputs, group, role, record.fingerprint)
+    health = examine(inputs, group, record.fingerprint, is_controller=True)
     for host in group.hosts:
         if host.server_failure and health.verdict != "lost":  # It is restarted, but has forgotten the head's arrays.
             return Health("lost", host.server_failure, crash=not warning_of(host))

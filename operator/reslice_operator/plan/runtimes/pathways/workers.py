@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.actions import Action, ReplaceWorker, StopHost
 from reslice_operator.plan.health import slice_states
-from reslice_operator.plan.health.groups import Health
+from reslice_operator.plan.health.hosts import Health
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.runtimes.pathways import controller, drain
 
@@ -20,7 +20,7 @@ def update(inputs: PlanInputs, status: Status) -> Status:
 
 
 def _health_of(inputs: PlanInputs, status: Status, record: Slice) -> Health:
-    health, group = slice_states.health_of(inputs, status, record, reports=False), inputs.group(status, record)
+    health, group = slice_states.health_of(inputs, status, record), inputs.group(status, record)
     if health.verdict == "warned" and not inputs.traits.reports:
         return Health("ready", fingerprint=record.fingerprint)  # Nothing can ask such a script to stop using it.
     if group is None or record.fingerprint is not None:
