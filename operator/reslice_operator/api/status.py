@@ -1,7 +1,8 @@
 """What the operator knows of a job. This is its only state, so a restarted operator continues from here."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 from reslice.protocol import Activity
 from reslice_operator.api.control import Control
@@ -247,6 +248,14 @@ class Status(Record):
         """For a script with no SDK. Its steps are unknown, which 0 would not say."""
         stored = {name: value for name, value in self.to_json().items() if name not in _ABOUT_STEPS}
         return stored | {"resizes": [{k: v for k, v in each.items() if k != "step"} for each in stored["resizes"]]}
+
+    def ending(self, state: SliceState, reasons: Mapping[str, str]) -> Self:
+        """Gives up the slices that `reasons` names, and with them the state that they hold."""
+        slices = (
+            replace(s, state=state, reason=reasons[s.name], holds_state=False) if s.name in reasons else s
+            for s in self.slices
+        )
+        return replace(self, slices=tuple(slices))
 
     @property
     def finished(self) -> bool:

@@ -46,9 +46,8 @@ def is_needed(status: Status, record: Slice) -> bool:
 
 def end_all(status: Status, state: SliceState, reason: str) -> Status:
     """Gives up every slice, and the controller if there is one. New ones follow, unless the job is suspended."""
-    reason = short_reason(reason)
-    ended = (s if s.ended else replace(s, state=state, reason=reason, holds_state=False) for s in status.slices)
-    return replace(status, slices=tuple(ended), control=replace(status.control, controller=None, drain=None))
+    status = status.ending(state, {record.name: short_reason(reason) for record in status.slices if not record.ended})
+    return replace(status, control=replace(status.control, controller=None, drain=None))
 
 
 def release_if_stopped(inputs: PlanInputs, status: Status) -> Status:
@@ -65,5 +64,4 @@ def release_drained(inputs: PlanInputs, status: Status) -> Status:
     def is_drained(record: Slice) -> bool:
         return record.state == "Draining" and not is_needed(status, record) and not inputs.is_queued(status, record)
 
-    slices = (replace(s, state="Released", holds_state=False) if is_drained(s) else s for s in status.slices)
-    return replace(status, slices=tuple(slices))
+    return status.ending("Released", {record.name: record.reason for record in status.slices if is_drained(record)})

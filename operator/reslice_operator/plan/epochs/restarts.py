@@ -66,7 +66,7 @@ def _with_offences(status: Status, offences: list[Offence]) -> Status:
 def count_against(inputs: PlanInputs, status: Status, culprit: Member, cause: Cause, message: str) -> Status:
     """A fault that comes again on another machine, at the same rank or step, is the script's after all."""
     if inputs.is_hang_drilled(status):
-        return count(inputs, evictions.convict(inputs, status, culprit.host, cause, message, then=None), message)
+        return count(inputs, evictions.convict(inputs, status, culprit.host, cause, message, evicts=False), message)
     new = _offence_of(inputs, culprit)
     offences = [*_offences(inputs, status), new]
     alike = {each.machine for each in offences if each.rank == new.rank or each.step == new.step} - {new.machine}
@@ -85,7 +85,7 @@ def count_against(inputs: PlanInputs, status: Status, culprit: Member, cause: Ca
     elif cause == "Hang" or (is_repeated and not alike):
         # With no other host to try, only faults at different steps speak against the node and not the script.
         is_bad = not alike and len({each.step for each in offences if each.machine == new.machine}) > 1
-        status = evictions.convict(inputs, status, culprit.host, cause, message, then=None, blames_node=is_bad)
+        status = evictions.convict(inputs, status, culprit.host, cause, message, evicts=False, blames_node=is_bad)
     return count(inputs, status, message)
 
 

@@ -57,9 +57,7 @@ def after_corruption(inputs: PlanInputs, status: Status, fault: Fault) -> tuple[
         return finish(inputs, status, "Failed", f"{found.message}. A rollback has not cured it: either {causes}"), None
     for culprit in culprits:
         reason = f"the replicas on {culprit.host} differ from the others at step {fault.step}"
-        status = evictions.convict(
-            inputs, status, culprit.host, "SliceCorrupt", reason, then="Draining" if evicted else None
-        )
+        status = evictions.convict(inputs, status, culprit.host, "SliceCorrupt", reason, evicts=bool(evicted))
     if not culprits and inputs.spec.health.corruption == "Evict" and inquiries.is_possible(inputs, status):
         status = inquiries.begin(inputs, status)
     return status, Trigger("SliceCorrupt", found.message)

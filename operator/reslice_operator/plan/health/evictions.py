@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from reslice.protocol.checks import CheckName
 from reslice.protocol.text import shorten
@@ -51,22 +50,22 @@ def convict(
     cause: Cause,
     evidence: str,
     *,
-    then: Literal["Draining", "Lost"] | None = "Draining",
+    evicts: bool = True,
     blames_node: bool | None = None,
     drill: bool = False,
     check: CheckName | None = None,
 ) -> Status:
-    """Records a verdict against a member or a spare, and moves its slice to the state `then`.
+    """Records a verdict against a member or a spare, whose slice then drains as a warned one does.
 
-    A draining slice hands over as a warned one does, and a lost one is dropped at once. With None, the host is only
-    named. By default, an eviction blames the node, unless it is a drill. It is recorded once, however often it is made.
+    Without `evicts`, the host is only named. By default, an eviction blames the node, unless it is a drill. It is
+    recorded once, however often it is made.
     """
     record = next((each for each in status.slices if any(h.uid == host.uid for h in inputs.hosts(status, each))), None)
     if record is None:
         return status
     node = host.node if host.node and host.node.place else None  # Without a place, all hosts share one machine.
     if blames_node is None:
-        blames_node = then is not None and not drill
+        blames_node = evicts and not drill
     verdict = Verdict(
         time=inputs.now,
         slice_name=record.name,
@@ -77,13 +76,12 @@ def convict(
         host=host.name,
         node=node.name if node else None,
         rank=None if drill else next((each.rank for each in inputs.members(status) if each.host.uid == host.uid), None),
-        evicted=then is not None,
-        place=node.place if node and then and not drill else None,
+        evicted=evicts,
+        place=node.place if node and evicts and not drill else None,
         blames_node=blames_node and node is not None and not (cause == "Crash" and _KILLED.match(evidence)),
     )
-    if then and not record.ended and record.state != then:
-        moved = replace(record, state=then, reason=short_reason(evidence), place=verdict.place)
-        moved = replace(moved, holds_state=False) if then == "Lost" else moved
+    if evicts and not record.ended and record.state != "Draining":
+        moved = replace(record, state="Draining", reason=short_reason(evidence), place=verdict.place)
         status = replace(status, slices=tuple(moved if each is record else each for each in status.slices))
     earlier = [
         each for each in status.control.health.verdicts if (each.slice_name, each.host) == (record.name, host.name)

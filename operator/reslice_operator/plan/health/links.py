@@ -6,7 +6,7 @@ largest part is believed.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from reslice.protocol import (
     LARGE_LOST,
@@ -101,18 +101,11 @@ def judge(inputs: PlanInputs, status: Status) -> Status:
     """The slice of a host that is cut off is lost at once, since it could not hand anything over."""
     if all(link.outcomes.count(PASSED) == len(link.outcomes) for link in reported(inputs)):
         return status
-    before = status
     cut = {end.slice.name: (end, evidence, is_alone) for end, evidence, is_alone in _cut_off(inputs, status)}
     for end, evidence, is_alone in list(cut.values())[:_MAX_VERDICTS]:
-        status = evictions.convict(inputs, status, end.host, "LinkFailed", evidence, then="Lost", blames_node=is_alone)
-    slices = tuple(
-        replace(each, state="Lost", reason=short_reason(cut[each.name][1]), holds_state=False)
-        if each.name in cut and not each.ended
-        else each
-        for each in status.slices
-    )
-    lost = [new for old, new in zip(before.slices, slices, strict=True) if new.ended and not old.ended]
-    return backoff.remember(inputs, replace(status, slices=slices), lost)
+        status = evictions.convict(inputs, status, end.host, "LinkFailed", evidence, blames_node=is_alone)
+    status = status.ending("Lost", {name: short_reason(evidence) for name, (_, evidence, _) in cut.items()})
+    return backoff.remember(inputs, status, [record for record in status.slices if record.name in cut])
 
 
 def _cut_off(inputs: PlanInputs, status: Status) -> Iterator[tuple[End, str, bool]]:

@@ -69,7 +69,7 @@ def judge(inputs: PlanInputs, status: Status) -> Status:
     table = _table(status, timings, by_slice, delays) if timings else None
     status = evictions.with_notes(replace(status, timing=table), notes)
     for delay in (delay for name, delay in delays.items() if name not in slow):
-        status = evictions.convict(inputs, status, delay.member.host, "SliceSlow", str(delay), then=None)
+        status = evictions.convict(inputs, status, delay.member.host, "SliceSlow", str(delay), evicts=False)
     if delays and inputs.spec.health.slow_slices == "Evict":
         return _evict_if_faster(inputs, status, max(delays.values(), key=lambda delay: delay.share))
     return status

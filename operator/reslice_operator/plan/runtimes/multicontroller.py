@@ -100,10 +100,7 @@ def _match_total(inputs: PlanInputs, status: Status) -> Status:
     idle = [record for record in counted if record.name not in members]
     idle.sort(key=lambda record: (record.holds_state, -uses[record.index], record.healthy, -record.index))
     surplus = {s.name for s in idle[: max(0, len(counted) - total)] if not fleet.is_needed(status, s)}
-    records = [
-        replace(s, state="Released", reason="the job was scaled down", holds_state=False) if s.name in surplus else s
-        for s in status.slices
-    ]
+    records = list(status.ending("Released", dict.fromkeys(surplus, "the job was scaled down")).slices)
     for index in sorted(set(range(total)) - set(uses))[: max(0, total - len(counted))]:
         name, status = fleet.take_name(inputs, status)
         records.append(fleet.new_slice(name, index))

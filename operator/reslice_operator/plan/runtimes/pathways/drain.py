@@ -45,8 +45,7 @@ def advance(inputs: PlanInputs, status: Status) -> Status:
         removed_at=inputs.now,
         silent_before=drain.silent_before if drain.removed else report.probe.unresponsive,
     )
-    slices = (replace(s, state="Released", holds_state=False) if s.state == "Draining" else s for s in status.slices)
-    return _with_drain(replace(status, slices=tuple(slices)), removal)
+    return _with_drain(status.ending("Released", {record.name: record.reason for record in _warned(status)}), removal)
 
 
 def _with_drain(status: Status, drain: Drain) -> Status:
