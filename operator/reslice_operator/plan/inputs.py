@@ -64,6 +64,10 @@ class PlanInputs:
         drill = self.observed.requests.slow_drill
         return drill if drill and self.now < drill.until and not self.traits.wraps_command else None
 
+    def waited_since(self, time: float) -> float:
+        """Seconds, counting only those in which a report could have been received."""
+        return self.now - max(time, self.observed.listening_since)
+
     def is_hang_drilled(self, status: Status) -> bool:
         drill = self.observed.requests.hang_drill
         return drill is not None and drill.epoch == status.epoch and not isinstance(status.control.epoch, Saving)
@@ -137,9 +141,13 @@ class PlanInputs:
         outcomes = [notice for notice in leader.report.notices if notice.reason.startswith("CheckpointDirectory")]
         return outcomes[-1].message if outcomes and outcomes[-1].reason == "CheckpointDirectoryInUse" else None
 
+    def entered(self, status: Status, names: Sequence[str]) -> list[tuple[Host, Report]]:
+        """Those of these slices' hosts that have entered the current epoch, with their reports."""
+        hosts = self.reporting_hosts(status, names)
+        return [(host, host.heard.report) for host in hosts if host.heard and host.heard.report.epoch == status.epoch]
+
     def current_reports(self, status: Status, names: Sequence[str]) -> list[Report]:
         """These slices' reports, or none until every one of their hosts has entered the current epoch."""
-        hosts = self.reporting_hosts(status, names)
-        reports = [host.heard.report for host in hosts if host.heard and host.heard.report.epoch == status.epoch]
+        reports = [report for _, report in self.entered(status, names)]
         expected = 1 if status.control.controller else len(names) * self.spec.shape.hosts
         return reports if len(reports) == expected else []

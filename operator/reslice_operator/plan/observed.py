@@ -76,6 +76,11 @@ class Host:
     slice_uid: str | None = None
     """The worker slice that it was created for, which may be gone by now. Only a controller's workers need these."""
 
+    @property
+    def machine(self) -> str:
+        """What its faults are held against. Without a place, all hosts may share one node."""
+        return self.node.name if self.node and self.node.place else self.name
+
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
 

@@ -66,8 +66,7 @@ def _follow_handover(inputs: PlanInputs, status: Status) -> Status:
         return apply(status, EndHandover())
     if _alive(status, handover) != handover:
         return apply(status, EndHandover(slice_lost=True))
-    reports = [host.heard.report for host in inputs.reporting_hosts(status, handover) if host.heard]
-    broken = any(report.training.broke_off and report.epoch == status.epoch for report in reports)
+    broken = any(report.training.broke_off for _, report in inputs.entered(status, handover))
     return apply(status, EndHandover()) if broken else status
 
 

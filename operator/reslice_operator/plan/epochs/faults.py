@@ -36,12 +36,15 @@ def reported(inputs: PlanInputs, status: Status) -> list[tuple[Host, Fault]]:
     fault = controller.heard.report.training.fault if controller and controller.heard else None
     if controller and fault and fault.kind in ("hang", "error"):  # It will never enter the current epoch.
         return [(controller, fault)]
-    found = [
-        (host, host.heard.report.training.fault)
-        for host in inputs.reporting_hosts(status, status.members)
-        if host.heard and host.heard.report.epoch == status.epoch and host.heard.report.training.fault
-    ]
+    entered = inputs.entered(status, status.members)
+    found = [(host, report.training.fault) for host, report in entered if report.training.fault]
     return sorted(found, key=lambda pair: _PRECEDENCE.index(pair[1].kind))
+
+
+def of_members(inputs: PlanInputs, status: Status) -> list[tuple[Member, Fault]]:
+    """The same in rank order."""
+    found = {host.uid: fault for host, fault in reported(inputs, status)}
+    return [(member, found[member.host.uid]) for member in inputs.members(status) if member.host.uid in found]
 
 
 def judge(
@@ -93,24 +96,28 @@ def _restart(inputs: PlanInputs, status: Status, host: Host, fault: Fault) -> tu
         summary = f". {found.summary}" if found and found.summary else ""
         trigger = Trigger("Hang", f"{culprit.host if culprit else host}: {fault.message}{summary}")
     else:
-        culprit = _only_one(inputs, status, members, "device" if fault.kind == "device" else "crash")
+        culprit = _only_one(inputs, status, "device" if fault.kind == "device" else "crash")
         trigger = Trigger("Crash", f"{host}: {fault.message}")
     if fault.kind == "device":
         return restarts.count_device_error(inputs, status, host, culprit, trigger.detail), trigger
     resize, behind = status.control.epoch.resize, host.heard is not None and host.heard.report.epoch < status.epoch
     if behind and resize and resize.cause in LOSSES:  # It hung on the slice that was lost.
         return status, trigger
+    return charge(inputs, status, trigger, culprit), trigger
+
+
+def charge(inputs: PlanInputs, status: Status, trigger: Trigger, culprit: Member | None) -> Status:
+    """Counts a crash or a hang as a restart. After a hang with no culprit, the hosts' checks may yet find one."""
     if culprit:
-        return restarts.count_against(inputs, status, culprit, trigger.cause, trigger.detail), trigger
-    if fault.kind == "hang" and inquiries.is_possible(inputs, status):
-        return inquiries.begin(inputs, status, trigger.detail), trigger
-    return restarts.count(inputs, status, trigger.detail), trigger
+        return restarts.count_against(inputs, status, culprit, trigger.cause, trigger.detail)
+    if trigger.cause == "Hang" and inquiries.is_possible(inputs, status):
+        return inquiries.begin(inputs, status, trigger.detail)
+    return restarts.count(inputs, status, trigger.detail)
 
 
-def _only_one(inputs: PlanInputs, status: Status, members: list[Member], kind: str) -> Member | None:
+def _only_one(inputs: PlanInputs, status: Status, kind: str) -> Member | None:
     """Trainers that have this kind of fault in several slices at once have a common cause."""
-    hosts = {host.uid for host, fault in reported(inputs, status) if fault.kind == kind}
-    crashed = [member for member in members if member.host.uid in hosts]
+    crashed = [member for member, fault in of_members(inputs, status) if fault.kind == kind]
     return crashed[0] if len({member.slice.name for member in crashed}) == 1 else None
 
 

@@ -41,7 +41,7 @@ def follow(inputs: PlanInputs, status: Status, failing: Failing, assess: Assess)
         # A step that was restored from a checkpoint is not saved again, so no save may have been reported.
         return _fail(inputs, status, failing, problem, saved=None if problem else reports[0].training.step)
     limit = inputs.deadlines.start + inputs.deadlines.save
-    if inputs.now - max(failing.since, inputs.observed.listening_since) > limit:
+    if inputs.waited_since(failing.since) > limit:
         return _fail(inputs, status, failing, f"that took more than {limit:g} s")
     status, _ = assess(inputs, status)
     if status.finished:

@@ -46,17 +46,11 @@ def _offences(inputs: PlanInputs, status: Status) -> list[Offence]:
     return [each for each in status.control.health.offences if inputs.now - each.time < REMEMBERED_SECONDS]
 
 
-def _offence(inputs: PlanInputs, machine: str, host: Host, rank: int) -> Offence:
+def _offence(inputs: PlanInputs, host: Host, rank: int) -> Offence:
     step = host.heard and host.heard.report.training.step
     if inputs.traits.wraps_command:  # Most of a Program's hosts print no steps.
         step = max((heard.report.training.step or 0 for heard in inputs.heard), default=0)
-    return Offence(time=inputs.now, machine=machine, rank=rank, step=step or 0)
-
-
-def _offence_of(inputs: PlanInputs, culprit: Member) -> Offence:
-    host, node = culprit.host, culprit.host.node
-    machine = node.name if node and node.place else host.name  # Without a place, all hosts may share one node.
-    return _offence(inputs, machine, host, culprit.rank)
+    return Offence(time=inputs.now, machine=host.machine, rank=rank, step=step or 0)
 
 
 def _with_offences(status: Status, offences: list[Offence]) -> Status:
@@ -67,7 +61,7 @@ def count_against(inputs: PlanInputs, status: Status, culprit: Member, cause: Ca
     """A fault that comes again on another machine, at the same rank or step, is the script's after all."""
     if inputs.is_hang_drilled(status):
         return count(inputs, evictions.convict(inputs, status, culprit.host, cause, message, evicts=False), message)
-    new = _offence_of(inputs, culprit)
+    new = _offence(inputs, culprit.host, culprit.rank)
     offences = [*_offences(inputs, status), new]
     alike = {each.machine for each in offences if each.rank == new.rank or each.step == new.step} - {new.machine}
     is_repeated = sum(each.machine == new.machine for each in offences) > 1
@@ -95,7 +89,8 @@ def count_device_error(inputs: PlanInputs, status: Status, host: Host, culprit: 
     Without a `culprit`, several slices had it at once, or a controller had it, which cannot tell on which slice.
     """
     controller = status.control.controller
-    new = _offence_of(inputs, culprit) if culprit else _offence(inputs, controller.name if controller else "", host, -1)
+    new = _offence(inputs, culprit.host, culprit.rank) if culprit else _offence(inputs, host, -1)
+    new = new if culprit else replace(new, machine=controller.name if controller else "")
     new, earlier = replace(new, device=True), [each for each in _offences(inputs, status) if each.device]
     here = [each for each in earlier if each.machine == new.machine]
     elsewhere = [each for each in earlier if each not in here and (each.rank == new.rank or each.step == new.step)]

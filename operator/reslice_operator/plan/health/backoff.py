@@ -19,7 +19,7 @@ _HOLD_BACK_AFTER = 3
 _MAX_HOLD_SECONDS = 120.0
 
 
-def _recent(status: Status, now: float) -> list[SliceFailure]:
+def recent(status: Status, now: float) -> list[SliceFailure]:
     return [failure for failure in status.control.failures if now - failure.time < REMEMBERED_SECONDS]
 
 
@@ -38,20 +38,20 @@ def remember(inputs: PlanInputs, status: Status, lost: list[Slice]) -> Status:
         )
         for record in lost
     ]
-    failures = tuple(_recent(status, now) + new)[-_MAX_REMEMBERED:]
+    failures = tuple(recent(status, now) + new)[-_MAX_REMEMBERED:]
     return replace(status, control=replace(status.control, failures=failures))
 
 
 def settling_time(inputs: PlanInputs, status: Status, index: int) -> float:
     """Doubles with each flap of this index."""
     settle = inputs.spec.slices.settle_seconds
-    flaps = sum(failure.early for failure in _recent(status, inputs.now) if failure.index == index)
+    flaps = sum(failure.early for failure in recent(status, inputs.now) if failure.index == index)
     return min(settle * 2.0**flaps, max(settle, _MAX_SETTLING_SECONDS))
 
 
 def is_held_back(inputs: PlanInputs, status: Status, index: int) -> bool:
     """A slice that dies before it is ever ready must not be created again in a tight loop."""
-    times = [f.time for f in _recent(status, inputs.now) if f.early and not f.ready_at and f.index == index]
+    times = [f.time for f in recent(status, inputs.now) if f.early and not f.ready_at and f.index == index]
     return len(times) >= _HOLD_BACK_AFTER and inputs.now - times[-1] < min(2.0 ** len(times), _MAX_HOLD_SECONDS)
 
 
@@ -67,7 +67,7 @@ def is_flapping(inputs: PlanInputs, record: Slice) -> bool:
 
 
 def places_that_failed_twice(status: Status, now: float) -> tuple[str, ...]:
-    counts = Counter(failure.place for failure in _recent(status, now))
+    counts = Counter(failure.place for failure in recent(status, now))
     failing = {place for place, count in counts.items() if count >= _AVOID_AFTER}
     evicted = {each.place for each in status.control.health.verdicts if now - each.time < _AVOID_EVICTED_SECONDS}
     return tuple(sorted(place for place in failing | evicted if place))

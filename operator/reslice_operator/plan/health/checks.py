@@ -111,7 +111,7 @@ def _judge(inputs: PlanInputs, status: Status, subjects: Sequence[_Subject]) -> 
         passes = [ages[name] < REMEMBERED_SECONDS for name, failure in outcomes.items() if not failure]
         passed, awaited = sum(passes) + min(passes.count(False), _OLD_PASSES), len(subjects) - len(results)
         machines = {each.node or each.host for each in earlier if each.check == check}
-        machines |= {_machine(by_name[name].host) for name in certain}
+        machines |= {by_name[name].host.machine for name in certain}
         match ruling(failed=len(machines), passed=passed, awaited=awaited) if certain else None:
             case "evict":
                 for name, failure in certain.items():
@@ -158,10 +158,6 @@ def _doubt(inputs: PlanInputs, check: CheckName, why: str, failed: Mapping[str, 
 
 def _title(inputs: PlanInputs, check: CheckName) -> str:
     return _TITLES.get(check) or inputs.terms.field("health.check")
-
-
-def _machine(host: Host) -> str:
-    return host.node.name if host.node and host.node.place else host.name
 
 
 def _evict(inputs: PlanInputs, status: Status, subject: _Subject, check: CheckName, evidence: str) -> Status:

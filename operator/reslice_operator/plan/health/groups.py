@@ -59,7 +59,7 @@ def _starting(inputs: PlanInputs, hosts: Sequence[Host], *, reports: bool, is_co
         return Health("ready", fingerprint=_fingerprint(hosts))
 
     began = min((host.scheduled_at for host in hosts if host.scheduled_at), default=inputs.now)
-    late = inputs.now - max(began, inputs.observed.listening_since) > inputs.deadlines.start
+    late = inputs.waited_since(began) > inputs.deadlines.start
     # Once a controller has been heard, it may stay unready for as long as its workers are missing.
     if not late or (is_controller and unready and unready[0].heard):
         return Health("starting", reason)

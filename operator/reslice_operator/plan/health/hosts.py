@@ -86,7 +86,7 @@ def _is_seen_alive(inputs: PlanInputs, host: Host) -> bool:
     """Whether the job's own reports show that the host works, whatever the backend can see of its node."""
     limit = _heartbeat_limit(inputs, host)
     if host.heard or not inputs.workers:
-        return inputs.now - max(host.heard.at if host.heard else 0, inputs.observed.listening_since) < limit
+        return inputs.waited_since(host.heard.at if host.heard else 0) < limit
     # A worker sends no heartbeat, but its controller probes it and takes steps with it.
     spec = inputs.spec
     running = sum(sum(each.running for each in worker.hosts) == spec.shape.hosts for worker in inputs.workers)

@@ -53,7 +53,7 @@ class Probed:
 
 def ends_of(inputs: PlanInputs, status: Status) -> list[End]:
     return [
-        End(host, record, host.heard.report.links, inputs.now - max(host.heard.at, inputs.observed.listening_since))
+        End(host, record, host.heard.report.links, inputs.waited_since(host.heard.at))
         for record in status.slices
         if not record.ended
         for host in inputs.hosts(status, record)

@@ -53,7 +53,7 @@ def next_round(inputs: PlanInputs, notes: CheckNotes, hosts: Sequence[Partner], 
     present = unheard | {host.name for host in hosts}
     done = {host.name for host in hosts if any(meeting.round == notes.round for meeting in host.checked.meetings)}
     is_open = any(present.issuperset(pair) and not done.issuperset(pair) for pair in notes.pairs)
-    if is_open and inputs.now - max(notes.round_since, inputs.observed.listening_since) < _ROUND_SECONDS:
+    if is_open and inputs.waited_since(notes.round_since) < _ROUND_SECONDS:
         return notes
     if pairs := pair_up(hosts):
         return replace(notes, round=notes.round + 1, round_since=inputs.now, pairs=pairs)

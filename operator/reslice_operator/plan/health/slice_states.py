@@ -78,7 +78,7 @@ def _may_be_booting(inputs: PlanInputs, status: Status, record: Slice) -> bool:
     if record.fingerprint or record.state == "Unresponsive":
         return False
     began = max(host.scheduled_at or inputs.now for host in inputs.hosts(status, record))
-    return inputs.now - max(began, inputs.observed.listening_since) <= inputs.deadlines.start
+    return inputs.waited_since(began) <= inputs.deadlines.start
 
 
 def _place(inputs: PlanInputs, status: Status, record: Slice) -> str | None:

@@ -42,7 +42,7 @@ def update(inputs: PlanInputs, status: Status, *, hung: bool) -> Status:
     """One request is served at a time."""
     notes, hosts = status.control.health, inputs.reporting_hosts(status, status.members)
     if not is_collecting(status):
-        reports = [host.heard.report for host in hosts if host.heard and host.heard.report.epoch == status.epoch]
+        reports = [report for _, report in inputs.entered(status, status.members)]
         # When a hang ends, one host reports its next step while another's last word is still that it is overdue.
         is_overdue = any(report.training.overdue and (report.training.step or 0) >= status.step for report in reports)
         overdue = is_overdue and overdue_request(status)
@@ -67,7 +67,7 @@ def _collect(inputs: PlanInputs, status: Status, stacks: Stacks, hosts: Sequence
             names = [f"rank {each} on {host}" for each in stack.ranks] or [str(host)]
             answers += [_Answer(rank, name, step, stack) for name in names]
         is_complete &= bool(given)
-    if not is_complete and inputs.now - max(stacks.asked_at, inputs.observed.listening_since) < _ANSWER_SECONDS:
+    if not is_complete and inputs.waited_since(stacks.asked_at) < _ANSWER_SECONDS:
         return stacks
     odd = _odd_ones(answers)
     groups, slices = _groups(answers, odd), {answer.rank // inputs.spec.shape.hosts for answer in odd}

@@ -140,7 +140,7 @@ def _shortfall(inputs: PlanInputs, status: Status) -> tuple[str, str]:
         return "Arriving", "replacements are being created"
     first = late[0]
     topic: str = "Arriving" if first.state in ("Pending", "Settling") else first.state
-    recent = (each for each in status.control.failures if inputs.now - each.time < backoff.REMEMBERED_SECONDS)
+    recent = backoff.recent(status, inputs.now)
     if topic == "Arriving" and any(host.blocked and not host.node for host in inputs.hosts(status, first)):
         topic = "NoRoom"
     elif topic == "Arriving" and sum(each.index == first.index for each in recent) >= _FAILURES_OF_NOTE:
@@ -164,9 +164,7 @@ def _holdup(inputs: PlanInputs, status: Status) -> str:
 
 def _pause(inputs: PlanInputs, status: Status) -> tuple[str, str] | None:
     """What has long kept a running job from its next step, if that is not the step itself. As advice, and in words."""
-    hosts = inputs.reporting_hosts(status, status.members)
-    reports = [(host, host.heard.report) for host in hosts if host.heard and host.heard.report.epoch == status.epoch]
-    for host, report in reports:
+    for host, report in inputs.entered(status, status.members):
         if report.phase in _PAUSES and report.stalled >= _OBSTACLE_AFTER:
             words = f"no step for {counted(int(report.stalled // 60), 'minute')}: {host} {_PAUSES[report.phase]}"
             return "SaveOverdue" if report.phase == "save" else "Paused", words

@@ -9,7 +9,7 @@ from reslice_operator.api.epoch import Names, Starting
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 from reslice_operator.plan.actions import Action, Create, StopHost
-from reslice_operator.plan.epochs import faults, inquiries, progress, restarts
+from reslice_operator.plan.epochs import faults, progress, restarts
 from reslice_operator.plan.epochs.outcome import finish
 from reslice_operator.plan.epochs.triggers import Trigger
 from reslice_operator.plan.health import backoff, evictions, stacks
@@ -91,8 +91,7 @@ def _start(inputs: PlanInputs, status: Status, starts: Starts) -> Status:
 
 
 def _after_crash(inputs: PlanInputs, status: Status, starts: Starts) -> tuple[Status, Trigger | None]:
-    failed = [(member, fault) for member in inputs.members(status) if (fault := _fault_of(status, member))]
-    if not failed:
+    if not (failed := faults.of_members(inputs, status)):
         return status, None
     first, fault = min(failed, key=lambda pair: (pair[1].kind == "link", pair[1].at))
     heard_at = first.host.heard and first.host.heard.fault_at
@@ -102,11 +101,6 @@ def _after_crash(inputs: PlanInputs, status: Status, starts: Starts) -> tuple[St
     is_common = any(member.slice != first.slice and _gist(other) == _gist(fault) for member, other in failed)
     trigger = Trigger("Crash", f"{first.host}: {fault.message}")
     return _restart(inputs, status, starts, trigger, None if is_echo or is_common else first)
-
-
-def _fault_of(status: Status, member: Member) -> Fault | None:
-    heard = member.host.heard
-    return heard.report.training.fault if heard and heard.report.epoch == status.epoch else None
 
 
 def _gist(fault: Fault) -> list[str]:
@@ -151,8 +145,4 @@ def _restart(
             status = evictions.acquit(status, ("Crash", "Hang"), replaced - {node.name})
         how_far = f"got no further than step {starts.furthest}" if starts.furthest else "failed before printing a step"
         return finish(inputs, status, "Failed", f"{trigger.detail}\nGiving up: {in_vain} starts {how_far}."), None
-    if culprit:
-        return restarts.count_against(inputs, status, culprit, trigger.cause, trigger.detail), trigger
-    if trigger.cause == "Hang" and inquiries.is_possible(inputs, status):
-        return inquiries.begin(inputs, status, trigger.detail), trigger
-    return restarts.count(inputs, status, trigger.detail), trigger
+    return faults.charge(inputs, status, trigger, culprit), trigger
