@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from reslice.protocol import Address, Checks, Directive, HeadOrders, History, Rollback, replaced
+from reslice.protocol import Address, CheckOrder, Checks, Directive, HeadOrders, History, Meeting, Rollback, replaced
 from reslice_operator.api.epoch import Saving
 from reslice_operator.api.status import Status
 from reslice_operator.plan.health import links
-from reslice_operator.plan.health.check_orders import CheckOrders, check_orders
+from reslice_operator.plan.health.checks import meetings
 from reslice_operator.plan.health.stacks import is_collecting
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Host
@@ -33,7 +33,9 @@ class Directives:
     """Where the hosts answer probes."""
     positions: Mapping[str, int] = field(default_factory=dict)
     """Each host's place in `probed`."""
-    check_orders: CheckOrders = field(default_factory=CheckOrders)
+    names: Mapping[str, str] = field(default_factory=dict)
+    meetings: Mapping[str, Meeting] = field(default_factory=dict)
+    """By the host's name."""
 
     def for_host(self, uid: str, secret: str = "") -> Directive | None:
         if self.common is None:
@@ -41,7 +43,9 @@ class Directives:
         rank = self.ranks.get(uid)
         donors, domains = (self.common.donors, self.common.domains) if rank == 0 else ((), ())
         near = links.peer_positions(self.positions[uid], len(self.probed)) if uid in self.positions else ()
-        checks = replaced(self.common.checks, delay=self.delays.get(uid, 0), order=self.check_orders.for_host(uid))
+        order, name = self.common.checks.order, self.names.get(uid)
+        order = replaced(order, host=name, meeting=self.meetings.get(name)) if order and name else None
+        checks = replaced(self.common.checks, delay=self.delays.get(uid, 0), order=order)
         peers = tuple(self.probed[each] for each in near)
         own = {"secret": secret, "peers": peers, "rank": rank, "holds_state": uid in self.holders}
         return replaced(self.common, donors=donors, domains=domains, checks=checks, **own)
@@ -61,7 +65,8 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
         control.rollback.ceiling is not None and notes.corruption and notes.corruption.epoch == control.rollback.epoch
     )
     is_held = inputs.traits.wraps_command and not (control.starts and control.starts.epoch == status.epoch)
-    orders = check_orders(inputs, status)
+    inquiry = control.checks.inquiry.epoch if control.checks.inquiry else None
+    order = CheckOrder(command=tuple(health.check or ()), inquiry=inquiry, round=control.checks.round)
     common = Directive(
         epoch=status.epoch,
         job=inputs.observed.full_name,
@@ -97,7 +102,7 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
             compares_replicas=health.corruption != "Ignore",
             times_devices=health.slow_slices != "Ignore",
             stack_request=notes.stacks.request if notes.stacks and is_collecting(status) else None,
-            order=orders.common,
+            order=None if control.controller or status.finished else order,
         ),
         head=HeadOrders(
             draining=control.drain.size if control.drain else 0,
@@ -123,7 +128,8 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
         probed=[end.report.address for end in ends],
         positions={end.host.uid: position for position, end in enumerate(ends)},
         delays=inputs.drill_delays(status),
-        check_orders=orders,
+        names={host.uid: host.name for record in status.slices for host in inputs.hosts(status, record)},
+        meetings=meetings(inputs, status),
     )
 
 

@@ -46,13 +46,9 @@ class Mailbox:
         self._last_heard = now
         if earlier and report.sequence < earlier.report.sequence:
             report = earlier.report
-        fault_at = None
-        if report.training.fault:
-            same = earlier and (earlier.report.epoch, earlier.report.training.fault) == (
-                report.epoch,
-                report.training.fault,
-            )
-            fault_at = earlier.fault_at if earlier and same else now
+        fault_at = now if report.training.fault else None
+        if earlier and (earlier.report.epoch, earlier.report.training.fault) == (report.epoch, report.training.fault):
+            fault_at = earlier.fault_at
         self.heard[host] = Heard(report, now, fault_at)
         if earlier is None or _decisive(earlier.report) != _decisive(report):
             self._wake()

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from reslice.protocol import RECHECK_SECONDS, Checked, CheckName, Notice
+from reslice.protocol import RECHECK_SECONDS, Checked, CheckName, Meeting, Notice
 from reslice_operator.api.checks import CheckNotes
 from reslice_operator.api.status import Slice, Status
 from reslice_operator.plan.health import backoff, evictions, findings, pairs
@@ -45,7 +45,7 @@ def with_checks(status: Status, notes: CheckNotes) -> Status:
     return replace(status, control=replace(status.control, checks=notes))
 
 
-def busy_slices(status: Status) -> set[str]:
+def _busy_slices(status: Status) -> set[str]:
     """Those whose devices a trainer has, or is about to take."""
     return set() if status.control.checks.inquiry else {*status.members, *status.control.epoch.handover}
 
@@ -54,11 +54,23 @@ def notices(status: Status) -> list[Notice]:
     return [Notice(reason="CheckFailed", message=message) for message in status.control.checks.doubts.values()]
 
 
+def meetings(inputs: PlanInputs, status: Status) -> dict[str, Meeting]:
+    """Whom each host meets in this round, by its name."""
+    busy, found = _busy_slices(status), {}
+    hosts = {host.name: (host, record) for record in status.slices for host in inputs.hosts(status, record)}
+    for first, second in status.control.checks.pairs:
+        if first in hosts and second in hosts and (heard := hosts[first][0].heard) and heard.report.checked:
+            on_devices = all(hosts[name][1].name not in busy for name in (first, second))
+            found[first] = Meeting(peer=second, on_devices=on_devices)
+            found[second] = Meeting(peer=first, address=heard.report.checked.address, on_devices=on_devices)
+    return found
+
+
 def review(inputs: PlanInputs, status: Status, healths: Mapping[str, Health]) -> tuple[Status, dict[str, str]]:
     """Also returns what each slice's checks still wait for."""
     subjects = _subjects(inputs, status, healths)
     status, undecided = _judge(inputs, status, subjects)
-    busy, evicted = busy_slices(status), {record.name for record in status.slices if record.state == "Draining"}
+    busy, evicted = _busy_slices(status), {record.name for record in status.slices if record.state == "Draining"}
     subjects = [each for each in subjects if each.slice.name not in evicted]
     partners = [pairs.Partner(s.host.name, s.checked, s.slice.name not in busy) for s in subjects if s.checked]
     unheard = {each.host.name for each in subjects if not each.host.heard}

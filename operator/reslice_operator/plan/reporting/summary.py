@@ -262,19 +262,17 @@ def _conditions(inputs: PlanInputs, status: Status) -> tuple[Condition, ...]:
         return (kind, value, reason) if (kind, value) == ("Degraded", "True") else (kind, value)
 
     since = {state(c.type, c.status, c.reason): c.last_transition_time for c in status.conditions}
-    conditions = []
-    for kind, (value, reason, message) in stated.items():
-        conditions.append(
-            Condition(
-                type=kind,
-                status=value,
-                reason=reason,
-                message=message,
-                last_transition_time=since.get(state(kind, value, reason), int(inputs.now)),
-                observed_generation=inputs.observed.generation,
-            )
+    return tuple(
+        Condition(
+            type=kind,
+            status=value,
+            reason=reason,
+            message=message,
+            last_transition_time=since.get(state(kind, value, reason), int(inputs.now)),
+            observed_generation=inputs.observed.generation,
         )
-    return tuple(conditions)
+        for kind, (value, reason, message) in stated.items()
+    )
 
 
 def _state_by_index(status: Status) -> dict[int, SliceState]:
