@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from reslice.protocol import LARGE_LOST, LOST, MAX_PEERS, PASSED, PROBE_BYTES, REFUSED, Fault, Timing
-from reslice_operator.plan.health.links import peer_positions
+from reslice_operator.plan.health.probes import peer_positions
 from tests.operator.test_planner_checks import Checking
 from tests.support.probing import HEARTBEAT, ProbingToy
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from reslice.protocol import Address, CheckOrder, Checks, Directive, HeadOrders, History, Meeting, Rollback, replaced
 from reslice_operator.api.epoch import Saving
 from reslice_operator.api.status import Status
-from reslice_operator.plan.health import links
+from reslice_operator.plan.health import probes
 from reslice_operator.plan.health.checks import meetings
 from reslice_operator.plan.health.stacks import is_collecting
 from reslice_operator.plan.inputs import PlanInputs
@@ -42,7 +42,7 @@ class Directives:
             return None
         rank = self.ranks.get(uid)
         donors, domains = (self.common.donors, self.common.domains) if rank == 0 else ((), ())
-        near = links.peer_positions(self.positions[uid], len(self.probed)) if uid in self.positions else ()
+        near = probes.peer_positions(self.positions[uid], len(self.probed)) if uid in self.positions else ()
         order, name = self.common.checks.order, self.names.get(uid)
         order = replaced(order, host=name, meeting=self.meetings.get(name)) if order and name else None
         checks = replaced(self.common.checks, delay=self.delays.get(uid, 0), order=order)
@@ -117,7 +117,7 @@ def directives(inputs: PlanInputs, status: Status) -> Directives:
     if controller := inputs.controller_host(status):  # It outlives its slices.
         admitted |= {controller.uid}
     dropped = uids([record.name for record in status.slices if record.ended]) | {host.uid for host in inputs.leaving}
-    ends = links.ends_of(inputs, status)
+    ends = probes.ends_of(inputs, status)
     return Directives(
         common=common if status.finished or all(addresses) else None,
         epoch=status.epoch,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from reslice.protocol import PROBE_BYTES, Link
 from reslice_operator.api.status import Status
-from reslice_operator.plan.health import links
+from reslice_operator.plan.health import probes
 from reslice_operator.plan.inputs import PlanInputs
 
 _MIN_SECONDS = 0.001
@@ -24,11 +24,11 @@ class SlowLink:
 
 def find(inputs: PlanInputs, status: Status, named: Collection[str]) -> dict[str, SlowLink]:
     """By the host's UID. A slice that is `named` is cleared only well below the level at which it was."""
-    if not any((link.seconds or 0) >= _MIN_SECONDS / 2 for link in links.reported(inputs)):
+    if not any((link.seconds or 0) >= _MIN_SECONDS / 2 for link in probes.reported(inputs)):
         return {}
-    ends, timings = links.ends_of(inputs, status), defaultdict[tuple[int, str], list[Link]](list)
+    ends, timings = probes.ends_of(inputs, status), defaultdict[tuple[int, str], list[Link]](list)
     medians = []
-    for each in links.probed(inputs, ends):
+    for each in probes.probed(inputs, ends):
         if each.link.seconds is not None:
             timings[each.source, "sends"].append(each.link)
             timings[each.target, "receives"].append(each.link)
