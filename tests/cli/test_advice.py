@@ -10,7 +10,7 @@ from typing import get_args
 
 import pytest
 
-from reslice.protocol import Fault, Greeting, Notice
+from reslice.protocol import Fault, Greeting, Notice, Resumed
 from reslice_cli.output import moment
 from reslice_cli.status import detail
 from reslice_operator.api.requests import Requests
@@ -21,7 +21,9 @@ from reslice_operator.plan.observed import Obstacle
 from reslice_operator.plan.reporting import history, summary
 from reslice_operator.plan.reporting.advice import ADVICE
 from tests.cli.test_pages import job_with, shown
+from tests.operator.test_planner_bad_hosts import timed
 from tests.operator.test_planner_pathways import Cluster
+from tests.operator.test_planner_program import ProgramToy
 from tests.support.manifests import edited, spec
 from tests.support.model import Toy
 
@@ -181,6 +183,16 @@ def test_a_new_job_and_a_deferred_scaling_have_advice_too():
     cluster.spec = edited(cluster.spec, slices=edited(cluster.spec.slices, min=1, max=1))
     status = cluster.run()
     assert_tells(status, status.phase, "ScalingDeferred", "disk full", "ScalingDeferred", cluster.now, Terms())
+
+
+def test_a_slow_slice_a_silent_one_and_a_program_without_steps_have_advice_too():
+    status = timed(Job().start(), (3, 0, 0), (3, 2, 2), (3, 0, 0))
+    assert_tells(status, "Running", None, "holds up each step", "SliceSlow", 0, Terms())
+    cluster = Cluster(slices={"min": 1, "max": 2, "settleSeconds": 0})
+    cluster.run(unresponsive=(1,))
+    status = cluster.run(epoch=2, resumed=Resumed(step=5, source="snapshot"))
+    assert_tells(status, "Running", "BelowMax", "slice 1 is Unresponsive", "Unresponsive", 0, Terms())
+    assert_tells(ProgramToy().run(3, train=False), "Running", None, "hangs cannot be seen", "NoSteps", 0, Terms())
 
 
 def test_a_step_that_is_overdue_has_advice_until_it_ends():
