@@ -12,7 +12,7 @@ from dataclasses import replace
 from reslice.protocol import Activity
 from reslice_operator.api.control import Booked
 from reslice_operator.api.epoch import Idle, Training
-from reslice_operator.api.status import Goodput, Status
+from reslice_operator.api.status import Goodput, Slice, Status
 from reslice_operator.plan.inputs import PlanInputs
 
 _STEPS_TO_MEASURE = 3
@@ -103,6 +103,16 @@ def _before_any_step(inputs: PlanInputs, previous: Status, status: Status) -> Ac
     return "starting" if has_failed and is_early else "productive"
 
 
+def _seconds_held(inputs: PlanInputs, status: Status, record: Slice, end: float, elapsed: float) -> float:
+    """A slice holds its chips from when it is scheduled, which may be long before it is ready."""
+    if record.ended:
+        return 0
+    if record.fingerprint is not None:
+        return elapsed
+    began = min((host.scheduled_at or end for host in inputs.hosts(status, record)), default=end)
+    return min(max(0, end - began), elapsed)
+
+
 def _add(inputs: PlanInputs, held: Status, ledger: Goodput, parts: Mapping[Activity, float]) -> Goodput:
     until = ledger.until or 0
     parts = {activity: seconds for activity, seconds in parts.items() if seconds > 0}
@@ -114,9 +124,9 @@ def _add(inputs: PlanInputs, held: Status, ledger: Goodput, parts: Mapping[Activ
 
     chips, elapsed = inputs.spec.shape.chips, sum(parts.values())
     training = held.control.size if held.control.epoch.resize else len(held.members)
-    holding = sum(record.fingerprint is not None and not record.ended for record in held.slices)
+    holding = sum(_seconds_held(inputs, held, record, until + elapsed, elapsed) for record in held.slices)
     productive = (parts.get("productive", 0) + parts.get("shrunk", 0)) * training * chips
-    chip_seconds = round(ledger.chip_seconds + max(productive, elapsed * holding * chips), 3)
+    chip_seconds = round(ledger.chip_seconds + max(productive, holding * chips), 3)
     productive = round(ledger.productive_chip_seconds + productive, 3)
     total = sum(seconds.values())
     return Goodput(
