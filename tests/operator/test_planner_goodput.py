@@ -22,6 +22,17 @@ def test_steps_on_fewer_slices_count_for_what_they_would_take_on_all(slowdown, p
     assert after.get("shrunk", 0) == pytest.approx((60 - productive) * share, abs=2)
 
 
+def test_chips_are_charged_while_their_hosts_start_but_not_while_they_wait_for_nodes():
+    toy = Toy(room=0, slices={"min": 2, "max": 2})
+    toy.run(100)
+    toy.room = 2
+    toy.schedule()
+    toy.say(0, ready=False), toy.say(1, ready=False)
+    toy.run(30)
+    assert toy.status.epoch == 0
+    assert toy.last.live.goodput.chip_seconds == pytest.approx(30 * 2 * toy.spec.shape.chips, rel=0.05)
+
+
 def test_a_resize_includes_what_is_compiled_after_its_first_step():
     toy = Toy(room=3).start()
     toy.kill(2)
