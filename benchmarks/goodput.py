@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import reslice_sandbox.pods
 from benchmarks import jobs, torchft
@@ -37,9 +38,9 @@ def _processes(commands: Commands, env: dict[str, str]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="reslice-bench-") as name, ExitStack() as stack:
         log, env = Path(name, "steps"), os.environ | HUGE_PAGES | env
         for command in commands(str(log)):
-            process = subprocess.Popen(
-                tied_to_parent(command), env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-            )
+            # Each pod has a session of its own too, and Linux shares the cores between sessions.
+            quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            process = subprocess.Popen(tied_to_parent(command), env=env, start_new_session=True, **quiet)
             stack.callback(process.wait)
             stack.callback(process.kill)
         yield log

@@ -5,6 +5,7 @@ Without it, this is the plain run that torchft's goodput is measured against.
 
 import itertools
 import multiprocessing
+import os
 import sys
 import time
 from pathlib import Path
@@ -28,8 +29,13 @@ def plain_replica(index: int, steps: Any) -> None:
             steps.put((time.time(), 3))
 
 
+def replica(index: int) -> None:
+    os.setsid()  # As each of Reslice's hosts does.
+    (plain_replica if is_plain else with_torchft.replica)(index, steps)
+
+
 def started(index: int) -> multiprocessing.Process:
-    process = multiprocessing.Process(target=plain_replica if is_plain else with_torchft.replica, args=(index, steps))
+    process = multiprocessing.Process(target=replica, args=(index,))
     process.start()
     return process
 
