@@ -53,6 +53,16 @@ def test_nor_is_it_skipped_if_the_loop_broke_off_right_after_a_resize(tmp_path):
     assert seen == [1, 2, 3, 4, 5]
 
 
+def test_a_finished_job_reports_the_loss_of_its_last_step():
+    def main(run):
+        state = run.restore(lambda: jnp.zeros(()))
+        for loss in (3.0, 2.0, 1.0):
+            run.commit(state, loss=loss)
+
+    (epoch := Epoch(1)).run(main)
+    assert epoch.learned("loss") == [1.0]
+
+
 class Tied(nnx.Module):
     def __init__(self):
         self.a = self.b = nnx.Param(jnp.zeros(()))

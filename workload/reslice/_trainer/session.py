@@ -274,6 +274,8 @@ class Session:
         # The store may have failed briefly, or have been emptied meanwhile, so the save is tried twice.
         if copies and (problem := self._save_result(copies) and self._save_result(copies)):
             raise ResliceError(f"training has finished, but its result is not saved: {problem}")
+        if copies:  # Each commit has reported the loss of the step before it.
+            self._world.emit(events.Learned(facts=EpochReport(loss=copies.losses.latest)))
         self._world.agree("finish", None, len)
 
     def _save_result(self, copies: Copies) -> str | None:
