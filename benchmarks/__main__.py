@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import os
+import sys
+import traceback
 
 from rich.console import Console
 from rich.table import Table
@@ -36,11 +38,18 @@ def main() -> None:
         parser.error(f"there is no benchmark {unknown.pop()}")
     os.environ |= {"JAX_PLATFORMS": "cpu", "KUBECONFIG": os.devnull, "RESLICE_LOG_LEVEL": "WARNING"}
     table = Table("What", "Measured", "Figure", "Target", "")
+    failed = []
     for name in names:
-        for row in importlib.import_module(f"benchmarks.{name}").measure():
-            print(f"{row.what}: {row.measured}; {row.figure:.3g}, {row.target}: {row.verdict}", flush=True)
-            table.add_row(row.what, row.measured, f"{row.figure:.3g}", row.target, row.verdict)
+        try:
+            for row in importlib.import_module(f"benchmarks.{name}").measure():
+                print(f"{name}: {row.what}: {row.measured}; {row.figure:.3g}, {row.target}: {row.verdict}", flush=True)
+                table.add_row(row.what, row.measured, f"{row.figure:.3g}", row.target, row.verdict)
+        except Exception:  # The others take long, so they still run.
+            traceback.print_exc()
+            failed.append(name)
     Console(markup=False).print(table)
+    if failed:
+        sys.exit(f"these benchmarks have failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Takes turns between a plain loop and the SDK's, with AdamW and clipping, for whole snapshot intervals."""
+"""Takes turns between a plain loop and the SDK's, with AdamW and clipping, for whole snapshot intervals.
+
+While they are timed, both reuse freed memory, as on an accelerator. Otherwise each step would get new pages from the
+kernel, whose cost on a virtual machine varies by more than all that is measured here.
+"""
 
 import ctypes
 import json
@@ -19,6 +23,8 @@ import reslice
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
 PLAIN_TURN, SDK_TURN, LEAST_SECONDS = 2, 4, float(sys.argv[2])
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -3, -4, -8
+mallopt = ctypes.CDLL(None).mallopt
 
 
 def resident(field: str) -> int:
@@ -37,12 +43,6 @@ def calls_of(owner: object, name: str) -> list[tuple[Any, ...]]:
     return calls
 
 
-def recycle_blocks_below(size: int) -> None:
-    mmap_threshold, trim_threshold = -3, -1
-    ctypes.CDLL(None).mallopt(mmap_threshold, size)
-    ctypes.CDLL(None).mallopt(trim_threshold, 2 * size)
-
-
 def added_at_peak(work: Callable[[], object]) -> int:
     """A CPU's device memory is the process's own."""
     Path("/proc/self/clear_refs").write_text("5")
@@ -53,7 +53,7 @@ def added_at_peak(work: Callable[[], object]) -> int:
 
 @reslice.elastic
 def main(run: reslice.Run) -> None:
-    recycle_blocks_below(1 << 17)  # Or a freed array would still be resident.
+    mallopt(MMAP_THRESHOLD, 1 << 17)  # Or a freed array would still be resident.
     init, step = partial(model.init, OPTIMIZER), partial(model.step, optimizer=OPTIMIZER)
     states: dict[str, Any] = {"sdk": run.restore(init), "plain": jax.jit(init)()}
     plain_step, sdk_step = jax.jit(step, donate_argnums=0), run.jit(step, donate_argnums=0)
@@ -81,11 +81,15 @@ def main(run: reslice.Run) -> None:
     plain(), sdk()
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(states["plain"]))
     peaks = [size + added_at_peak(loop) for loop in (plain, sdk)]
-    recycle_blocks_below(1 << 25)  # As glibc comes to do by itself.
+    mallopt(MMAP_MAX, 0)
+    mallopt(TRIM_THRESHOLD, -1)
     first, found, before = run.step, Counter[str](), plain()
-    while True:  # From the turn with the first snapshot, up to one with a later snapshot.
+    while True:  # From the turn with the second snapshot, whose interval follows the cost, up to one with a later one.
         taken, last = len(snapshots), run.step
         (steps, seconds), after = sdk(), plain()
+        if len(snapshots) < 2:
+            first, before = run.step, after
+            continue
         if len(snapshots) > taken and found["sdk"] >= LEAST_SECONDS:
             break
         turn = {"steps": steps, "plain": steps * (before + after) / 2, "sdk": seconds}
@@ -101,4 +105,5 @@ def main(run: reslice.Run) -> None:
     )
 
 
+mallopt(ARENA_MAX, 1)  # Only the main arena can keep blocks of this size.
 main()
