@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import PartitionSpec as P
 
 from reslice._host.errors import ResliceError
@@ -193,12 +192,17 @@ def _over_devices(weighted: Callable[..., Any], params: Any, part: Any) -> Any:
     return losses.sum(), (jax.tree.map(jnp.sum, weights), aux)
 
 
+def _sharded_like(array: jax.Array, like: jax.Array) -> jax.Array:
+    """The compiler gives the operands of a `where` one sharding, and only later finds that this one does nothing."""
+    return jnp.where(True, array, like)
+
+
 def _sum_at_each_turn(weighted: Callable[..., Any], params: Any, work: Any, _: tuple[str, ...]) -> tuple[Sums, Any]:
     """The running sum is sharded as the parameters are. No slice may have room for a whole gradient of its own."""
 
     def turn(part: Any) -> Any:
         (loss, weight, grads), aux = _sums(partial(_over_devices, weighted), params, part)
-        grads = jax.tree.map(lambda grad, like: shard_alike(grad, like)[0], grads, params)
+        grads = jax.tree.map(_sharded_like, grads, params)
         return jax.tree.map(lambda array: array[None], (loss, weight, grads)), aux
 
     return _scan_sum(lambda total, new: total + new[0], turn, work)
