@@ -14,10 +14,11 @@ def start(launch, directory, records, *more, **spec):
 
 
 def test_it_keeps_the_global_batch_and_the_data_order_while_it_shrinks_and_grows(launch, tmp_path, records):
-    job = start(launch, tmp_path, records, "checkpoint_period=3", slices=(2, 3))
+    larger = "vocab_size=2048"  # A step is split only if that saves a megabyte.
+    job = start(launch, tmp_path, records, larger, "checkpoint_period=3", slices=(2, 3))
     runs.lose_a_slice_and_grow_back(job, 3)
-    runs.finish(job)
-    runs.assert_same_losses(job, plain(tmp_path, records, f"steps={STEPS}", devices=3))
+    assert runs.finish(job).donation.startswith("split")
+    runs.assert_same_losses(job, plain(tmp_path, records, larger, f"steps={STEPS}", devices=3))
 
 
 def test_a_spare_takes_over_a_share_of_the_state_of_a_run_from_maxtexts_own_parameters(launch, tmp_path, records):
