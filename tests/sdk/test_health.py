@@ -15,6 +15,8 @@ from reslice._host.errors import ReplicasDiffer, ResliceError
 from reslice._host.peers.selection import Holding, differing_snapshots
 from reslice._host.peers.slots import SnapshotHeader
 from reslice._host.stacks import current_frames, stack_of
+from reslice._host.threads import in_background
+from reslice._jax.pathways.cleanup import CleanupWatchdog
 from reslice._jax.pathways.snapshots import PinnedSnapshots
 from reslice._trainer.copies.losses import LossTracker
 from reslice._trainer.data.batches import Rows
@@ -84,6 +86,14 @@ def test_hosts_probe_at_the_same_snapshots_and_keep_their_last_three_times(apart
 def test_no_garbage_is_collected_while_the_threads_frames_are_listed(monkeypatch):
     monkeypatch.setattr(sys, "_current_frames", lambda: {0: gc.isenabled()})
     assert (current_frames(), gc.isenabled()) == ({0: False}, True)
+
+
+def test_nor_while_a_heads_watchdog_lists_their_exceptions(monkeypatch):
+    enabled = []
+    monkeypatch.setattr(sys, "_current_exceptions", lambda: enabled.append(gc.isenabled()) or {})
+    watchdog = in_background(CleanupWatchdog).result()  # Outside the main thread it sets no signal handler.
+    watchdog.call(lambda _: watchdog.watch(), None)
+    assert (enabled, gc.isenabled()) == ([False], True)
 
 
 @pytest.mark.parametrize(("steps", "learned"), [([0.1] * 9, 20), ([5] * 9, 50), ([1] * 8 + [70], 140), ([1] * 3, None)])

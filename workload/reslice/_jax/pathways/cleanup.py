@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from reslice._host.log import log
+from reslice._host.threads import without_collection
 
 SECONDS_AFTER_PAUSE = 10.0
 """A head on a spot node has 15 seconds in all."""
@@ -107,7 +108,8 @@ class CleanupWatchdog:
 
     def _slice_failure(self) -> BaseException | None:
         """The DATA_LOSS error that the script's thread is handling. Nothing else shows that its cleanup has begun."""
-        handled: Any = sys._current_exceptions().get(self._thread)
+        with without_collection():  # A finalizer that let another thread start or end here would freeze the process.
+            handled: Any = sys._current_exceptions().get(self._thread)
         errors = _with_contexts(handled[1] if isinstance(handled, tuple) else handled)  # A tuple before Python 3.12.
         failures = [error for error in errors if is_data_loss(error)]
         return failures[-1] if failures else None
