@@ -45,6 +45,7 @@ def calls_of(owner: object, name: str) -> list[tuple[Any, ...]]:
 
 def added_at_peak(work: Callable[[], object]) -> int:
     """A CPU's device memory is the process's own."""
+    ctypes.CDLL(None).malloc_trim(0)  # Or the work could reuse freed pages unseen.
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     work()
