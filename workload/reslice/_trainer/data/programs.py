@@ -47,6 +47,7 @@ def _readable(constant: Any) -> bool:
     return is_here and constant.nbytes <= _MAX_DEVICE_BYTES
 
 
+@jax.transfer_guard("allow")
 def describe(traced: Any, mesh: Mesh) -> Program:
     """The order of the operations is left out, since it may follow that of a set."""
     slices, hosts = slice_axis.get().count(mesh), len({device.process_index for device in mesh.devices.flat})
@@ -57,11 +58,11 @@ def describe(traced: Any, mesh: Mesh) -> Program:
             literals = [variable.val for variable in equation.invars if hasattr(variable, "val")]
             sides = tuple(getattr(variable.aval, "shape", ()) for variable in (*equation.invars, *equation.outvars))
             plain = tuple(value for value in equation.params.values() if _is_plain(value))
-            operations.add((equation.primitive.name, sides, plain, *(repr(x) for x in literals if not np.ndim(x))))
+            scalars = (np.asarray(x).tobytes() for x in literals if not np.ndim(x) and _readable(x))
+            operations.add((equation.primitive.name, sides, plain, *scalars))
             constants += literals
             shapes.update(sides)
-    with jax.transfer_guard("allow"):
-        values = [np.asarray(constant) for constant in constants if _readable(constant)]
+    values = [np.asarray(constant) for constant in constants if _readable(constant)]
     arrays: dict[str, set[str]] = {}
     for value in (value for value in values if value.ndim):
         arrays.setdefault(f"{value.dtype}{list(value.shape)}", set()).add(digests.of_field(value))
