@@ -17,6 +17,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.stages import Compiled
 
+from reslice._trainer.checkpoints.problems import first_problem
 from reslice._trainer.copies.cut import Cut, can_cut, cut_of
 from reslice._trainer.copies.live_state import LiveState
 from reslice._trainer.world import JitContext, World
@@ -198,7 +199,7 @@ class _Programs:
             # Undonated, the update's outputs are the copy. Split, it is all that is not donated to the update.
             kept = needs.argument_size_in_bytes + needs.output_size_in_bytes - 2 * needs.alias_size_in_bytes
             problem = _NO_SAVING if max(kept, needs.temp_size_in_bytes) >= needs.output_size_in_bytes else None
-        return self._world.agree("split", problem, lambda problems: next(filter(None, problems), None))
+        return self._world.agree("split", problem, first_problem)
 
     def run(self, live: LiveState, arguments: Arguments, state: list[Any]) -> Any:
         live.before_step()

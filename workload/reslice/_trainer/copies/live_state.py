@@ -20,6 +20,7 @@ from reslice._host.control import events
 from reslice._host.errors import StateDonated, clipped, is_out_of_memory
 from reslice._host.log import log
 from reslice._host.settings import Settings
+from reslice._trainer.checkpoints.problems import first_problem
 from reslice._trainer.copies.copies import Copies
 from reslice._trainer.copies.rescue import DONATED, STALL_SECONDS, Held, StepSaver, arrays_among
 from reslice._trainer.copies.room import Room
@@ -128,7 +129,7 @@ class LiveState:
         """All ranks must call this together. `share` is how much of the state the program makes anew."""
         copies = math.inf if self._mode == "Always" else self._room.copies_on_device()
         problem = _NOT_REPORTED if copies is None else _NO_ROOM if copies < self._depth * share else None
-        if problem := self._world.agree("room", problem, _first):
+        if problem := self._world.agree("room", problem, first_problem):
             return problem
         try:
             copies = self._room.copies_on_device(compile_undonated())
@@ -326,7 +327,3 @@ class LiveState:
 
 def _wait_to_be_killed() -> None:
     threading.Event().wait()
-
-
-def _first(problems: list[str | None]) -> str | None:
-    return next(filter(None, problems), None)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from reslice._host.errors import ResliceError
+from reslice._trainer.checkpoints.problems import first_problem
 from reslice._trainer.mesh import place
 from reslice._trainer.state.layout import ArrayLeaf, Layout
 from reslice._trainer.world import World
@@ -51,7 +52,7 @@ def _problem(world: World, layout: Layout, indexes: set[int], round_trip: RoundT
         for leaf, value, array in zip(layout.arrays, values, returned, strict=True)
         if value.size and not _is_same(leaf, value, array)
     )
-    return world.agree("round trip", next(changed, None), lambda problems: next(filter(None, problems), None))
+    return world.agree("round trip", next(changed, None), first_problem)
 
 
 def _sample(seed: int, leaf: ArrayLeaf, *, empty: bool) -> np.ndarray:
