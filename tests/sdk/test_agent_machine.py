@@ -12,7 +12,6 @@ from reslice._host.agent.machine.state import Agent, Exited
 from reslice._host.agent.machine.stuck_drains import STUCK_SECONDS
 from reslice._host.agent.machine.trainers import UNWIND_SECONDS
 from reslice._host.agent.machine.transitions import FINISH_TIMEOUT, transition
-from reslice._host.agent.reporting import perform_on_report
 from reslice._host.assignment import Order
 from reslice._host.control import events
 from reslice._host.control.channel import OPERATOR_TIMEOUT, TERMINATED
@@ -37,8 +36,15 @@ class Host:
     def send(self, happened):
         self.agent, todo = transition(self.agent, happened, self.now)
         for effect in list(todo):
-            if isinstance(effect, effects.ReportEffect) and (answer := perform_on_report(self.progress, effect)):
-                todo += self.send(answer)
+            match effect:
+                case events.Event():
+                    self.progress.apply(effect)
+                case effects.EnterEpoch(epoch, abrupt):
+                    self.progress.leave(epoch, abrupt=abrupt)
+                case effects.CheckDeadline(deadlines, handover):
+                    self.progress.check_deadline(deadlines, handover=handover)
+                    if self.report.training.fault:
+                        todo += self.send(inputs.DeadlineMissed(self.report.epoch))
         return todo
 
     def wait(self, seconds):
@@ -123,8 +129,7 @@ def test_after_a_failure_the_next_trainer_starts_when_the_old_one_is_gone_and_kn
     host.commit(6)
     assert host.report.epoch == 1
     todo = host.trainer_exits()
-    assert effects.ReportEpoch(2, abrupt=True) in todo
-    assert effects.AdvanceRendezvous(2) in todo
+    assert effects.EnterEpoch(2, abrupt=True) in todo
     assert [(assign.child, assign.directive.history.reached) for assign in of(effects.Assign, todo)] == [(2, 6)]
     assert (host.report.training.fault, host.report.training.broke_off) == (None, False)
 
@@ -238,7 +243,7 @@ def test_a_planned_resize_drains_once_and_kills_the_trainer_only_when_it_has_pau
     todo = host.order(2, graceful=True, save=save) + host.wait(5) + host.tell(events.Unwinding())
     assert (flags(todo), of(effects.EndChild, todo)) == ([expected], [])
     assert effects.EndChild(1) in host.tell(events.Entered(phase="paused"))
-    assert effects.ReportEpoch(2, abrupt=False) in host.trainer_exits()
+    assert effects.EnterEpoch(2, abrupt=False) in host.trainer_exits()
 
 
 @pytest.mark.parametrize("under_way", [True, False])

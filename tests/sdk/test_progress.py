@@ -18,7 +18,7 @@ class Loop:
 
     def begin(self, epoch, abrupt=True, step=0):
         self.progress.leave(epoch, abrupt=abrupt)
-        self.progress.begin(first_start=epoch == 1)
+        self.progress.apply(events.Entered(phase="join", first_start=epoch == 1))
         self.progress.apply(events.Restored(step=step, source="snapshot"))
 
     def spend(self, seconds, phase, **details):

@@ -8,8 +8,8 @@ from contextlib import suppress
 from reslice._host import assignment
 from reslice._host.agent.machine import effects, inputs, transitions
 from reslice._host.agent.machine.state import Agent
-from reslice._host.agent.reporting import perform_on_report
 from reslice._host.checks.checker import Checker
+from reslice._host.control.events import Event
 from reslice._host.peers.connection import PeerError
 from reslice._host.peers.rendezvous import Rendezvous
 from reslice.protocol import Address
@@ -67,12 +67,8 @@ class AgentDriver:
             is_shared = self._suite.holds_devices and self.state.trainer
             require(not is_shared, Invariant.FREE_DEVICES, f"both have those of {self._host}")
             for effect in todo:
-                if isinstance(effect, effects.ReportEffect):
-                    if answer := perform_on_report(self._host.link.progress, effect):
-                        self._clock.note(
-                            self._host, f"reports a hang: {self._host.link.progress.current.training.fault.message}"
-                        )
-                        self.put(answer)
+                if isinstance(effect, Event):
+                    self._host.link.progress.apply(effect)
                 elif isinstance(effect, effects.LeaderEffect):
                     self._ask_leader(effect)
                 elif isinstance(effect, effects.ChildEffect):
@@ -101,9 +97,16 @@ class AgentDriver:
                 raise NotImplementedError(effect)
 
     def _perform_on_host(self, effect):
+        progress = self._host.link.progress
         match effect:
-            case effects.AdvanceRendezvous(epoch):
+            case effects.EnterEpoch(epoch, abrupt):
+                progress.leave(epoch, abrupt=abrupt)
                 self.rendezvous.advance(epoch)
+            case effects.CheckDeadline(deadlines, handover):
+                progress.check_deadline(deadlines, handover=handover)
+                if fault := progress.current.training.fault:
+                    self._clock.note(self._host, f"reports a hang: {fault.message}")
+                    self.put(inputs.DeadlineMissed(progress.current.epoch))
             case effects.ClearSnapshots():
                 if self._host.snapshots:
                     self._clock.note(self._host, "clears its snapshots")

@@ -19,12 +19,12 @@ from reslice._host.agent.machine import effects, inputs
 from reslice._host.agent.machine.state import Agent
 from reslice._host.agent.machine.transitions import transition
 from reslice._host.agent.processes import adopt_orphans, reap
-from reslice._host.agent.reporting import perform_on_report
 from reslice._host.assignment import Assignment
 from reslice._host.checks.checker import Checker
 from reslice._host.checks.suite import Suite
 from reslice._host.command import own_command
 from reslice._host.control.channel import Channel
+from reslice._host.control.events import Event
 from reslice._host.dead_threads import report_dead_threads
 from reslice._host.log import log
 from reslice._host.peers.server import PeerServer
@@ -99,16 +99,12 @@ class AgentLoop:
         return [*found, inputs.Dismissed(self._channel.saves_before_exit)] if self._channel.dismissed else found
 
     def _perform(self, effect: effects.Effect) -> None:
-        if isinstance(effect, effects.ReportEffect):
-            if answer := perform_on_report(self._channel.progress, effect):
-                self._inputs.put(answer)
-        elif isinstance(effect, effects.LeaderEffect):
-            ask_leader(effect, lambda: self._agent, self._inputs.put)
-        else:
-            self._perform_on_host(effect)
-
-    def _perform_on_host(self, effect: effects.ChildEffect | effects.HostEffect) -> None:
+        progress = self._channel.progress
         match effect:
+            case Event():
+                progress.apply(effect)
+            case effects.AskIfUnderWay() | effects.RaiseFlags() | effects.WatchStart() | effects.ProposeStartFailure():
+                ask_leader(effect, lambda: self._agent, self._inputs.put)
             case effects.Send(child) | effects.SignalChild(child) | effects.EndChild(child) if (
                 child not in self._children
             ):
@@ -116,7 +112,7 @@ class AgentLoop:
             case effects.StartStandby(child):
                 self._start_standby(child)
             case effects.Assign(child, directive, attempt):
-                rescue, agent = self._channel.progress.rescue, self._server.address
+                rescue, agent = progress.rescue, self._server.address
                 step = rescue.step if rescue else None
                 self._children[child].send(
                     Assignment(directive=directive, agent=agent, attempt=attempt, rescued_step=step)
@@ -127,8 +123,13 @@ class AgentLoop:
                 self._children[child].send_signal(number)
             case effects.EndChild(child, grace):
                 self._children.pop(child).end(grace)
-            case effects.AdvanceRendezvous(epoch):
+            case effects.EnterEpoch(epoch, abrupt):
+                progress.leave(epoch, abrupt=abrupt)
                 self._server.rendezvous.advance(epoch)
+            case effects.CheckDeadline(deadlines, handover):
+                progress.check_deadline(deadlines, handover=handover)
+                if progress.current.training.fault:
+                    self._inputs.put(inputs.DeadlineMissed(progress.current.epoch))
             case effects.RejectExecutables(keys):
                 self._server.executables.reject(keys)
             case effects.ClearSnapshots():

@@ -1,5 +1,7 @@
 """The events that a training loop emits. `Progress` turns them into the report that the operator receives."""
 
+from typing import Literal
+
 from reslice.protocol import EpochReport, Fault, Message, Notice, Phase, Rescue, Source, Stack, Timing, Transfer
 
 
@@ -14,6 +16,15 @@ class Entered(Event):
     name: str = ""
     timeout: float | None = None
     """Only for `run.phase`, which has no deadline unless the user gives one."""
+    first_start: bool = False
+    """Only for "join": the job has not committed a step yet."""
+
+
+class Announced(Event):
+    """Sets one of the report's flags."""
+
+    flag: Literal["ready", "terminating", "finished"]
+    value: bool = True
 
 
 class Restored(Event):

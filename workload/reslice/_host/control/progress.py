@@ -104,12 +104,6 @@ class Progress:
                 self._detect_seconds = self._clock() - self._last_commit.time if abrupt else 0.0
             self.announce(epoch=epoch, training=EpochReport(broke_off=self.current.training.fault is not None))
 
-    def begin(self, *, first_start: bool) -> None:
-        """Records that this host is a member of the current epoch."""
-        with self._lock:
-            self._first_start = first_start
-            self._enter(events.Entered(phase="join"))
-
     def adopt(self, epoch: int, *, resized: bool, resizing_since: int | None = None) -> None:
         """Moves to `epoch` without stopping, because the loop already runs on the right slices.
 
@@ -131,6 +125,8 @@ class Progress:
                     self._commit(event)
                 case events.Entered():
                     self._enter(event)
+                case events.Announced():
+                    self.announce(**{event.flag: event.value})
                 case events.Restored():
                     # If another resize comes before the first step, it restores a snapshot of the checkpoint that
                     # was just loaded. The job has still rewound to a checkpoint, so that source is kept.
@@ -199,6 +195,8 @@ class Progress:
             self._set(recompile_seconds=round(self.current.training.recompile_seconds + elapsed, 3))
         if self.current.training.overdue is not None:
             self.announce_training(overdue=None)
+        if entered.phase == "join":
+            self._first_start = entered.first_start
         if entered.phase == "start":
             self._main_entered_at = now
         self._entered, self._entered_at, self._accounted_until = entered, now, now

@@ -248,5 +248,5 @@ class Head:
         self.mesh, self._prober.busy, self._is_copy = mesh, frozenset(mesh), is_copy
         reached = max(directive.history.reached, self.progress.last_step)
         self.progress.announce_expendable(0)
-        self.progress.begin(first_start=not reached)
+        self.progress.apply(events.Entered(phase="join", first_start=not reached))
         return replaced(directive, history=replaced(directive.history, reached=reached))

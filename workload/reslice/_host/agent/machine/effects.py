@@ -1,7 +1,6 @@
 """Everything that an agent can do. Effects are performed in order, and their results come back as inputs."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from reslice._host.assignment import Order
 from reslice._host.control.events import Event
@@ -46,28 +45,6 @@ class EndChild:
 
 
 @dataclass(frozen=True)
-class ReportEpoch:
-    """Starts the report of a new epoch."""
-
-    epoch: int
-    abrupt: bool
-    """The previous epoch did not stop at a step boundary."""
-
-
-@dataclass(frozen=True)
-class ReportJoining:
-    first_start: bool
-
-
-@dataclass(frozen=True)
-class Announce:
-    """Sets one of the report's flags."""
-
-    flag: Literal["ready", "terminating", "finished"]
-    value: bool = True
-
-
-@dataclass(frozen=True)
 class CheckDeadline:
     """Reports a hang if the current phase has run over, and then answers with `DeadlineMissed`."""
 
@@ -108,10 +85,12 @@ class ProposeStartFailure:
 
 
 @dataclass(frozen=True)
-class AdvanceRendezvous:
-    """Makes this host's server refuse older epochs, and tell the new leader which snapshots it holds."""
+class EnterEpoch:
+    """Starts the epoch's report. This host's server then refuses older epochs, and tells which snapshots it holds."""
 
     epoch: int
+    abrupt: bool
+    """The previous epoch did not stop at a step boundary."""
 
 
 @dataclass(frozen=True)
@@ -142,9 +121,8 @@ class Exit:
     code: int
 
 
-ReportEffect = Event | ReportEpoch | ReportJoining | Announce | CheckDeadline
-"""An event is applied to the report."""
 LeaderEffect = AskIfUnderWay | RaiseFlags | WatchStart | ProposeStartFailure
 ChildEffect = StartStandby | Assign | Send | SignalChild | EndChild
-HostEffect = AdvanceRendezvous | RejectExecutables | ClearSnapshots | Sleep | Log | Exit
-Effect = ChildEffect | ReportEffect | LeaderEffect | HostEffect
+HostEffect = EnterEpoch | CheckDeadline | RejectExecutables | ClearSnapshots | Sleep | Log | Exit
+Effect = Event | ChildEffect | LeaderEffect | HostEffect
+"""An event is applied to the report."""

@@ -105,14 +105,13 @@ def _enter(agent: Agent, directive: Directive, now: float) -> Transition:
     if previous and previous.faulted and previous.untried_executables and directive.slices == previous.directive.slices:
         todo.append(effects.RejectExecutables(previous.untried_executables))
     was_paused = previous is not None and isinstance(previous.stage, Paused)
-    todo.append(effects.ReportEpoch(directive.epoch, abrupt=not (directive.graceful or was_paused)))
-    todo.append(effects.AdvanceRendezvous(directive.epoch))
+    todo.append(effects.EnterEpoch(directive.epoch, abrupt=not (directive.graceful or was_paused)))
 
     role: Idle | Member = Idle(holds_snapshots=True)
     if directive.rank is not None:
         reached = max(directive.history.reached, agent.last_step)
         role = Member(replaced(directive, history=replaced(directive.history, reached=reached)))
-        todo.append(effects.ReportJoining(first_start=not reached))
+        todo.append(events.Entered(phase="join", first_start=not reached))
     # A later directive may have come while the trainer was being killed.
     agent, more = follow_directive(replace(agent, role=role, epoch=directive.epoch), now)
     return agent, todo + more

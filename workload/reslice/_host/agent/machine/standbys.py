@@ -15,6 +15,7 @@ from reslice._host.agent.machine.state import (
     Standby,
     Trainer,
 )
+from reslice._host.control import events
 
 FIRST_STEPS = 3
 MAX_STANDBY_DELAY = 10.0
@@ -31,7 +32,7 @@ def assign_if_needed(agent: Agent, now: float) -> Transition:
             return replace(agent, role=member, standby=None), [
                 effects.Assign(child, member.directive, attempt),
                 effects.WatchStart(member.directive, attempt),
-                effects.Announce("ready", False),
+                events.Announced(flag="ready", value=False),
             ]
     return agent, []
 
@@ -56,4 +57,4 @@ def on_exit(agent: Agent, standby: Standby, code: int) -> Transition:
     if failures >= MAX_STANDBY_FAILURES:
         return exit_with(agent, code if code > 0 else 1, warning)
     agent = replace(agent, standby=None, standby_failures=failures)
-    return agent, [warning, effects.EndChild(standby.child), effects.Announce("ready", False)]
+    return agent, [warning, effects.EndChild(standby.child), events.Announced(flag="ready", value=False)]

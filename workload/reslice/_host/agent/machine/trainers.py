@@ -116,7 +116,7 @@ def _judge_exit(agent: Agent, member: Member, exited: inputs.ChildExited, now: f
     if code == 0 and isinstance(stage, Returned):
         idle = events.Entered(phase="idle")
         if member.directive.rank == 0:
-            return replace(agent, role=Finished(now)), [idle, effects.Announce("finished")]
+            return replace(agent, role=Finished(now)), [idle, events.Announced(flag="finished")]
         return with_member(agent, member), [idle]
     if code >= 0:
         message = f"the script exited with code {code}" + ("" if code else " before main() had returned")

@@ -16,6 +16,7 @@ from reslice._host.agent.machine import (
 )
 from reslice._host.agent.machine.changes import Transition, exit_with, with_member
 from reslice._host.agent.machine.state import Agent, Exited, Finished, Member, Paused, Training, Unwinding
+from reslice._host.control import events
 from reslice._host.control.channel import TERMINATED
 
 FINISH_TIMEOUT = 60.0
@@ -56,13 +57,13 @@ def _receive(agent: Agent, happened: inputs.Input, now: float) -> Transition:
             return replace(agent, dismissed=True, saves_before_exit=save), []
         case inputs.Signalled(signal.SIGTERM):
             if agent.terminated_at is None and not isinstance(agent.role, Finished):
-                return replace(agent, terminated_at=now), [effects.Announce("terminating")]
+                return replace(agent, terminated_at=now), [events.Announced(flag="terminating")]
         case inputs.Signalled(number):
             if trainer:
                 return agent, [effects.SignalChild(trainer.child, number)]
         case inputs.StandbyReady(child):
             if standby and standby.child == child:
-                return replace(agent, standby=replace(standby, ready=True)), [effects.Announce("ready")]
+                return replace(agent, standby=replace(standby, ready=True)), [events.Announced(flag="ready")]
         case inputs.TrainerEvent(child, event):
             if member and trainer and trainer.child == child:
                 return trainers.on_event(agent, member, event, now)
