@@ -376,32 +376,32 @@ def test_a_failed_start_is_retried_in_the_same_epoch_with_a_growing_pause_and_th
     for attempt, pause in enumerate(BACKOFF_SECONDS):
         todo = host.trainer_exits(-signal.SIGABRT) if attempt % 2 else host.tell(events.StartFailed(message="busy"))
         assert [proposal.failures for proposal in of(effects.ProposeStartFailure, todo)] == [attempt + 1]
-        host.send(inputs.StartFailureAgreed(1, attempt, 0, attempt + 1))
+        host.send(inputs.StartFailureAnswered(1, attempt, (0, attempt + 1)))
         assert not of(effects.Log, host.wait(pause - 0.5))
         assert "trying again to start JAX" in of(effects.Log, host.wait(0.5))[0].message
         assert [assign.attempt for assign in of(effects.Assign, host.standby_is_ready())] == [attempt + 1]
     host.tell(events.StartFailed(message="busy"))
-    todo = host.send(inputs.StartFailureAgreed(1, 4, 0, 5))
+    todo = host.send(inputs.StartFailureAnswered(1, 4, (0, 5)))
     assert "JAX failed to start 5 times: busy" in todo[0].message
     assert (todo[-1], host.report.epoch, host.report.training.fault) == (effects.Exit(1), 1, None)
 
 
 def test_another_hosts_failed_start_replaces_this_trainer_but_does_not_count_against_this_host():
     host = joining()
-    host.send(inputs.StartFailureAgreed(1, 0, rank=1, failures=1))
+    host.send(inputs.StartFailureAnswered(1, 0, (1, 1)))
     assert effects.EndChild(1) in host.wait(1)
     host.standby_is_ready()
-    assert not host.send(inputs.ChildExited(1, -signal.SIGKILL)) + host.send(inputs.StartFailureAgreed(1, 0, 1, 1))
+    assert not host.send(inputs.ChildExited(1, -signal.SIGKILL)) + host.send(inputs.StartFailureAnswered(1, 0, (1, 1)))
     assert of(effects.ProposeStartFailure, host.tell(events.StartFailed(message="no peer")))[0].failures == 1
 
-    todo = host.send(inputs.StartFailureAgreed(1, 1, rank=1, failures=5)) + host.wait(60)
+    todo = host.send(inputs.StartFailureAnswered(1, 1, (1, 5))) + host.wait(60)
     assert (of(effects.Exit | effects.EndChild, todo), host.report.training.fault) == ([], None)
 
 
 def test_a_failed_start_with_no_leader_to_tell_is_a_broken_link():
     host = joining()
     host.tell(events.StartFailed(message="refused"))
-    host.send(inputs.StartFailureNotDelivered(1, 0))
+    host.send(inputs.StartFailureAnswered(1, 0, None))
     assert host.report.training.fault == Fault(
         kind="link", message="lost touch with the leader while JAX started: refused"
     )

@@ -36,4 +36,4 @@ def test_another_hosts_failed_start_is_watched_for_only_while_this_attempt_lasts
         leader_requests._watch_start(watch, partial(Agent, replace(joining, stage=stage), epoch))
         for stage, epoch in [(Joining(0), 1), (Joining(1), 1), (Training(), 1), (Joining(0), 2)]
     ]
-    assert found == [inputs.StartFailureAgreed(1, 0, rank=0, failures=2), None, None, None]
+    assert found == [inputs.StartFailureAnswered(1, 0, (0, 2)), None, None, None]

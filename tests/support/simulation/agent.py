@@ -155,15 +155,15 @@ class AgentDriver:
     def _propose_start_failure(self, directive, attempt, failures):
         try:
             first = yield from self._leader(directive).propose(f"failure {attempt}", (directive.rank, failures))
-            self.put(inputs.StartFailureAgreed(directive.epoch, attempt, *first))
+            self.put(inputs.StartFailureAnswered(directive.epoch, attempt, first))
         except PeerError:
-            self.put(inputs.StartFailureNotDelivered(directive.epoch, attempt))
+            self.put(inputs.StartFailureAnswered(directive.epoch, attempt, None))
 
     def _watch_start(self, directive, attempt):
         yield 1.0
         while self.state.is_joining(directive.epoch, attempt):
             with suppress(PeerError):
                 if first := (yield from self._leader(directive).proposal(f"failure {attempt}")):
-                    self.put(inputs.StartFailureAgreed(directive.epoch, attempt, *first))
+                    self.put(inputs.StartFailureAnswered(directive.epoch, attempt, first))
                     return
             yield 1.0

@@ -65,12 +65,10 @@ def _start_failure_topic(attempt: int) -> str:
 def _propose_start_failure(effect: effects.ProposeStartFailure) -> inputs.Input:
     directive, attempt = effect.directive, effect.attempt
     try:
-        rank, failures = _client(directive).propose(
-            _start_failure_topic(attempt), (directive.rank or 0, effect.failures)
-        )
+        first = _client(directive).propose(_start_failure_topic(attempt), (directive.rank or 0, effect.failures))
     except PeerError:
-        return inputs.StartFailureNotDelivered(directive.epoch, attempt)
-    return inputs.StartFailureAgreed(directive.epoch, attempt, rank, failures)
+        first = None
+    return inputs.StartFailureAnswered(directive.epoch, attempt, first)
 
 
 def _watch_start(effect: effects.WatchStart, agent: Callable[[], Agent]) -> inputs.Input | None:
@@ -79,7 +77,7 @@ def _watch_start(effect: effects.WatchStart, agent: Callable[[], Agent]) -> inpu
     time.sleep(_POLL_SECONDS)
     while agent().is_joining(effect.directive.epoch, effect.attempt):
         with suppress(PeerError):
-            if failure := leader.proposal(topic):
-                return inputs.StartFailureAgreed(effect.directive.epoch, effect.attempt, *failure)
+            if first := leader.proposal(topic):
+                return inputs.StartFailureAnswered(effect.directive.epoch, effect.attempt, tuple(first))
         time.sleep(_POLL_SECONDS)
     return None

@@ -69,7 +69,7 @@ class RaiseFlags:
 
 @dataclass(frozen=True)
 class WatchStart:
-    """Polls the leader while this attempt lasts, and answers with `StartFailureAgreed` if a host has failed."""
+    """Polls the leader while this attempt lasts, and answers with `StartFailureAnswered` if a host has failed."""
 
     directive: Directive
     attempt: int
@@ -77,7 +77,7 @@ class WatchStart:
 
 @dataclass(frozen=True)
 class ProposeStartFailure:
-    """Tells the leader that this host has failed. Answered by `StartFailureAgreed` or `StartFailureNotDelivered`."""
+    """Tells the leader that this host has failed. Answered by `StartFailureAnswered`."""
 
     directive: Directive
     attempt: int

@@ -67,19 +67,11 @@ class UnderWayAnswered:
 
 
 @dataclass(frozen=True)
-class StartFailureAgreed:
-    """The leader has named the first host that failed in this attempt, and its number of failures in a row."""
-
+class StartFailureAnswered:
     epoch: int
     attempt: int
-    rank: int
-    failures: int
-
-
-@dataclass(frozen=True)
-class StartFailureNotDelivered:
-    epoch: int
-    attempt: int
+    first: tuple[int, int] | None
+    """The rank that failed first in this attempt, and its failures in a row. None if the leader did not answer."""
 
 
 Input = (
@@ -92,6 +84,5 @@ Input = (
     | ChildExited
     | DeadlineMissed
     | UnderWayAnswered
-    | StartFailureAgreed
-    | StartFailureNotDelivered
+    | StartFailureAnswered
 )

@@ -27,23 +27,22 @@ def on_own_failure(agent: Agent, member: Member, error: str) -> Transition:
     return with_member(agent, member), []
 
 
-def on_answer(
-    agent: Agent, member: Member, answer: inputs.StartFailureAgreed | inputs.StartFailureNotDelivered, now: float
-) -> Transition:
+def on_answer(agent: Agent, member: Member, answer: inputs.StartFailureAnswered, now: float) -> Transition:
     stage = member.stage
     if not isinstance(stage, Joining) or stage.attempt != answer.attempt:
         return agent, []
-    if isinstance(answer, inputs.StartFailureNotDelivered):
+    if answer.first is None:
         fault = Fault(kind="link", message=clipped(f"lost touch with the leader while JAX started: {stage.error}"))
         return report_fault(agent, replace(member, stage=Stopped()), fault)
 
+    rank, failures = answer.first
     # Only the first host to fail counts the failure, because it has broken the start of the others.
-    failed_first = answer.rank == member.directive.rank
-    retry_at = now + BACKOFF_SECONDS[answer.failures - 1] if answer.failures <= len(BACKOFF_SECONDS) else None
+    failed_first = rank == member.directive.rank
+    retry_at = now + BACKOFF_SECONDS[failures - 1] if failures <= len(BACKOFF_SECONDS) else None
     if failed_first and retry_at is None:
-        message = f"giving up this host, because JAX failed to start {answer.failures} times: {stage.error}"
+        message = f"giving up this host, because JAX failed to start {failures} times: {stage.error}"
         return exit_with(agent, 1, effects.Log(logging.ERROR, message))
-    failed = JoinFailed(stage.attempt, stage.error, retry_at, answer.failures if failed_first else agent.start_failures)
+    failed = JoinFailed(stage.attempt, stage.error, retry_at, failures if failed_first else agent.start_failures)
     return with_member(agent, replace(member, stage=failed)), []
 
 

@@ -78,8 +78,8 @@ def _receive(agent: Agent, happened: inputs.Input, now: float) -> Transition:
         case inputs.UnderWayAnswered(epoch, under_way):
             if member and epoch == agent.epoch:
                 return with_member(agent, replace(member, under_way="yes" if under_way else "no")), []
-        case inputs.StartFailureAgreed() | inputs.StartFailureNotDelivered():
-            if isinstance(agent.role, Member) and happened.epoch == agent.epoch:
+        case inputs.StartFailureAnswered(epoch):
+            if isinstance(agent.role, Member) and epoch == agent.epoch:
                 return start_retries.on_answer(agent, agent.role, happened, now)
         case _:
             assert_never(happened)
