@@ -113,7 +113,7 @@ def test_a_rescued_step_comes_back_with_all_that_belongs_to_it_though_the_script
     assert crash(Epoch(3, snapshots=snapshots), lambda run: main(run, 17)) == Rescue(step=17)
     second = Epoch([1, 2], snapshots=snapshots, reached=17)
     assert second.run(main) == (17, Epoch(2).run(main)[1])
-    assert [step for step, _ in second.emitted("loss-curve")[-1].points][:19] == list(range(1, 20))
+    assert [step for step, _ in second.learned("losses")[-1]][:19] == list(range(1, 20))
 
 
 def test_only_the_state_is_spared_and_other_arguments_are_still_donated():

@@ -176,7 +176,7 @@ class Session:
             self.live.announce()
             self.restored().interval.announce()
         if world.is_leader and (points := losses.new_curve()) is not None:
-            world.emit(events.LossCurve(points=tuple(points)))
+            world.emit(events.Learned(facts=EpochReport(losses=tuple(points)), can_wait=True))
         # The first steps of an epoch run no probe, so that a recovery does not wait for it to compile.
         if probe and devices_are_idle and step.number - self._first_step > _STEPS_BEFORE_PROBING:
             with world.timer.paused():

@@ -51,10 +51,6 @@ class Learned(Event):
     """They need not be sent before the next heartbeat."""
 
 
-class LossCurve(Event):
-    points: tuple[tuple[int, float], ...]
-
-
 class Transferred(Event):
     """A snapshot, a checkpoint save or a restore has completed."""
 

@@ -135,8 +135,6 @@ class Progress:
                     if event.source == "checkpoint":
                         self._rewind = self.current.epoch, event.step
                     self._set(step=event.step)
-                case events.LossCurve():
-                    self._set(losses=event.points)
                 case events.Learned(facts=facts):
                     change = self._set if event.can_wait else self.announce_training
                     change(**{name: getattr(facts, name) for name in facts.model_fields_set})

@@ -8,7 +8,7 @@ from reslice._host.control import events
 from reslice._host.control.pace import Pace
 from reslice._host.control.progress import Progress
 from reslice._host.program.steps import Step
-from reslice.protocol import MAX_LOSS_POINTS, Deadlines, Resumed
+from reslice.protocol import MAX_LOSS_POINTS, Deadlines, EpochReport, Resumed
 
 
 class Tracker:
@@ -102,4 +102,4 @@ class Tracker:
             points.pop()
         points = [*(points[::2] if len(points) >= MAX_LOSS_POINTS else points), (step, loss)]
         self._losses = dict(points)
-        self._progress.apply(events.LossCurve(points=tuple(points)))
+        self._progress.apply(events.Learned(facts=EpochReport(losses=tuple(points)), can_wait=True))
