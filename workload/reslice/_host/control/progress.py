@@ -6,7 +6,6 @@ There is no I/O here, and time comes only from the given clock, so a simulation 
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from reslice._host.control import events
 from reslice._host.control.pace import Pace
@@ -21,11 +20,6 @@ _ACTIVITIES: dict[Phase, Activity] = {
     "paused": "restoring",
     "returned": "evaluating",
 }
-
-
-class _Commit(NamedTuple):
-    step: int
-    time: float
 
 
 class Progress:
@@ -44,7 +38,9 @@ class Progress:
         self._spent: dict[int, dict[Activity, float]] = {}
         self._restored: events.Restored | None = None
         """The restore that the next commit will report as `Report.resumed`."""
-        self._last_commit: _Commit | None = None
+        self.last_step = 0
+        """The last step that this host committed, in any epoch."""
+        self._committed_at: float | None = None
         self._rewind: tuple[int, int] | None = None
         self.rescue: Rescue | None = None
         """It is kept until the first commit of a later epoch, which reports it."""
@@ -53,18 +49,13 @@ class Progress:
         self._idle_until_joined = False
         """An idle host that joins in a planned resize waits while the others train, so that wait is not downtime."""
 
-    @property
-    def last_step(self) -> int:
-        """The last step that this host committed, in any epoch."""
-        return self._last_commit.step if self._last_commit else 0
-
     def report(self) -> Report:
         """The next report to send. Each has a higher sequence number than the one before."""
         with self._lock:
             spent = {epoch: {a: round(s, 3) for a, s in parts.items()} for epoch, parts in self._spent.items()}
             self.current = replaced(self.current, sequence=self.current.sequence + 1)
             now = self._clock()
-            stalled = now - (self._last_commit.time if self._last_commit else self._main_entered_at)
+            stalled = now - (self._main_entered_at if self._committed_at is None else self._committed_at)
             training = replaced(self.current.training, snapshot_age=now - self._snapshot_at)
             return replaced(self.current, spent=spent, training=training, stalled=stalled)
 
@@ -100,8 +91,8 @@ class Progress:
             self._enter(events.Entered(phase="idle"))
             self._account("detecting" if abrupt else "productive", self._open_step_seconds)
             self._open_step_seconds = 0.0
-            if self._detect_seconds is None and self._last_commit:
-                self._detect_seconds = self._clock() - self._last_commit.time if abrupt else 0.0
+            if self._detect_seconds is None and self._committed_at is not None:
+                self._detect_seconds = self._clock() - self._committed_at if abrupt else 0.0
             self.announce(epoch=epoch, training=EpochReport(broke_off=self.current.training.fault is not None))
 
     def adopt(self, epoch: int, *, resized: bool, resizing_since: int | None = None) -> None:
@@ -226,7 +217,7 @@ class Progress:
                 step=self._restored.step,
                 source=self._restored.source,
                 reached=self.last_step,
-                downtime=now - self._last_commit.time if self._last_commit else None,
+                downtime=None if self._committed_at is None else now - self._committed_at,
                 detect=self._detect_seconds or 0,
                 resume=now - self._main_entered_at,
                 rewind=self._rewind,
@@ -234,4 +225,5 @@ class Progress:
             )
             self.rescue = None
             self.announce_training(resumed=resumed)
-        self._last_commit, self._detect_seconds, self._restored = _Commit(event.step, now), None, None
+        self.last_step, self._committed_at = event.step, now
+        self._detect_seconds = self._restored = None
