@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import jax
 from pathwaysutils.elastic import elastic
@@ -13,12 +12,6 @@ from reslice.protocol import Deadlines
 
 _QUEUED_STEPS = 2
 """`run.commit` reads each loss one step late, so the loop is at most this far ahead of the devices."""
-
-
-@dataclass
-class _Probe:
-    started: float = field(default_factory=time.monotonic)
-    done: bool = False
 
 
 class Prober:
@@ -32,7 +25,8 @@ class Prober:
         self._checkers = {index: elastic.DefaultSliceHealthChecker({index: slices[index]}) for index in slices}
         self._answers = dict.fromkeys(slices, False)
         self._answered_at = dict.fromkeys(slices, float("-inf"))
-        self._probes: dict[int, _Probe] = {}
+        self._in_flight: dict[int, float] = {}
+        """When each probe that has not ended was started."""
         self._closed = False
         self._changed = threading.Condition()
 
@@ -45,33 +39,34 @@ class Prober:
         """Returns the slices among `indexes` that answer in time. A stuck probe is not started a second time."""
         with self._changed:
             probes = {} if self._closed else {index: self._start(index) for index in indexes}
-            for index, probe in probes.items():
-                while not probe.done and (left := self._deadline(index, probe, deadlines) - time.monotonic()) > 0:
+            for index, started in probes.items():
+                while self._in_flight.get(index) == started:
+                    if (left := self._deadline(index, started, deadlines) - time.monotonic()) <= 0:
+                        self._record(index, answered=False)
+                        break
                     self._changed.wait(left)
-                if not probe.done:
-                    self._record(index, answered=False)
             return self.answering & set(indexes)
 
     def close(self, timeout: float) -> None:
         """Waits for the probes in flight: a thread that leaves JAX while Python shuts down aborts the process."""
         with self._changed:
             self._closed = True
-            self._changed.wait_for(lambda: all(probe.done for probe in self._probes.values()), timeout)
+            self._changed.wait_for(lambda: not self._in_flight, timeout)
 
-    def _start(self, index: int) -> _Probe:
-        if index not in self._probes or self._probes[index].done:
-            probe = self._probes[index] = _Probe()
-            threading.Thread(target=self._ask, args=(index, probe), name="reslice-probe", daemon=True).start()
-        return self._probes[index]
+    def _start(self, index: int) -> float:
+        if index not in self._in_flight:
+            self._in_flight[index] = time.monotonic()
+            threading.Thread(target=self._ask, args=(index,), name="reslice-probe", daemon=True).start()
+        return self._in_flight[index]
 
-    def _deadline(self, index: int, probe: _Probe, deadlines: Deadlines) -> float:
+    def _deadline(self, index: int, started: float, deadlines: Deadlines) -> float:
         """Busy slices run the same steps together, so the clock starts when the first of them has answered."""
         if index not in self.busy or not self._answers[index]:
-            return probe.started + deadlines.heartbeat
-        answers = [self._answered_at[other] for other in self.busy if self._answered_at[other] >= probe.started]
-        return min([*answers, probe.started + _QUEUED_STEPS * deadlines.step]) + deadlines.heartbeat
+            return started + deadlines.heartbeat
+        answers = [self._answered_at[other] for other in self.busy if self._answered_at[other] >= started]
+        return min([*answers, started + _QUEUED_STEPS * deadlines.step]) + deadlines.heartbeat
 
-    def _ask(self, index: int, probe: _Probe) -> None:
+    def _ask(self, index: int) -> None:
         checker = self._checkers[index]
         try:
             answered = bool(elastic.get_active_slice_indices({index: self.slices[index]}, checker))
@@ -81,7 +76,7 @@ class Prober:
         checker.results = {}  # The checker would keep an array on the slice until the next probe.
         with self._changed:
             self._record(index, answered=answered)
-            probe.done = True
+            del self._in_flight[index]
             self._changed.notify_all()
 
     def _record(self, index: int, *, answered: bool) -> None:
