@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from typing import Any
 
 log = logging.getLogger("reslice")
 
@@ -11,13 +12,13 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
     return record.levelno > logging.INFO or "/orbax/" not in record.pathname or log.isEnabledFor(logging.DEBUG)
 
 
-def ensure_visible(level: str) -> None:
+def ensure_visible(level: str, stream: Any = None) -> None:
     if "absl.logging" in sys.modules:  # Asking for it sooner would make it a logger of the wrong class.
         logging.getLogger("absl").addFilter(_is_worth_showing)
     if log.level == logging.NOTSET:
         log.setLevel(level)
     if not log.hasHandlers():
-        handler = logging.StreamHandler()
+        handler = logging.StreamHandler(stream)
         handler.setFormatter(logging.Formatter("reslice: %(message)s"))
         log.addHandler(handler)
         log.propagate = False  # absl adds a root handler later, which would print each line again.

@@ -1,6 +1,5 @@
 """Obeys the directive: ends the old epoch's ranks, waits until every member has, and starts the new epoch's."""
 
-import logging
 import os
 import queue
 import signal
@@ -18,7 +17,7 @@ from reslice._host.agent.processes import adopt_orphans, reap
 from reslice._host.checks.checker import Checker
 from reslice._host.checks.suite import Suite
 from reslice._host.control.channel import OPERATOR_TIMEOUT, TERMINATED, Channel
-from reslice._host.log import log
+from reslice._host.log import ensure_visible, log
 from reslice._host.program import variables
 from reslice._host.program.output import Console, RankOutput
 from reslice._host.program.processes import is_running, kill_descendants
@@ -57,10 +56,7 @@ class Agent:
         self._stack_request: str | None = None
 
     def run(self) -> NoReturn:
-        handler = logging.StreamHandler(self._console)
-        handler.setFormatter(logging.Formatter("reslice: %(message)s"))
-        log.addHandler(handler)
-        log.setLevel(self._settings.log_level)
+        ensure_visible(self._settings.log_level, self._console)
         adopt_orphans()
         signal.signal(signal.SIGCHLD, lambda *_: self._wake.put(None))
         # Slurm signals every process. The ranks may then save and exit with 0 before the agent has asked them to.
