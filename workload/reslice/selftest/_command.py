@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -22,17 +22,18 @@ _LEFT_OUT = ("RESLICE_", "JAX_COMPILATION_CACHE_DIR", "SLURM_STEP_NUM_TASKS")
 class _Child:
     """Its output goes to a file in memory, because the container's root may be read-only."""
 
-    def __init__(self, module: str, before: Sequence[object], inherit: Sequence[int], timeout: float) -> None:
+    def __init__(self, role: str, options: argparse.Namespace, shared: Sequence[int]) -> None:
         reading, writing = os.pipe()
-        self._results, self._log, self._timeout = os.fdopen(reading), memory_file("selftest-log"), timeout
+        self._results, self._log, self._timeout = os.fdopen(reading), memory_file("selftest-log"), options.timeout
+        arguments = role, options.expect, options.checkpoint_directory, options.megabytes, writing, *shared
         env = {name: value for name, value in os.environ.items() if not name.startswith(_LEFT_OUT)}
         self.process = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.{module}", *map(str, (*before, writing, *inherit))],
+            [sys.executable, "-m", f"{__package__}._trainers", *map(str, arguments)],
             env=env,
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            pass_fds=[writing, *inherit],
+            pass_fds=[writing, *shared],
             text=True,
         )
         os.close(writing)
@@ -70,13 +71,9 @@ class _Child:
                 return
 
 
-def _device_checks(kind: str, megabytes: int, timeout: float) -> Iterator[Result]:
-    shared = [memory_file(f"selftest-{name}") for name in ("snapshot", "executable", "findings")]
-    with ExitStack() as stack:
-        first, successor = (
-            stack.enter_context(_Child("_trainers", (role, kind, megabytes), shared, timeout))
-            for role in ("first", "successor")
-        )
+def _device_checks(options: argparse.Namespace, shared: Sequence[int]) -> Iterator[Result]:
+    timeout = options.timeout
+    with _Child("first", options, shared) as first, _Child("successor", options, shared) as successor:
         successor.read_line()  # Like a standby, it has done its imports.
         passed = set()
         for result in first.results("devices", "snapshot", "rescue"):
@@ -98,14 +95,15 @@ def _device_checks(kind: str, megabytes: int, timeout: float) -> Iterator[Result
 
 
 def _all_checks(options: argparse.Namespace) -> Iterator[Result]:
+    shared = [memory_file(f"selftest-{name}") for name in ("snapshot", "executable", "findings")]
     done = []
-    for result in _device_checks(options.expect, options.megabytes, options.timeout):
+    for result in _device_checks(options, shared):
         done.append(result.check)
         yield result
     for check in (check for check in REMEDIES if check not in (*done, "checkpoint")):
         yield Result(check=check, verdict="skip", detail="it needs a check that has failed")
     if options.checkpoint_directory:
-        with _Child("_checkpoint", [options.checkpoint_directory], [], options.timeout) as child:
+        with _Child("checkpoint", options, shared) as child:
             yield from child.results("checkpoint")
     else:
         yield Result(check="checkpoint", verdict="skip", detail="pass --checkpoint-directory to try one")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import secrets
 import sys
 import time
 from collections.abc import Callable
@@ -13,9 +14,12 @@ from typing import Any, TextIO
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh, PartitionSpec
 
+import reslice
+from reslice._host.errors import ResliceError
 from reslice._host.peers.slots import SnapshotSlot
 from reslice._jax.multicontroller.joining import require_accelerators
 from reslice._jax.multicontroller.shards import Shards
@@ -26,7 +30,7 @@ _WIDTH, _STEPS = 1024, 3
 State = list[jax.Array]
 
 
-class Failed(Exception):
+class Failed(ResliceError):
     pass
 
 
@@ -56,6 +60,13 @@ def _spin(weights: jax.Array, turns: jax.Array) -> jax.Array:
     return result
 
 
+@reslice.elastic
+def _take_a_step(run: reslice.Run) -> float:
+    state = run.restore(lambda: jnp.zeros(1 << 20))
+    run.commit(state := state + 1)
+    return float(state.mean())
+
+
 class Trainer:
     def __init__(self, results: TextIO, slot: SnapshotSlot, files: tuple[Path, Path], megabytes: int) -> None:
         self._results, self._slot, self._megabytes = results, slot, megabytes
@@ -67,7 +78,8 @@ class Trainer:
             seconds, detail = work()
             result = Result(check=name, verdict="pass", detail=detail, seconds=round(seconds, 3))
         except Exception as error:
-            result = failure(name, str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}")
+            detail = str(error) if isinstance(error, ResliceError) else f"{type(error).__name__}: {error}"
+            result = failure(name, detail)
         print(result.model_dump_json(), file=self._results, flush=True)
         return result.verdict == "pass"
 
@@ -174,9 +186,22 @@ class Trainer:
             raise Failed(f"the same steps give other bits {'each time' if len(digests) > 1 else 'in another process'}")
         return time.perf_counter() - began, f"{_STEPS} steps give the same bits each time, and in another process"
 
+    def checkpoint(self, parent: str) -> tuple[float, str]:
+        """Saves one as a job would, resumes from it, and removes it."""
+        directory, began = f"{parent.rstrip('/')}/selftest-{secrets.token_hex(4)}", time.perf_counter()
+        os.environ |= {"RESLICE_CHECKPOINT_DIRECTORY": directory, "RESLICE_LOG_LEVEL": "WARNING"}
+        try:
+            values = _take_a_step(), _take_a_step()
+        finally:
+            if (made := epath.Path(directory)).exists():
+                made.rmtree()
+        if values != (1, 2):
+            raise Failed("the second run has not resumed from the first one's checkpoint")
+        return time.perf_counter() - began, f"saved, resumed and removed in {parent}"
+
 
 def main() -> None:
-    role, kind, *numbers = sys.argv[1:]
+    role, kind, directory, *numbers = sys.argv[1:]
     megabytes, results, slot, *files = map(int, numbers)
     executable, findings = (Path(f"/proc/self/fd/{number}") for number in files)
     output = os.fdopen(results, "w")
@@ -185,6 +210,8 @@ def main() -> None:
         if trainer.check("devices", lambda: trainer.devices(kind)) and trainer.check("snapshot", trainer.snapshot):
             trainer.check("rescue", trainer.rescue)
             sys.stdin.read()  # Until it is killed.
+    elif role == "checkpoint":
+        trainer.check("checkpoint", lambda: trainer.checkpoint(directory))
     else:
         print("ready", file=output, flush=True)
         killed_at, ended_at = map(float, input().split())
