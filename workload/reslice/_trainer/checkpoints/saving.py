@@ -21,7 +21,7 @@ from reslice._host.settings import Settings
 from reslice._host.threads import in_background
 from reslice._trainer.checkpoints import arrays, named, pruning, storage
 from reslice._trainer.checkpoints.manifest import Manifest
-from reslice._trainer.checkpoints.problems import first_problem, problem_of, shows_damage
+from reslice._trainer.checkpoints.problems import describe, first_problem, problem_of, shows_damage
 from reslice._trainer.checkpoints.read_back import read_back
 from reslice._trainer.checkpoints.store import Store
 from reslice._trainer.checkpoints.terms import Superseded, TakenOver
@@ -49,7 +49,7 @@ class PendingSave:
             self.approved.set_result(approve)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Staging:
     """The leader's answer at the start of a save: where to write, or why there is no such place."""
 
@@ -144,23 +144,19 @@ class Saver:
         return self._store.named(save.name) if save.name else self._store
 
     def _stage(self, save: PendingSave) -> _Staging:
-        staged, store = _Staging(), self._store_of(save)
-
-        def stage() -> None:
-            try:
-                self._claim(save.name)
-            except TakenOver as error:
-                staged.taken_over = str(error)
-                return
+        store = self._store_of(save)
+        try:
+            self._claim(save.name)
             entry = store.entry(save.step)
             # Whoever owns the directory owns its names.
             manifest = None if entry.is_abandoned or save.name else store.read_manifest(entry)
             if manifest and not store.is_own(entry, manifest):
                 raise ResliceError(f"{store.path(entry)} is another job's, and is not overwritten")
-            staged.path, staged.replaces = str(store.stage(save.step)), entry.is_committed
-
-        staged.problem = problem_of(stage)
-        return staged
+            return _Staging(path=str(store.stage(save.step)), replaces=entry.is_committed)
+        except TakenOver as error:
+            return _Staging(taken_over=str(error))
+        except Exception as error:
+            return _Staging(problem=describe(error))
 
     def _finish(
         self, save: PendingSave, staged: _Staging, manifest: Manifest, written: Callable[[], str | None], started: float

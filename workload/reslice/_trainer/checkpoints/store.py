@@ -169,8 +169,7 @@ class Store:
 
     def _emptied(self, staging: Any) -> Any:
         self.require_term()
-        if files.names(staging):
-            self._discard(staging)
+        self._clear(staging)
         files.put(staging / PENDING)
         files.make_directory(staging / "state")
         return staging
