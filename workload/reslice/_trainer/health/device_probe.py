@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
@@ -35,14 +34,10 @@ def _work(values: jax.Array, rounds: jax.Array) -> jax.Array:
 class DeviceProbe:
     def __init__(self, devices: Sequence[jax.Device], clock: Callable[[], float] = time.monotonic) -> None:
         self._devices, self._clock = devices, clock
-        self._results: deque[float] = deque(maxlen=TIMING_PROBES)
+        self.seconds: tuple[float, ...] = ()
+        """What one round took in each of the last few probes."""
         self._chances, self._last_chance_at, self._rounds = 0, clock(), 1
         self._has_room = True
-
-    @property
-    def seconds(self) -> tuple[float, ...]:
-        """What one round took in each of the last few probes."""
-        return tuple(self._results)
 
     @cached_property
     def _program(self) -> Callable[[np.int32], jax.Array]:
@@ -60,7 +55,7 @@ class DeviceProbe:
             try:
                 while (seconds := self._time_once()) < _MIN_SECONDS:
                     self._rounds *= 2
-                self._results.append(round(seconds / self._rounds, 8))
+                self.seconds = (*self.seconds, round(seconds / self._rounds, 8))[-TIMING_PROBES:]
             except (RuntimeError, ValueError) as error:
                 if not is_out_of_memory(error):
                     raise
