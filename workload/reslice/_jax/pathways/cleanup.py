@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -110,16 +110,13 @@ class CleanupWatchdog:
         """The DATA_LOSS error that the script's thread is handling. Nothing else shows that its cleanup has begun."""
         with without_collection():  # A finalizer that let another thread start or end here would freeze the process.
             handled: Any = sys._current_exceptions().get(self._thread)
-        errors = _with_contexts(handled[1] if isinstance(handled, tuple) else handled)  # A tuple before Python 3.12.
-        failures = [error for error in errors if is_data_loss(error)]
-        return failures[-1] if failures else None
+        error = handled[1] if isinstance(handled, tuple) else handled  # A tuple before Python 3.12.
+        first = None
+        while error is not None:
+            first = error if is_data_loss(error) else first
+            error = error.__context__
+        return first
 
 
 def is_data_loss(error: BaseException) -> bool:
     return isinstance(error, jax.errors.JaxRuntimeError) and "DATA_LOSS" in str(error)
-
-
-def _with_contexts(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__context__
