@@ -1,5 +1,6 @@
 """What a host measures of itself: its share of the waiting, its replicas, its loss and its reads."""
 
+import ast
 import gc
 import sys
 import threading
@@ -14,6 +15,7 @@ from reslice._host.control.progress import Progress
 from reslice._host.errors import ReplicasDiffer, ResliceError
 from reslice._host.peers.selection import Holding, differing_snapshots
 from reslice._host.peers.slots import SnapshotHeader
+from reslice._host.program.imports import leading_imports
 from reslice._host.stacks import current_frames, stack_of
 from reslice._host.threads import in_background
 from reslice._jax.pathways.cleanup import CleanupWatchdog
@@ -22,6 +24,7 @@ from reslice._trainer.copies.losses import LossTracker
 from reslice._trainer.data.batches import Rows
 from reslice._trainer.health.device_probe import DeviceProbe
 from reslice._trainer.health.timing import StepTimer
+from reslice._trainer.source import source_digests
 from reslice._trainer.state.encoding import digest_of_json
 from reslice.protocol import Address, Deadlines
 from reslice_sandbox.sandbox import wait_for
@@ -94,6 +97,17 @@ def test_nor_while_a_heads_watchdog_lists_their_exceptions(monkeypatch):
     watchdog = in_background(CleanupWatchdog).result()  # Outside the main thread it sets no signal handler.
     watchdog.call(lambda _: watchdog.watch(), None)
     assert (enabled, gc.isenabled()) == ([False], True)
+
+
+@pytest.mark.parametrize("read", [source_digests, lambda: leading_imports([sys.modules["__main__"].__file__], [])])
+def test_nor_while_the_script_is_parsed(monkeypatch, tmp_path, read):
+    (script := tmp_path / "train.py").touch()
+    enabled, parse = set(), ast.parse
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
+    monkeypatch.setattr(ast, "parse", lambda source: enabled.add(gc.isenabled()) or parse(source))
+    read()
+    monkeypatch.undo()
+    assert (enabled, gc.isenabled()) == ({False}, True)
 
 
 @pytest.mark.parametrize(("steps", "learned"), [([0.1] * 9, 20), ([5] * 9, 50), ([1] * 8 + [70], 140), ([1] * 3, None)])

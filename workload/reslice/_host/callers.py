@@ -11,7 +11,7 @@ from types import FrameType
 from typing import TypeVar
 
 from reslice._host.errors import is_library
-from reslice._host.threads import without_collection
+from reslice._host.threads import parse
 
 N = TypeVar("N", bound=ast.stmt | ast.expr)
 Stack = list[tuple[str, int]]
@@ -47,8 +47,7 @@ def is_loop_header(frame: FrameType) -> bool:
 @cache
 def _nodes(file: str) -> list[ast.AST]:
     try:
-        with without_collection():  # Python 3.11 raises SystemError if another thread parses meanwhile.
-            return list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
+        return list(ast.walk(parse("".join(linecache.getlines(file)))))
     except SyntaxError:  # It has been edited since it was imported.
         return []
 

@@ -1,5 +1,6 @@
 """Background work that must not keep a failed script from exiting, however long a store or a peer hangs."""
 
+import ast
 import gc
 import threading
 from collections.abc import Callable, Iterator
@@ -37,3 +38,8 @@ def without_collection() -> Iterator[None]:
         finally:
             if was_enabled:
                 gc.enable()
+
+
+def parse(source: str | bytes) -> ast.Module:
+    with without_collection():  # Python 3.11 raises SystemError if another thread parses meanwhile.
+        return ast.parse(source)

@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from reslice._host.threads import parse
+
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -19,7 +21,7 @@ def source_digests() -> dict[str, str]:
         file = getattr(module, "__dict__", {}).get("__file__")  # Not `getattr`, which a lazy module would act on.
         if isinstance(file, str) and file.startswith(home) and file.endswith(".py") and not _is_library(name, file):
             with suppress(OSError, SyntaxError):
-                code = ast.dump(ast.parse(Path(file).read_bytes())).encode(errors="backslashreplace")
+                code = ast.dump(parse(Path(file).read_bytes())).encode(errors="backslashreplace")
                 digests[ascii(file.removeprefix(home))[1:-1]] = hashlib.sha256(code).hexdigest()[:16]
     return digests
 

@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 
+from reslice._host.threads import parse
+
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python3")
 
 
@@ -27,7 +29,7 @@ def leading_imports(target: Sequence[str], path: Sequence[str]) -> list[str]:
         if file in seen:
             return
         seen.add(file)
-        for statement in ast.parse(Path(file).read_bytes()).body:
+        for statement in parse(Path(file).read_bytes()).body:
             if isinstance(statement, ast.Import):
                 for alias in statement.names:
                     follow(alias.name, [], f"import {alias.name}")
