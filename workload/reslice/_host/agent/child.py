@@ -13,6 +13,7 @@ from pathlib import Path
 from reslice._host.agent.machine import inputs
 from reslice._host.agent.processes import ProcessTree, oom_kills
 from reslice._host.assignment import DESCRIPTORS, READY, Assignment, Order
+from reslice._host.log import log
 
 _KILL_TIMEOUT = 60.0
 _DEFAULT_ENVIRONMENT = {
@@ -91,9 +92,5 @@ class Child:
             self._process.kill()
         self._reaper.join(_KILL_TIMEOUT)
         if self._reaper.is_alive():  # A driver or a mount is stuck. Giving up the pod gets the slice replaced.
-            print(
-                "reslice: giving up this host, because the trainer is still alive after SIGKILL",
-                file=sys.stderr,
-                flush=True,
-            )
+            log.error("giving up this host, because the trainer is still alive after SIGKILL")
             os._exit(128 + signal.SIGKILL)
