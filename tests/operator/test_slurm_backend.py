@@ -8,7 +8,7 @@ import pytest
 from aiohttp import ClientSession, WSServerHandshakeError, web
 
 from reslice_operator.api.health import HealthNotes, Verdict
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.backends.local.credentials import Credentials
 from reslice_operator.backends.local.directory import JobDirectory, take_lock, write_json
 from reslice_operator.backends.slurm.allocation import Allocation, scratch
@@ -23,7 +23,6 @@ from reslice_operator.backends.slurm.steps import Steps
 from reslice_operator.control.backend import BackendError
 from reslice_operator.control.listener import serving
 from reslice_operator.plan.actions import Create
-from reslice_operator.plan.health.evictions import with_notes
 from tests.support.manifests import manifest
 
 NODES = ("n1", "n2", "n3", "n4")
@@ -80,7 +79,7 @@ def test_an_evicted_node_is_never_used_again_and_a_suspect_one_only_as_the_last(
     async def place():
         backend, _ = parts(home)
         verdicts = [Verdict(time=at, slice_name="", cause="SliceSlow", place=n) for n, at in (("n1", 60), ("n3", 40))]
-        await backend.store(with_notes(Status(), HealthNotes(verdicts=tuple(verdicts))))
+        await backend.store(with_control(Status(), health=HealthNotes(verdicts=tuple(verdicts))))
         job = await backend.load()
         for name in "abcd":
             await backend.perform(job, Create(name, avoid=("n2",)))

@@ -1,8 +1,8 @@
 """What the operator knows of a job. This is its only state, so a restarted operator continues from here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Concatenate, Literal, ParamSpec, Self
 
 from reslice.protocol import Activity
 from reslice_operator.api.control import Control
@@ -23,6 +23,7 @@ SliceState = Literal[
     "Released",
 ]
 _ABOUT_STEPS = ("step", "reachedStep", "stepsLost")
+_Fields = ParamSpec("_Fields")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -286,3 +287,16 @@ class Status(Record):
     def members(self) -> tuple[str, ...]:
         """The names of the current epoch's slices, in rank order."""
         return self.control.epoch.members
+
+
+def _setter(_: Callable[_Fields, Control]) -> Callable[Concatenate[Status, _Fields], Status]:
+    """It takes the signature of `Control`, so that mypy checks the names and the values as it does in `replace`."""
+
+    def change(status: Status, /, *_: Any, **fields: Any) -> Status:
+        return replace(status, control=replace(status.control, **fields))
+
+    return change
+
+
+with_control = _setter(Control)
+"""`with_control(status, kills=None)` is the status with these fields of its `control` changed."""

@@ -1,20 +1,14 @@
 """The numbers of slices that a job may train on."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
-from reslice_operator.api.control import Control, Fit
+from reslice_operator.api.control import Control
 from reslice_operator.api.spec import Slices
-from reslice_operator.api.status import Status
 from reslice_operator.api.wording import counted
 
 
 def allowed_sizes(minimum: int, maximum: int, listed: Collection[int] | None = None) -> tuple[int, ...]:
     return tuple(size for size in range(minimum, maximum + 1) if listed is None or size in listed)
-
-
-def with_fit(status: Status, fit: Fit) -> Status:
-    return replace(status, control=replace(status.control, fit=fit))
 
 
 def state_misfit(control: Control, size: int) -> str | None:

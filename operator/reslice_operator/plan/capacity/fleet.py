@@ -2,9 +2,8 @@
 
 import base64
 import hashlib
-from dataclasses import replace
 
-from reslice_operator.api.status import Slice, SliceState, Status
+from reslice_operator.api.status import Slice, SliceState, Status, with_control
 from reslice_operator.plan.epochs import revisions
 from reslice_operator.plan.epochs.triggers import reason_to_stop
 from reslice_operator.plan.health.groups import short_reason
@@ -21,7 +20,7 @@ def group_name(job: str, uid: str, serial: int, traits: RuntimeTraits) -> str:
 def take_name(inputs: PlanInputs, status: Status) -> tuple[str, Status]:
     observed, serial = inputs.observed, status.control.serial
     name = group_name(observed.name, observed.uid, serial, inputs.traits)
-    return name, replace(status, control=replace(status.control, serial=serial + 1))
+    return name, with_control(status, serial=serial + 1)
 
 
 def new_slice(name: str, index: int) -> Slice:
@@ -47,7 +46,7 @@ def is_needed(status: Status, record: Slice) -> bool:
 def end_all(status: Status, state: SliceState, reason: str) -> Status:
     """Gives up every slice, and the controller if there is one. New ones follow, unless the job is suspended."""
     status = status.ending(state, {record.name: short_reason(reason) for record in status.slices if not record.ended})
-    return replace(status, control=replace(status.control, controller=None, drain=None))
+    return with_control(status, controller=None, drain=None)
 
 
 def release_if_stopped(inputs: PlanInputs, status: Status) -> Status:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from reslice.protocol.text import shorten
 from reslice_operator.api.epoch import Names, Saving
 from reslice_operator.api.resize import Resize
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.plan.epochs import faults, triggers
 from reslice_operator.plan.epochs.transitions import Begin, EndHandover, EpochEvent, OrderSave, stopping, transition
 from reslice_operator.plan.epochs.triggers import Trigger
@@ -16,7 +16,7 @@ _MAX_DETAIL = 300
 
 
 def apply(status: Status, event: EpochEvent) -> Status:
-    return replace(status, control=replace(status.control, epoch=transition(status.control.epoch, event)))
+    return with_control(status, epoch=transition(status.control.epoch, event))
 
 
 def advance(

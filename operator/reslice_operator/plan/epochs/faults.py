@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from reslice.protocol import Fault, SizeLimit
 from reslice_operator.api.resize import LOSSES
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.plan.epochs import inquiries, restarts, rollbacks
 from reslice_operator.plan.epochs.outcome import finish
 from reslice_operator.plan.epochs.triggers import Trigger
 from reslice_operator.plan.health import stacks
 from reslice_operator.plan.inputs import Member, PlanInputs
 from reslice_operator.plan.observed import Host
-from reslice_operator.plan.sizes import state_misfit, with_fit
+from reslice_operator.plan.sizes import state_misfit
 
 _PRECEDENCE = (
     "crowded",
@@ -55,18 +55,18 @@ def judge(
     if status.control.failing:
         return finish(inputs, status, "Failed", f"{host}: {fault.message}") if no_member_lost else status, None
     if fault.kind == "crowded":
-        return with_fit(status, replace(fit, crowded=True)), Trigger("DeviceMemory", fault.message)
+        return with_control(status, fit=replace(fit, crowded=True)), Trigger("DeviceMemory", fault.message)
     if fault.kind == "donated":
-        return with_fit(status, replace(fit, needs_copy=True)), Trigger("StateDonated", fault.message)
+        return with_control(status, fit=replace(fit, needs_copy=True)), Trigger("StateDonated", fault.message)
     if fault.kind == "indivisible":
         return status, Trigger("BatchSize", fault.message)
     if fault.kind == "memory":
-        status = with_fit(status, replace(fit, too_few=max(len(status.members), fit.too_few)))
+        status = with_control(status, fit=replace(fit, too_few=max(len(status.members), fit.too_few)))
     if fault.kind == "unfit" and not state_misfit(status.control, len(status.members)):
         if status.control.size in (0, len(status.members)):  # There is no other size to go back to.
             return finish(inputs, status, "Failed", f"{host}: {fault.message}"), None
         only_size = SizeLimit(sizes=(status.control.size,), reason=fault.message)
-        status = with_fit(status, replace(fit, only_size=only_size))
+        status = with_control(status, fit=replace(fit, only_size=only_size))
     if fault.kind in ("unfit", "memory"):
         return status, Trigger("StateSize", fault.message)
     if fault.kind == "nonfinite" and status.is_on_trial and not _has_committed(host):

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from reslice_operator.api.checks import Inquiry
 from reslice_operator.api.epoch import Starting
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.plan.epochs import restarts
-from reslice_operator.plan.health.checks import with_checks
 from reslice_operator.plan.inputs import PlanInputs
 
 _MAX_START_TIMEOUTS = 2
@@ -22,7 +21,7 @@ def is_possible(inputs: PlanInputs, status: Status) -> bool:
 def begin(inputs: PlanInputs, status: Status, restart: str | None = None) -> Status:
     """For the epoch that is about to begin."""
     inquiry = Inquiry(epoch=status.epoch + 1, since=inputs.now, slices=status.members, restart=restart)
-    return with_checks(status, replace(status.control.checks, inquiry=inquiry, pairs=()))
+    return with_control(status, checks=replace(status.control.checks, inquiry=inquiry, pairs=()))
 
 
 def follow(inputs: PlanInputs, status: Status, awaited: set[str]) -> Status:
@@ -34,5 +33,5 @@ def follow(inputs: PlanInputs, status: Status, awaited: set[str]) -> Status:
     is_open = isinstance(status.control.epoch, Starting) and not is_late and not awaited.isdisjoint(inquiry.slices)
     if is_whole and is_open:
         return status
-    status = with_checks(status, replace(status.control.checks, inquiry=None))
+    status = with_control(status, checks=replace(status.control.checks, inquiry=None))
     return restarts.count(inputs, status, inquiry.restart) if is_whole and inquiry.restart else status

@@ -7,12 +7,11 @@ from reslice.protocol import Resumed, Transfer
 from reslice.protocol.text import shorten
 from reslice_operator.api.epoch import Starting
 from reslice_operator.api.resize import LOSSES, Resize, ResizeSeconds
-from reslice_operator.api.status import Copy, LossPoint, Status
+from reslice_operator.api.status import Copy, LossPoint, Status, with_control
 from reslice_operator.plan.epochs import revisions
 from reslice_operator.plan.epochs.advance import apply
 from reslice_operator.plan.epochs.transitions import FirstStep
 from reslice_operator.plan.inputs import PlanInputs
-from reslice_operator.plan.sizes import with_fit
 
 MAX_RESIZES = 50
 _FAILURES = (*LOSSES, "CheckFailed", "Crash", "Hang", "DeviceMemory", "StateDonated")
@@ -61,7 +60,7 @@ def _record_size_limits(inputs: PlanInputs, status: Status) -> Status:
         training = heard.report.training
         if heard.report.epoch == status.epoch and training.size_limits is not None:
             fit = replace(status.control.fit, sharded=training.sharded, size_limits=training.size_limits)
-            return with_fit(status, fit)
+            return with_control(status, fit=fit)
     return status
 
 

@@ -6,7 +6,7 @@ from reslice.protocol.text import shorten
 from reslice_operator.api.control import Kills
 from reslice_operator.api.health import Offence
 from reslice_operator.api.resize import Cause
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.plan.epochs.outcome import finish
 from reslice_operator.plan.health import evictions
 from reslice_operator.plan.health.backoff import REMEMBERED_SECONDS
@@ -23,8 +23,7 @@ _BLAME = "so the script is the likely cause."
 def count(inputs: PlanInputs, status: Status, message: str) -> Status:
     """Fails the job instead if `maxRestarts` is used up."""
     notes = replace(status.control.health, productive_at_restart=status.goodput.seconds.get("productive", 0))
-    control = replace(status.control, last_crash=shorten(message), crashed_at=inputs.now, health=notes)
-    status = replace(status, control=control)
+    status = with_control(status, last_crash=shorten(message), crashed_at=inputs.now, health=notes)
     if inputs.is_hang_drilled(status):
         return replace(status, restarts=status.restarts + 1, restarts_excused=(status.restarts_excused or 0) + 1)
     if status.restarts_spent >= inputs.spec.max_restarts:
@@ -38,7 +37,7 @@ def refill(status: Status) -> Status:
     healthy_seconds = status.goodput.seconds.get("productive", 0) - status.control.health.productive_at_restart
     if not status.restarts_spent or healthy_seconds < REFILL_SECONDS:
         return status
-    status = evictions.with_notes(status, replace(status.control.health, offences=()))
+    status = with_control(status, health=replace(status.control.health, offences=()))
     return replace(status, restarts_excused=status.restarts)
 
 
@@ -54,7 +53,7 @@ def _offence(inputs: PlanInputs, host: Host, rank: int) -> Offence:
 
 
 def _with_offences(status: Status, offences: list[Offence]) -> Status:
-    return evictions.with_notes(status, replace(status.control.health, offences=tuple(offences[-_MAX_REMEMBERED:])))
+    return with_control(status, health=replace(status.control.health, offences=tuple(offences[-_MAX_REMEMBERED:])))
 
 
 def count_against(inputs: PlanInputs, status: Status, culprit: Member, cause: Cause, message: str) -> Status:
@@ -134,7 +133,7 @@ def count_kills(inputs: PlanInputs, before: Status, status: Status) -> Status:
     is_probed = bool(last and host.fatal_probes and inputs.now - last.time < REMEMBERED_SECONDS)
     times = last.count + 1 if last and (is_probed or status.reached_step <= last.reached_step) else 1
     kills = Kills(count=times, time=inputs.now, reached_step=status.reached_step)
-    status = replace(status, control=replace(status.control, kills=kills))
+    status = with_control(status, kills=kills)
     if times < _KILLS_IN_A_ROW or not (trouble := trouble_of(inputs, host)):
         return status
     advice = "Leave the probe out: Reslice watches the trainer" if host.fatal_probes else "It may lack memory"

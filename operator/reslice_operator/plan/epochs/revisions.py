@@ -3,14 +3,10 @@
 from dataclasses import replace
 
 from reslice_operator.api.control import Fit, Revision
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.plan.epochs.advance import apply
 from reslice_operator.plan.epochs.transitions import Begin
 from reslice_operator.plan.inputs import PlanInputs
-
-
-def _with(status: Status, revision: Revision | None) -> Status:
-    return replace(status, control=replace(status.control, revision=revision))
 
 
 def _of_spec(inputs: PlanInputs) -> Revision | None:
@@ -27,7 +23,7 @@ def update(inputs: PlanInputs, status: Status) -> Status:
         first = _of_spec(inputs)
         if first and status.epoch and not status.slices:  # The launcher has begun afresh, after earlier revisions.
             first = replace(first, epoch=status.epoch + 1)
-        return _with(status, first)
+        return with_control(status, revision=first)
     if revision.failure and revision.failed_spec != inputs.spec.digest():
         revision = replace(revision, failure=None, failed_spec=None)
     if any(heard.report.save for heard in inputs.heard_of_revision(status)):
@@ -36,7 +32,7 @@ def update(inputs: PlanInputs, status: Status) -> Status:
     launch = inputs.observed.requests.launch
     if launch != revision.launch or (launch is None and status.phase == "Suspended"):
         revision = replace(revision, launch=launch, epoch=status.epoch + 1)
-    return _with(status, revision)
+    return with_control(status, revision=revision)
 
 
 def switch(inputs: PlanInputs, status: Status) -> Status:
@@ -53,31 +49,30 @@ def switch(inputs: PlanInputs, status: Status) -> Status:
         rewinding=rewinding,
         moved_from=None if last_saved_in == new.directory else last_saved_in,
     )
-    control = replace(
-        status.control,
+    control = status.control
+    status = with_control(
+        replace(status, restarts_excused=status.restarts or None),
         revision=new,
         fit=Fit(),
         nonfinite=None,
         kills=None,
         save_error=None,
         crashed_at=None,
-        health=replace(status.control.health, offences=()),
+        health=replace(control.health, offences=(), corruption=None if rewinding else control.health.corruption),
     )
-    status = replace(status, control=control, restarts_excused=status.restarts or None)
-    if rewinding:
-        if resize := control.epoch.resize:  # The old hosts have trained on since it began.
-            control = replace(control, epoch=replace(control.epoch, resize=replace(resize, step=status.step)))
-        rollback = replace(control.rollback, ceiling=None)
-        control = replace(control, rollback=rollback, health=replace(control.health, corruption=None))
-        return replace(status, checkpoint=None, snapshot=None, control=control)
-    return status
+    if not rewinding:
+        return status
+    if resize := control.epoch.resize:  # The old hosts have trained on since it began.
+        status = with_control(status, epoch=replace(control.epoch, resize=replace(resize, step=status.step)))
+    status = with_control(status, rollback=replace(control.rollback, ceiling=None))
+    return replace(status, checkpoint=None, snapshot=None)
 
 
 def wait_after_failure(inputs: PlanInputs, status: Status) -> Status:
     """Takes back the failure of a revision on trial. Nothing is lost, since it began from a checkpoint."""
     revision = status.control.revision
     assert revision is not None
-    status = _with(status, replace(revision, failure=status.message, failed_spec=inputs.spec.digest()))
+    status = with_control(status, revision=replace(revision, failure=status.message, failed_spec=inputs.spec.digest()))
     status = replace(status, phase="Waiting", finished_at=None, restarts_excused=status.restarts or None)
     return apply(replace(status, epoch=status.epoch + 1), Begin(members=(), resize=None))
 
@@ -87,4 +82,4 @@ def pass_trial(status: Status) -> Status:
     if revision is None:
         return status
     status = replace(status, reached_step=status.step) if revision.rewinding else status
-    return _with(status, replace(revision, on_trial=False, rewinding=False))
+    return with_control(status, revision=replace(revision, on_trial=False, rewinding=False))

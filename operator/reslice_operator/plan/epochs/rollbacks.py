@@ -7,7 +7,7 @@ from reslice.protocol.text import shorten
 from reslice_operator.api.control import NonFinite, Rollback
 from reslice_operator.api.epoch import Training
 from reslice_operator.api.health import Corruption
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.plan.epochs import inquiries
 from reslice_operator.plan.epochs.outcome import finish
 from reslice_operator.plan.epochs.triggers import Trigger
@@ -25,7 +25,7 @@ def after_non_finite_loss(inputs: PlanInputs, status: Status, fault: Fault) -> t
     if earlier is not None and fault.step <= earlier.step:
         meaning = "It repeats, so the data or the model is the likely cause, and not a passing fault of a host"
         return finish(inputs, status, "Failed", f"{fault.message}, again after a rollback. {meaning}"), None
-    status = replace(status, control=replace(status.control, nonfinite=found))
+    status = with_control(status, nonfinite=found)
     return status, Trigger("NonFiniteLoss", fault.message)
 
 
@@ -33,7 +33,7 @@ def note_replay(status: Status) -> Status:
     """The loss of a step has been checked once the next is committed."""
     control, found = status.control, status.control.nonfinite
     if found and isinstance(control.epoch, Training) and status.step > max(found.step, found.noticed):
-        return replace(status, control=replace(control, nonfinite=None))
+        return with_control(status, nonfinite=None)
     return status
 
 
@@ -51,7 +51,7 @@ def after_corruption(inputs: PlanInputs, status: Status, fault: Fault) -> tuple[
         message=shorten(f"{fault.message}. {_blame(inputs, culprits)}", _MAX_MESSAGE),
     )
     evicted = culprits if inputs.spec.health.corruption == "Evict" else []
-    status = _roll_back(evictions.with_notes(status, replace(notes, corruption=found)), fault.step - 1)
+    status = _roll_back(with_control(status, health=replace(notes, corruption=found)), fault.step - 1)
     if notes.corruption and _repeats(_as_settled(status, notes.corruption), found, evicts=bool(evicted)):
         causes = "the script gives each host its own value, or a host computes wrongly and has not been replaced"
         return finish(inputs, status, "Failed", f"{found.message}. A rollback has not cured it: either {causes}"), None

@@ -1,10 +1,9 @@
 """Remembers recent failures: a flapping slice waits longer to join, and a place that keeps failing is avoided."""
 
 from collections import Counter
-from dataclasses import replace
 
 from reslice_operator.api.control import SliceFailure
-from reslice_operator.api.status import Slice, Status
+from reslice_operator.api.status import Slice, Status, with_control
 from reslice_operator.plan.inputs import PlanInputs
 
 REASON = "backing off: it keeps failing"
@@ -39,7 +38,7 @@ def remember(inputs: PlanInputs, status: Status, lost: list[Slice]) -> Status:
         for record in lost
     ]
     failures = tuple(recent(status, now) + new)[-_MAX_REMEMBERED:]
-    return replace(status, control=replace(status.control, failures=failures))
+    return with_control(status, failures=failures)
 
 
 def settling_time(inputs: PlanInputs, status: Status, index: int) -> float:

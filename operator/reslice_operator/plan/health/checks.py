@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from reslice.protocol import RECHECK_SECONDS, Checked, CheckName, Meeting, Notice
-from reslice_operator.api.checks import CheckNotes
-from reslice_operator.api.status import Slice, Status
+from reslice_operator.api.status import Slice, Status, with_control
 from reslice_operator.plan.health import backoff, evictions, findings, pairs
 from reslice_operator.plan.health.backoff import REMEMBERED_SECONDS
 from reslice_operator.plan.health.hosts import Health
@@ -39,10 +38,6 @@ def ruling(*, failed: int, passed: int, awaited: int) -> Literal["evict", "wait"
     if failed + awaited <= passed:
         return "evict"
     return "doubt" if failed > passed + awaited else "wait"
-
-
-def with_checks(status: Status, notes: CheckNotes) -> Status:
-    return replace(status, control=replace(status.control, checks=notes))
 
 
 def _busy_slices(status: Status) -> set[str]:
@@ -79,9 +74,9 @@ def review(inputs: PlanInputs, status: Status, healths: Mapping[str, Health]) ->
     unpaired = {
         p.name for p in partners if notes.pairs and (p.is_waiting or (p.name in meeting and not p.checked.paired))
     }
-    status = (
-        with_checks(status, notes) if notes.pairs else _doubt_collectives(inputs, with_checks(status, notes), subjects)
-    )
+    status = with_control(status, checks=notes)
+    if not notes.pairs:
+        status = _doubt_collectives(inputs, status, subjects)
 
     awaited = {}
     for each in subjects:
@@ -139,7 +134,7 @@ def _judge(inputs: PlanInputs, status: Status, subjects: Sequence[_Subject]) -> 
         doubts.setdefault(
             "user", status.control.checks.doubts.get("user") or _doubt(inputs, "user", "it cannot run", unrun)
         )
-    return with_checks(status, replace(status.control.checks, doubts=doubts)), undecided
+    return with_control(status, checks=replace(status.control.checks, doubts=doubts)), undecided
 
 
 def _doubt_collectives(inputs: PlanInputs, status: Status, subjects: Collection[_Subject]) -> Status:
@@ -150,7 +145,7 @@ def _doubt_collectives(inputs: PlanInputs, status: Status, subjects: Collection[
     if not (failed := {name: failure for name, failure in findings.collectives(results).items() if failure}):
         return status
     doubt = _doubt(inputs, "collective", "no other host has shown which side is at fault", failed)
-    return with_checks(status, replace(notes, doubts=notes.doubts | {"collective": doubt}))
+    return with_control(status, checks=replace(notes, doubts=notes.doubts | {"collective": doubt}))
 
 
 def _unrun_commands(results: findings.Hosts) -> dict[str, findings.Failure]:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from reslice.protocol.checks import CheckName
 from reslice.protocol.text import shorten
-from reslice_operator.api.health import HealthNotes, Verdict
+from reslice_operator.api.health import Verdict
 from reslice_operator.api.resize import Cause
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.plan.health.backoff import REMEMBERED_SECONDS, is_flapping
 from reslice_operator.plan.health.groups import short_reason
 from reslice_operator.plan.inputs import PlanInputs
@@ -18,10 +18,6 @@ _MAX_REMEMBERED = 32
 _MAX_EVIDENCE = 600
 _KILLED = re.compile(r".* by signal (9|15) \(")
 """A person, a scheduler or the lack of memory sends these. A faulty machine does not."""
-
-
-def with_notes(status: Status, notes: HealthNotes) -> Status:
-    return replace(status, control=replace(status.control, health=notes))
 
 
 def recent(status: Status, now: float) -> list[Verdict]:
@@ -107,7 +103,7 @@ def acquit(status: Status, causes: tuple[Cause, ...], nodes: Collection[str | No
         else each
         for each in notes.verdicts
     )
-    return with_notes(status, replace(notes, verdicts=tuple(verdicts)))
+    return with_control(status, health=replace(notes, verdicts=tuple(verdicts)))
 
 
 def _remember(status: Status, new: Sequence[Verdict], instead_of: Collection[Verdict] = ()) -> Status:
@@ -117,4 +113,6 @@ def _remember(status: Status, new: Sequence[Verdict], instead_of: Collection[Ver
     needed = {
         each.slice_name: each for each in verdicts[:-_MAX_REMEMBERED] if each.evicted and each.slice_name in listed
     }
-    return with_notes(status, replace(status.control.health, verdicts=(*needed.values(), *verdicts[-_MAX_REMEMBERED:])))
+    return with_control(
+        status, health=replace(status.control.health, verdicts=(*needed.values(), *verdicts[-_MAX_REMEMBERED:]))
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from reslice.protocol import TIMING_PROBES, TIMING_STEPS, Timing
 from reslice_operator.api.epoch import Training
 from reslice_operator.api.health import SlowSlice
-from reslice_operator.api.status import SliceTiming, Status, StepTiming
+from reslice_operator.api.status import SliceTiming, Status, StepTiming, with_control
 from reslice_operator.plan.health import evictions, slow_links
 from reslice_operator.plan.inputs import Member, PlanInputs
 
@@ -51,7 +51,7 @@ def judge(inputs: PlanInputs, status: Status) -> Status:
     ]
     is_timed = bool(timings) and len(timings) >= len(members)
     if not (isinstance(status.control.epoch, Training) and (is_timed or inputs.traits.wraps_command)):
-        return evictions.with_notes(status, replace(notes, slow=tuple(slow.values())))
+        return with_control(status, health=replace(notes, slow=tuple(slow.values())))
     by_slice = defaultdict[str, list[_Timed]](list)
     for member, timing in zip(members, timings, strict=False):  # A controller reports for no slice of its own.
         by_slice[member.slice.name].append((member, timing))
@@ -67,7 +67,7 @@ def judge(inputs: PlanInputs, status: Status) -> Status:
     ]
     notes = replace(notes, slow=tuple(found), slowed_seconds=round(notes.slowed_seconds + cost, 3))
     table = _table(status, timings, by_slice, delays) if timings else None
-    status = evictions.with_notes(replace(status, timing=table), notes)
+    status = with_control(replace(status, timing=table), health=notes)
     for delay in (delay for name, delay in delays.items() if name not in slow):
         status = evictions.convict(inputs, status, delay.member.host, "SliceSlow", str(delay), evicts=False)
     if delays and inputs.spec.health.slow_slices == "Evict":

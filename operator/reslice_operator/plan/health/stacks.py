@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from reslice.protocol import Stack
 from reslice_operator.api.health import StackGroup, Stacks
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.api.wording import counted
-from reslice_operator.plan.health.evictions import with_notes
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Host
 
@@ -52,7 +51,7 @@ def update(inputs: PlanInputs, status: Status, *, hung: bool) -> Status:
             notes = replace(notes, stacks=Stacks(request=request, asked_at=inputs.now), asked=asked)
     if notes.stacks and notes.stacks.groups is None:
         notes = replace(notes, stacks=_collect(inputs, status, notes.stacks, hosts))
-    return with_notes(status, notes)
+    return with_control(status, health=notes)
 
 
 def _collect(inputs: PlanInputs, status: Status, stacks: Stacks, hosts: Sequence[Host]) -> Stacks:

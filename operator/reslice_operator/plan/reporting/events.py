@@ -3,11 +3,11 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from reslice.protocol import Notice
 from reslice_operator.api.resize import Resize
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.api.wording import counted, size_and_rate
 from reslice_operator.plan.health.stacks import OVERDUE
 from reslice_operator.plan.inputs import PlanInputs
@@ -39,7 +39,7 @@ def from_notices(inputs: PlanInputs, status: Status, own: Sequence[Notice]) -> t
     if not new:
         return status, []
     earlier = [digest for digest in status.control.notices if digest not in current]
-    status = replace(status, control=replace(status.control, notices=(*earlier, *current)[-_MAX_NOTICES:]))
+    status = with_control(status, notices=(*earlier, *current)[-_MAX_NOTICES:])
     for notice in new:
         status = history.warn(status, notice.reason, notice.message, inputs.now)
     return status, [Event(notice.reason, notice.message, warning=True) for notice in new]

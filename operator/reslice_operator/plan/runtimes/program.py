@@ -7,7 +7,7 @@ from reslice.protocol import Fault
 from reslice_operator.api.control import Starts
 from reslice_operator.api.epoch import Names, Starting
 from reslice_operator.api.spec import Spec
-from reslice_operator.api.status import Status
+from reslice_operator.api.status import Status, with_control
 from reslice_operator.plan.actions import Action, Create, StopHost
 from reslice_operator.plan.epochs import faults, progress, restarts
 from reslice_operator.plan.epochs.outcome import finish
@@ -86,7 +86,7 @@ def _start(inputs: PlanInputs, status: Status, starts: Starts) -> Status:
     starts = replace(
         starts, count=starts.count + 1, epoch=status.epoch, time=inputs.now, members=status.members, furthest=furthest
     )
-    status = replace(status, control=replace(status.control, starts=starts))
+    status = with_control(status, starts=starts)
     return status if status.reached_step else progress.resume(inputs, status, [])  # It may never print a step.
 
 
@@ -138,7 +138,7 @@ def _restart(
     # A program may print no steps, or count them afresh in each pass. Then only time shows that it has got on.
     has_lasted = inputs.now - starts.time > restarts.REFILL_SECONDS and (not step or step != starts.furthest)
     in_vain = 0 if step > starts.furthest or has_lasted else starts.in_vain + (not inputs.is_hang_drilled(status))
-    status = replace(status, control=replace(status.control, starts=replace(starts, in_vain=in_vain)))
+    status = with_control(status, starts=replace(starts, in_vain=in_vain))
     if in_vain >= STARTS_IN_VAIN:
         if culprit and (node := culprit.host.node):
             replaced = {each.node for each in evictions.recent(status, inputs.now) if each.rank == culprit.rank}

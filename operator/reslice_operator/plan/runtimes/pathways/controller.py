@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from reslice_operator.api.status import Slice, Status
+from reslice_operator.api.status import Slice, Status, with_control
 from reslice_operator.plan.capacity import fleet
 from reslice_operator.plan.epochs import outcome, restarts
 from reslice_operator.plan.health.groups import examine
@@ -41,7 +41,7 @@ def update(inputs: PlanInputs, status: Status) -> Status:
     else:
         status = fleet.end_all(status, "Lost", f"the Pathways head was lost: {health.reason}")
         return restarts.count(inputs, status, health.reason) if health.crash else status
-    return replace(status, control=replace(status.control, controller=record))
+    return with_control(status, controller=record)
 
 
 def is_ready(status: Status) -> bool:

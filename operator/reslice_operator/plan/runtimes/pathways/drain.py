@@ -10,7 +10,7 @@ from dataclasses import replace
 from reslice.protocol import DRAIN_SECONDS, Report
 from reslice_operator.api.control import Drain
 from reslice_operator.api.epoch import Saving, Starting, Training
-from reslice_operator.api.status import Slice, Status
+from reslice_operator.api.status import Slice, Status, with_control
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.observed import Group, Host
 
@@ -39,17 +39,14 @@ def advance(inputs: PlanInputs, status: Status) -> Status:
         drain = Drain()
     drain = replace(drain, warned=tuple(record.uid for record in _warned(status) if record.uid))
     if report is None or not _may_remove(inputs, status, drain, report):
-        return _with_drain(status, drain)
+        return with_control(status, drain=drain if drain.size else None)
     removal = Drain(
         removed=(*drain.removed, *drain.warned),
         removed_at=inputs.now,
         silent_before=drain.silent_before if drain.removed else report.probe.unresponsive,
     )
-    return _with_drain(status.ending("Released", {record.name: record.reason for record in _warned(status)}), removal)
-
-
-def _with_drain(status: Status, drain: Drain) -> Status:
-    return replace(status, control=replace(status.control, drain=drain if drain.size else None))
+    status = status.ending("Released", {record.name: record.reason for record in _warned(status)})
+    return with_control(status, drain=removal)
 
 
 def _may_remove(inputs: PlanInputs, status: Status, drain: Drain, report: Report) -> bool:
