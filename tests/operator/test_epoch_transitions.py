@@ -15,18 +15,18 @@ LOSS = Resize(time=2, epoch=3, from_=2, cause="SliceLost", detail="slice 1: it w
 STATES = [
     Idle(),
     Idle(handover=AB, resize=LOSS),
-    Starting(members=ABC, handover=AB, resize=GROWTH, unsaved=True),
+    Starting(members=ABC, handover=AB, resize=GROWTH),
     Training(members=AB),
-    Training(members=ABC, handover=AB, unsaved=True),
+    Training(members=ABC, handover=AB),
     Saving(members=AB, resize=LOSS),
     Saving(members=AB, has_stepped=True),
 ]
 
 
 def test_a_resize_is_open_from_the_beginning_of_an_epoch_until_its_first_step():
-    starting = transition(Training(members=AB), Begin(members=ABC, resize=GROWTH, graceful=True, checkpoints=True))
-    assert starting == Starting(members=ABC, handover=AB, resize=GROWTH, unsaved=True)
-    assert transition(transition(starting, EndHandover()), FirstStep()) == Training(members=ABC, unsaved=True)
+    starting = transition(Training(members=AB), Begin(members=ABC, resize=GROWTH, graceful=True))
+    assert starting == Starting(members=ABC, handover=AB, resize=GROWTH)
+    assert transition(transition(starting, EndHandover()), FirstStep()) == Training(members=ABC)
 
 
 @pytest.mark.parametrize("state", STATES)

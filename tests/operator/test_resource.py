@@ -76,7 +76,7 @@ def test_a_status_as_first_released_is_read_whole():
     written = status.to_json()
     assert written | {"control": old} == Status().to_json() | stored
     assert Status.from_json(written) == status
-    epoch = {"state": "Starting"} | {name: old[name] for name in ("members", "handover", "resize", "unsaved")}
+    epoch = {"state": "Starting"} | {name: old[name] for name in ("members", "handover", "resize")}
     assert written["control"] == Control(size=3, serial=8).to_json() | {"epoch": epoch, "failures": old["strikes"]}
 
 
@@ -108,7 +108,7 @@ def test_every_note_of_version_1_is_carried_over_but_for_those_that_are_no_longe
     ("old", "epoch"),
     [
         ({"members": [], "handover": ["a"]}, Idle(handover=("a",))),
-        ({"members": ["a"], "resumed": True, "unsaved": True}, Training(members=("a",), unsaved=True)),
+        ({"members": ["a"], "resumed": True, "unsaved": True}, Training(members=("a",))),
         ({"members": ["a"], "saving": True, "unsaved": True}, Saving(members=("a",))),
     ],
 )

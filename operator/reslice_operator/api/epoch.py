@@ -24,7 +24,6 @@ class Idle(Record):
 
     members: ClassVar[Names] = ()
     has_stepped: ClassVar[bool] = False
-    unsaved: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +34,6 @@ class Starting(Record):
     members: Names
     handover: Names = ()
     resize: Resize | None = None
-    unsaved: bool = False
-    """The job has a checkpoint directory, so the members must checkpoint before it stops or waits."""
 
     has_stepped: ClassVar[bool] = False
 
@@ -48,7 +45,6 @@ class Training(Record):
     state: Literal["Training"] = "Training"
     members: Names
     handover: Names = ()
-    unsaved: bool = False
 
     resize: ClassVar[None] = None
     has_stepped: ClassVar[bool] = True
@@ -64,8 +60,6 @@ class Saving(Record):
     resize: Resize | None = None
     has_stepped: bool = False
     """False for an epoch that was formed only to checkpoint."""
-
-    unsaved: ClassVar[bool] = True
 
 
 Epoch = Idle | Starting | Training | Saving

@@ -26,7 +26,7 @@ def advance(
     status = _follow_handover(inputs, status)
     epoch, stop = status.control.epoch, triggers.reason_to_stop(inputs, status)
     members = () if stop else chosen
-    savers = _savers(inputs, status) if not members and epoch.unsaved else ()
+    savers = _savers(inputs, status) if not members and epoch.members and inputs.spec.checkpoint else ()
     indexes = {record.name: record.index for record in status.slices}
     members = tuple(sorted(members or savers, key=lambda name: (indexes[name], name)))
     members = inputs.traits.in_rank_order(status, members)
@@ -46,7 +46,6 @@ def advance(
         resize=_resize(inputs, status, trigger),
         graceful=not restart and inputs.traits.reports and _alive(status, stopping(epoch)) == stopping(epoch),
         only_to_save=bool(savers),
-        checkpoints=inputs.spec.checkpoint is not None,
     )
     joiners = set(members) - set(epoch.members)
     slices = tuple(replace(record, holds_state=True) if record.name in joiners else record for record in status.slices)

@@ -23,8 +23,6 @@ class Begin:
     graceful: bool = False
     """The previous members are all alive, and may stop at a step boundary first."""
     only_to_save: bool = False
-    checkpoints: bool = False
-    """The job has a checkpoint directory."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ def transition(epoch: Epoch, event: EpochEvent) -> Epoch:
         case _, Begin() as begin:
             return _begin(epoch, begin)
         case Starting(), FirstStep():
-            return Training(members=epoch.members, handover=epoch.handover, unsaved=epoch.unsaved)
+            return Training(members=epoch.members, handover=epoch.handover)
         case Starting() | Training(), OrderSave(new):
             resize = _merge(epoch.resize, new)
             return Saving(members=epoch.members, handover=epoch.handover, resize=resize, has_stepped=epoch.has_stepped)
@@ -77,7 +75,7 @@ def _begin(epoch: Epoch, begin: Begin) -> Epoch:
         return Idle(handover=handover, resize=resize)
     if begin.only_to_save:
         return Saving(members=begin.members, handover=handover, resize=resize)
-    return Starting(members=begin.members, handover=handover, resize=resize, unsaved=begin.checkpoints)
+    return Starting(members=begin.members, handover=handover, resize=resize)
 
 
 def _merge(current: Resize | None, new: Resize | None) -> Resize | None:
