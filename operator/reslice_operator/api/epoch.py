@@ -1,6 +1,6 @@
 """The states of a membership epoch.
 
-`plan.epochs.transitions` has the only function that moves from one state to another.
+`plan.epochs.transitions` has the only functions that move from one state to another.
 """
 
 from dataclasses import dataclass

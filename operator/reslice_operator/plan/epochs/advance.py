@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from reslice.protocol.text import shorten
-from reslice_operator.api.epoch import Names, Saving
+from reslice_operator.api.epoch import Epoch, Names, Saving
 from reslice_operator.api.resize import Resize
 from reslice_operator.api.status import Status, with_control
 from reslice_operator.plan.epochs import faults, triggers
-from reslice_operator.plan.epochs.transitions import Begin, EndHandover, EpochEvent, OrderSave, stopping, transition
+from reslice_operator.plan.epochs.transitions import begin, end_handover, order_save, stopping
 from reslice_operator.plan.epochs.triggers import Trigger
 from reslice_operator.plan.inputs import PlanInputs
 from reslice_operator.plan.sizes import state_misfit
@@ -15,15 +15,11 @@ from reslice_operator.plan.sizes import state_misfit
 _MAX_DETAIL = 300
 
 
-def apply(status: Status, event: EpochEvent) -> Status:
-    return with_control(status, epoch=transition(status.control.epoch, event))
-
-
 def advance(
     inputs: PlanInputs, status: Status, chosen: Names, restart: Trigger | None, pause: Trigger | None
 ) -> Status:
     """Even if the members stay the same, `restart` begins an epoch abruptly and `pause` begins one gracefully."""
-    status = _follow_handover(inputs, status)
+    status = with_control(status, epoch=_follow_handover(inputs, status))
     epoch, stop = status.control.epoch, triggers.reason_to_stop(inputs, status)
     members = () if stop else chosen
     savers = _savers(inputs, status) if not members and epoch.members and inputs.spec.checkpoint else ()
@@ -39,17 +35,13 @@ def advance(
     else:
         trigger = restart or triggers.membership_change(status, stop, len(members))
         if savers and members == epoch.members and not restart:
-            return apply(status, OrderSave(_resize(inputs, status, trigger)))
+            return with_control(status, epoch=order_save(epoch, _resize(inputs, status, trigger)))
 
-    begin = Begin(
-        members=members,
-        resize=_resize(inputs, status, trigger),
-        graceful=not restart and inputs.traits.reports and _alive(status, stopping(epoch)) == stopping(epoch),
-        only_to_save=bool(savers),
-    )
+    graceful = not restart and inputs.traits.reports and _alive(status, stopping(epoch)) == stopping(epoch)
+    begun = begin(epoch, members, _resize(inputs, status, trigger), graceful=graceful, only_to_save=bool(savers))
     joiners = set(members) - set(epoch.members)
     slices = tuple(replace(record, holds_state=True) if record.name in joiners else record for record in status.slices)
-    return apply(replace(status, epoch=status.epoch + 1, slices=slices), begin)
+    return with_control(replace(status, epoch=status.epoch + 1, slices=slices), epoch=begun)
 
 
 def _alive(status: Status, names: Names) -> Names:
@@ -57,16 +49,16 @@ def _alive(status: Status, names: Names) -> Names:
     return tuple(name for name in names if name in alive)
 
 
-def _follow_handover(inputs: PlanInputs, status: Status) -> Status:
-    handover = status.control.epoch.handover
-    if not handover:
-        return status
+def _follow_handover(inputs: PlanInputs, status: Status) -> Epoch:
+    epoch = status.control.epoch
+    if not (handover := epoch.handover):
+        return epoch
     if inputs.current_reports(status, handover):
-        return apply(status, EndHandover())
+        return end_handover(epoch)
     if _alive(status, handover) != handover:
-        return apply(status, EndHandover(slice_lost=True))
+        return end_handover(epoch, slice_lost=True)
     broken = any(report.training.broke_off for _, report in inputs.entered(status, handover))
-    return apply(status, EndHandover()) if broken else status
+    return end_handover(epoch) if broken else epoch
 
 
 def _savers(inputs: PlanInputs, status: Status) -> Names:

@@ -9,8 +9,7 @@ from reslice_operator.api.epoch import Starting
 from reslice_operator.api.resize import LOSSES, Resize, ResizeSeconds
 from reslice_operator.api.status import Copy, LossPoint, Status, with_control
 from reslice_operator.plan.epochs import revisions
-from reslice_operator.plan.epochs.advance import apply
-from reslice_operator.plan.epochs.transitions import FirstStep
+from reslice_operator.plan.epochs.transitions import first_step
 from reslice_operator.plan.inputs import PlanInputs
 
 MAX_RESIZES = 50
@@ -113,9 +112,9 @@ def resume(inputs: PlanInputs, status: Status, reports: Sequence[Resumed]) -> St
     members, resize = set(status.members), status.control.epoch.resize
     slices = tuple(replace(s, holds_state=s.name in members, trained=s.name in members) for s in status.slices)
     rollback = replace(status.control.rollback, ceiling=None)
-    control = replace(status.control, size=len(members), rollback=rollback, crashed_at=None)
-    went_back = status.is_rewinding
-    status = revisions.pass_trial(apply(replace(status, slices=slices, control=control), FirstStep()))
+    epoch, went_back = first_step(status.control.epoch), status.is_rewinding
+    status = with_control(status, epoch=epoch, size=len(members), rollback=rollback, crashed_at=None)
+    status = revisions.pass_trial(replace(status, slices=slices))
     if resize is None:
         return status
     if reports and len(members) == resize.from_ and not any(report.source for report in reports):

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from reslice_operator.api.control import Fit, Revision
 from reslice_operator.api.status import Status, with_control
-from reslice_operator.plan.epochs.advance import apply
-from reslice_operator.plan.epochs.transitions import Begin
+from reslice_operator.plan.epochs.transitions import begin
 from reslice_operator.plan.inputs import PlanInputs
 
 
@@ -74,7 +73,7 @@ def wait_after_failure(inputs: PlanInputs, status: Status) -> Status:
     assert revision is not None
     status = with_control(status, revision=replace(revision, failure=status.message, failed_spec=inputs.spec.digest()))
     status = replace(status, phase="Waiting", finished_at=None, restarts_excused=status.restarts or None)
-    return apply(replace(status, epoch=status.epoch + 1), Begin(members=(), resize=None))
+    return with_control(replace(status, epoch=status.epoch + 1), epoch=begin(status.control.epoch, (), None))
 
 
 def pass_trial(status: Status) -> Status:

@@ -1,11 +1,11 @@
 """The state machine of a membership epoch. `api.epoch` has its states.
 
-any state ── Begin ──▶ Starting, or Saving, or Idle if there are no members
-Starting ── FirstStep ──▶ Training
-Starting or Training ── OrderSave ──▶ Saving
+any state ── begin ──▶ Starting, or Saving, or Idle if there are no members
+Starting ── first_step ──▶ Training
+Starting or Training ── order_save ──▶ Saving
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from reslice_operator.api.epoch import Epoch, Idle, Names, Saving, Starting, Training
 from reslice_operator.api.resize import LOSSES, Resize
@@ -13,69 +13,46 @@ from reslice_operator.api.resize import LOSSES, Resize
 _LOST_IN_HANDOVER = "a slice was lost before it reached a step boundary"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Begin:
-    """The next epoch begins."""
+def begin(
+    epoch: Epoch, members: Names, resize: Resize | None, *, graceful: bool = False, only_to_save: bool = False
+) -> Epoch:
+    """The next epoch. If it is `graceful`, the previous members are all alive, and may stop at a step boundary first.
 
-    members: Names
-    resize: Resize | None
-    """What to record unless a resize is already open. None for a job that has yet to take a step."""
-    graceful: bool = False
-    """The previous members are all alive, and may stop at a step boundary first."""
-    only_to_save: bool = False
+    `resize` is what to record unless one is already open. It is None for a job that has yet to take a step.
+    """
+    handover, resize = stopping(epoch) if graceful else (), _merge(epoch.resize, resize)
+    if not members:
+        return Idle(handover=handover, resize=resize)
+    if only_to_save:
+        return Saving(members=members, handover=handover, resize=resize)
+    return Starting(members=members, handover=handover, resize=resize)
 
 
-@dataclass(frozen=True)
-class FirstStep:
+def first_step(epoch: Epoch) -> Training:
     """Every member has committed a step in this epoch."""
+    if not isinstance(epoch, Starting):
+        raise ValueError(f"an epoch that is {epoch.state} cannot take a first step")
+    return Training(members=epoch.members, handover=epoch.handover)
 
 
-@dataclass(frozen=True)
-class OrderSave:
+def order_save(epoch: Epoch, resize: Resize | None) -> Saving:
     """The same members are to checkpoint and stop, which needs no new epoch."""
+    if not isinstance(epoch, Starting | Training):
+        raise ValueError(f"an epoch that is {epoch.state} cannot take an order to save")
+    resize = _merge(epoch.resize, resize)
+    return Saving(members=epoch.members, handover=epoch.handover, resize=resize, has_stepped=epoch.has_stepped)
 
-    resize: Resize | None
 
-
-@dataclass(frozen=True)
-class EndHandover:
+def end_handover(epoch: Epoch, *, slice_lost: bool = False) -> Epoch:
     """The previous members have stopped, or never will."""
-
-    slice_lost: bool = False
-
-
-EpochEvent = Begin | FirstStep | OrderSave | EndHandover
-
-
-def transition(epoch: Epoch, event: EpochEvent) -> Epoch:
-    match epoch, event:
-        case _, Begin() as begin:
-            return _begin(epoch, begin)
-        case Starting(), FirstStep():
-            return Training(members=epoch.members, handover=epoch.handover)
-        case Starting() | Training(), OrderSave(new):
-            resize = _merge(epoch.resize, new)
-            return Saving(members=epoch.members, handover=epoch.handover, resize=resize, has_stepped=epoch.has_stepped)
-        case (Idle() | Starting() | Saving()) as resizing, EndHandover(slice_lost=True) if resizing.resize:
-            resize = replace(resizing.resize, cause="SliceLost", detail=_LOST_IN_HANDOVER)
-            return replace(resizing, handover=(), resize=resize)
-        case _, EndHandover():
-            return replace(epoch, handover=())
-    raise ValueError(f"an epoch that is {type(epoch).__name__} cannot take {event}")
+    if slice_lost and not isinstance(epoch, Training) and epoch.resize:
+        return replace(epoch, handover=(), resize=replace(epoch.resize, cause="SliceLost", detail=_LOST_IN_HANDOVER))
+    return replace(epoch, handover=())
 
 
 def stopping(epoch: Epoch) -> Names:
     """The slices that must stop before a next epoch can start."""
     return epoch.handover or epoch.members
-
-
-def _begin(epoch: Epoch, begin: Begin) -> Epoch:
-    handover, resize = stopping(epoch) if begin.graceful else (), _merge(epoch.resize, begin.resize)
-    if not begin.members:
-        return Idle(handover=handover, resize=resize)
-    if begin.only_to_save:
-        return Saving(members=begin.members, handover=handover, resize=resize)
-    return Starting(members=begin.members, handover=handover, resize=resize)
 
 
 def _merge(current: Resize | None, new: Resize | None) -> Resize | None:
