@@ -136,7 +136,8 @@ def answer(toy, *places):
     request = toy.last.directives.common.checks.stack_request
     for index, place in zip(members(toy), places, strict=True):
         if place:
-            toy.say(index, stack=Stack(request=request, frames=(place,), place=place, waiting=place.endswith("?")))
+            stack = Stack(request=request, frames=(place,), place=place, waiting=place.endswith("?"))
+            toy.say(index, stacks=(stack,))
 
 
 def hung(toy, *places):

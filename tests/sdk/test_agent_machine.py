@@ -410,9 +410,9 @@ def test_a_failed_start_with_no_leader_to_tell_is_a_broken_link():
 def test_the_agent_answers_for_a_trainer_that_gives_no_stack_and_passes_a_drills_delay_on_once():
     host = joining()
     assert of(effects.Send, host.order(1, stack_request="why")) == [effects.Send(1, Order(stack_request="why"))]
-    assert (of(effects.SignalChild, host.wait(1)), host.report.stack) == ([], None)
+    assert (of(effects.SignalChild, host.wait(1)), host.report.stacks) == ([], ())
     assert len(of(effects.SignalChild, host.wait(1.5))) == 1
-    assert (host.report.stack.request, host.report.stack.frames) == ("why", ())
+    assert [(stack.request, stack.frames) for stack in host.report.stacks] == [("why", ())]
     assert not of(effects.Send, host.order(1, delay=2)), "it has no loop yet"
     assert effects.Send(1, Order(delay=2)) in host.tell(events.Entered(phase="start"))
     delays = [of(effects.Send, host.order(1, delay=delay)) for delay in (2, 0)]

@@ -110,7 +110,6 @@ class Report(Message):
     spent: dict[Count, dict[Activity, Seconds]] = Field(default={}, max_length=8)
     """Where the time of the last few epochs went."""
     save: Transfer | None = None
-    stack: Stack | None = None
     stacks: tuple[Stack, ...] = Field(default=(), max_length=MAX_STACKS)
-    """Program: in place of `stack`, since a host has several processes."""
+    """The answer to the last request: one stack, or in a Program one for each place that its ranks are at."""
     notices: tuple[Notice, ...] = Field(default=(), max_length=8)

@@ -17,10 +17,10 @@ def _decisive(report: Report) -> tuple[object, ...]:
     training = report.training
     return (
         (report.ready, report.terminating, report.finished, report.address, report.probe.unresponsive),
-        (report.epoch, report.phase in ("paused", "returned"), report.save, report.stack, report.notices),
+        (report.epoch, report.phase in ("paused", "returned"), report.save, report.stacks, report.notices),
         (training.resumed, training.fault, training.ahead, training.divides, training.size_limits or None),
         (report.checked,),
-        (training.protection, training.save_error, training.timing_changes, training.overdue, report.stacks),
+        (training.protection, training.save_error, training.timing_changes, training.overdue),
     )
 
 

@@ -58,8 +58,7 @@ def _collect(inputs: PlanInputs, status: Status, stacks: Stacks, hosts: Sequence
     answers, is_complete = [], True
     for rank, host in enumerate(hosts):
         report = host.heard.report if host.heard else None
-        held = (report.stack, *report.stacks) if report else ()
-        given = [stack for stack in held if stack and stack.request == stacks.request]
+        given = [stack for stack in report.stacks if stack.request == stacks.request] if report else []
         step = report.training.step if report else None
         step = status.step if inputs.traits.wraps_command else step  # Most ranks print none.
         for stack in given or [Stack(request="")]:

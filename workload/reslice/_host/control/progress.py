@@ -141,7 +141,7 @@ class Progress:
                 case events.Timed():
                     self._set(timing=event.timing)
                 case events.StackTaken():
-                    self.announce(stack=event.stack)
+                    self.announce(stacks=(event.stack,))
                 case events.Noticed() if event.notice not in self.current.notices:
                     self.announce(notices=(*self.current.notices, event.notice)[-_NOTICES_KEPT:])
                 case events.Faulted() if self.current.training.fault is None:

@@ -172,8 +172,8 @@ class Head:
         return max(0, len(self._holders) - self._holders_needed)
 
     def _answer_stack_request(self) -> None:
-        directive, given = self.channel.directive, self.progress.current.stack
-        if directive and (request := directive.checks.stack_request) and not (given and given.request == request):
+        directive, answered = self.channel.directive, [stack.request for stack in self.progress.current.stacks]
+        if directive and (request := directive.checks.stack_request) and request not in answered:
             self.progress.apply(events.StackTaken(stack=stack_of(self._loop_thread, request, waiting=False)))
 
     def _force_exit(self) -> NoReturn:
