@@ -28,18 +28,9 @@ class _Delay:
 
     member: Member
     seconds: float
-    step_seconds: float
-    where: str = ""
-    link: slow_links.SlowLink | None = None
-
-    @property
-    def share(self) -> float:
-        """A Program's steps are not timed, so only its link tells this."""
-        return self.link.share if self.link else self.seconds / self.step_seconds
-
-    def __str__(self) -> str:
-        cost = f"{self.seconds:.2g} s of {self.step_seconds:.2g} s"
-        return self.link.evidence if self.link else f"{self.member.host} holds up each step by {cost}, {self.where}"
+    share: float
+    """Of a step. A Program's steps are not timed, so only its link tells this."""
+    evidence: str
 
 
 def judge(inputs: PlanInputs, status: Status) -> Status:
@@ -62,14 +53,14 @@ def judge(inputs: PlanInputs, status: Status) -> Status:
         (d.seconds * (steps if name in slow else _STEPS_BEFORE_VERDICT) for name, d in delays.items()), default=0
     )
     found = [
-        slow.get(name) or SlowSlice(name=name, message=f"slice {d.member.slice.index}: {d}")
+        slow.get(name) or SlowSlice(name=name, message=f"slice {d.member.slice.index}: {d.evidence}")
         for name, d in delays.items()
     ]
     notes = replace(notes, slow=tuple(found), slowed_seconds=round(notes.slowed_seconds + cost, 3))
     table = _table(status, timings, by_slice, delays) if timings else None
     status = with_control(replace(status, timing=table), health=notes)
     for delay in (delay for name, delay in delays.items() if name not in slow):
-        status = evictions.convict(inputs, status, delay.member.host, "SliceSlow", str(delay), evicts=False)
+        status = evictions.convict(inputs, status, delay.member.host, "SliceSlow", delay.evidence, evicts=False)
     if delays and inputs.spec.health.slow_slices == "Evict":
         return _evict_if_faster(inputs, status, max(delays.values(), key=lambda delay: delay.share))
     return status
@@ -79,11 +70,10 @@ def _on_links(
     inputs: PlanInputs, status: Status, timings: Sequence[Timing], slow: Mapping[str, SlowSlice]
 ) -> dict[str, _Delay]:
     """All hosts wait for a slow link alike, so only the probes between the agents show it."""
-    if not (found := slow_links.find(inputs, status, slow)):
-        return {}
+    found = slow_links.find(inputs, status, slow)
     step_seconds = max((timing.step_seconds for timing in timings), default=0)
     return {
-        member.slice.name: _Delay(member, link.share * step_seconds, step_seconds, link=link)
+        member.slice.name: _Delay(member, link.share * step_seconds, link.share, link.evidence)
         for member in inputs.members(status)
         if (link := found.get(member.host.uid))
     }
@@ -106,38 +96,36 @@ def _delays(
             if len(by_slice) < 2 or not (own.own_seconds - least_idle >= least or has_slow_probes):
                 continue  # This spares a large job from comparing every pair.
             others = [[timing for _, timing in peers] for other, peers in by_slice.items() if other != name]
-            delays += [
-                delay
-                for delay in (_on_host(member, own, others), _on_devices(member, own, others, least_ratio))
-                if delay.seconds >= least and (name in slow or _is_felt(delay, others))
-            ]
+            for seconds, where in (_on_host(member, own, others), _on_devices(own, others, least_ratio)):
+                if seconds >= least and (name in slow or _is_felt(own, seconds, others)):
+                    evidence = f"{member.host} holds up each step by {seconds:.2g} s of {own.step_seconds:.2g} s"
+                    delays.append(_Delay(member, seconds, seconds / own.step_seconds, f"{evidence}, {where}"))
         if delays:
             found[name] = max(delays, key=lambda delay: delay.seconds)
     return found
 
 
-def _on_host(member: Member, own: Timing, others: Sequence[Sequence[Timing]]) -> _Delay:
+def _on_host(member: Member, own: Timing, others: Sequence[Sequence[Timing]]) -> tuple[float, str]:
     """Nothing is gained as long as the devices would wait for the leader's logging, or the other loops are busy."""
     usual = statistics.median_high(max(timing.idle_seconds for timing in hosts) for hosts in others)
     logging = others[0][0].idle_seconds - others[0][0].own_seconds if member.rank else 0
     waited = statistics.median_high(min(timing.waited_seconds for timing in hosts) for hosts in others)
-    seconds = min(own.own_seconds - max(usual, logging), waited, own.step_seconds)
-    return _Delay(member, seconds, own.step_seconds, "in its input or its own code")
+    return min(own.own_seconds - max(usual, logging), waited, own.step_seconds), "in its input or its own code"
 
 
-def _on_devices(member: Member, own: Timing, others: Sequence[Sequence[Timing]], least_ratio: float) -> _Delay:
+def _on_devices(own: Timing, others: Sequence[Sequence[Timing]], least_ratio: float) -> tuple[float, str]:
     """This host's best probe is held against the others' usual one. The cost is an upper bound."""
     probes = [[statistics.median_high(t.probe_seconds) for t in hosts if t.probe_seconds] for hosts in others]
     usual = statistics.median_high(max(hosts, default=0) for hosts in probes)
     ratio = min(own.probe_seconds) / usual if usual and len(own.probe_seconds) == TIMING_PROBES else 1
     seconds = max(0, own.step_seconds - own.idle_seconds) * (1 - 1 / ratio) if ratio >= least_ratio else 0
-    return _Delay(member, seconds, own.step_seconds, f"on its devices, which are {ratio:.2g} times slower")
+    return seconds, f"on its devices, which are {ratio:.2g} times slower"
 
 
-def _is_felt(delay: _Delay, others: Sequence[Sequence[Timing]]) -> bool:
+def _is_felt(own: Timing, delay: float, others: Sequence[Sequence[Timing]]) -> bool:
     """Whether the others' steps are as long. If not, they reported before or after all hosts were slow together."""
     theirs = statistics.median_low(min(timing.step_seconds for timing in hosts) for hosts in others)
-    return theirs > delay.step_seconds - delay.seconds / 2
+    return theirs > own.step_seconds - delay / 2
 
 
 def _table(
@@ -166,4 +154,4 @@ def _evict_if_faster(inputs: PlanInputs, status: Status, delay: _Delay) -> Statu
     size = evictions.size_without(inputs, status, member.slice.name)
     if not size or (1 - delay.share) * len(status.members) / size > _MIN_GAIN:
         return status
-    return evictions.convict(inputs, status, member.host, "SliceSlow", str(delay), drill=is_drill)
+    return evictions.convict(inputs, status, member.host, "SliceSlow", delay.evidence, drill=is_drill)
