@@ -5,7 +5,7 @@ largest part is believed.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from reslice.protocol import LARGE_LOST, LOST, PASSED, PROBES_KEPT, PROBES_PER_TIMEOUT, REFUSED, Link, Notice
 from reslice_operator.api.status import Status
@@ -101,20 +101,13 @@ def _parts(count: int, links: Sequence[Probed]) -> list[set[int]]:
     """A link counts once it has lost nothing for a timeout, so the last host back from an outage is safe."""
     lossy = (each for each in links if {*each.link.outcomes[-PROBES_PER_TIMEOUT:]} != {PASSED})
     apart = {frozenset((each.source, each.target)) for each in lossy}
-    neighbours: Mapping[int, set[int]] = defaultdict(set)
+    part_of = {position: {position} for position in range(count)}
     for each in links:
-        if {each.source, each.target} not in apart:
-            neighbours[each.source].add(each.target)
-            neighbours[each.target].add(each.source)
-    parts, left = [], set(range(count))
-    while left:
-        part, frontier = set[int](), {left.pop()}
-        while frontier:
-            part |= frontier
-            frontier = {other for position in frontier for other in neighbours[position]} - part
-        parts.append(part)
-        left -= part
-    return parts
+        small, large = sorted((part_of[each.source], part_of[each.target]), key=len)
+        if small is not large and {each.source, each.target} not in apart:
+            large |= small
+            part_of |= dict.fromkeys(small, large)
+    return list({id(part): part for part in part_of.values()}.values())
 
 
 def _quote(ends: Sequence[End], each: Probed, about: End | None = None) -> str:
