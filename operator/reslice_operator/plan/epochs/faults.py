@@ -52,7 +52,7 @@ def judge(
 ) -> tuple[Status, Trigger | None]:
     """Until `no_member_lost` is certain, the fault may be only the effect of a slice that has failed."""
     fit = status.control.fit
-    if status.control.failing:
+    if status.control.failing or fault.kind == "error":
         return finish(inputs, status, "Failed", f"{host}: {fault.message}") if no_member_lost else status, None
     if fault.kind == "crowded":
         return with_control(status, fit=replace(fit, crowded=True)), Trigger("DeviceMemory", fault.message)
@@ -76,11 +76,7 @@ def judge(
         if no_member_lost or not _is_starting_well(status):
             return roll_back(inputs, status, fault)
         return status, None  # The report of the epoch's first step may be on its way, and it records the resize.
-    if not no_member_lost:
-        return status, None
-    if fault.kind == "error":
-        return finish(inputs, status, "Failed", f"{host}: {fault.message}"), None
-    return _restart(inputs, status, host, fault)
+    return _restart(inputs, status, host, fault) if no_member_lost else (status, None)
 
 
 def _restart(inputs: PlanInputs, status: Status, host: Host, fault: Fault) -> tuple[Status, Trigger | None]:

@@ -1,12 +1,11 @@
 """The condition Protected: whether the state would survive in memory if a slice were lost now."""
 
-from typing import Literal
-
 from reslice_operator.api.status import Status
 from reslice_operator.api.wording import counted
 from reslice_operator.plan.inputs import PlanInputs
 
-Fact = tuple[Literal["True", "False", "Unknown"], str, str]
+Fact = tuple[bool | None, str, str]
+"""Whether a condition holds, or None if that is unknown, with its reason and its message."""
 _UNPROTECTED = {
     "Copying": "the first snapshot on these slices is still being copied",
     "OneSlice": "there is no other slice to keep a copy of the state",
@@ -22,8 +21,8 @@ def protection(inputs: PlanInputs, status: Status) -> Fact | None:
             report = host.heard.report if host.heard else None
             if report and report.epoch == status.epoch and (found := report.training.protection):
                 if found.slices:
-                    return "True", found.reason, f"the state survives the loss of any {counted(found.slices, 'slice')}"
-                return "False", found.reason, _UNPROTECTED.get(found.reason, "")
+                    return True, found.reason, f"the state survives the loss of any {counted(found.slices, 'slice')}"
+                return False, found.reason, _UNPROTECTED.get(found.reason, "")
             if report is None and before and status.phase == "Running":  # The operator has just restarted.
-                return before.status, before.reason, before.message
-    return ("Unknown", status.phase, "") if before else None
+                return {"True": True, "False": False}.get(before.status), before.reason, before.message
+    return (None, status.phase, "") if before else None

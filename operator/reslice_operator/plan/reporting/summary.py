@@ -1,6 +1,7 @@
 """Describes the job for people: each slice's state, the phase and message, the conditions and the timeline."""
 
 from dataclasses import replace
+from typing import Literal
 
 from reslice_operator.api.epoch import Idle, Saving, Starting, Training
 from reslice_operator.api.status import Condition, Phase, Slice, SliceState, Status, Transition
@@ -21,6 +22,7 @@ MAX_TRANSITIONS = 256
 _OBSTACLE_AFTER = 60.0
 _FAILURES_OF_NOTE = 3
 _NO_STEPS = "; no step has been read from its output, so hangs cannot be seen"
+_STATUSES: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
 _STAGES = {
     "idle": "is waiting for its trainer",
     "join": "is waiting for the other hosts",
@@ -35,12 +37,9 @@ _PAUSES = {"save": "is waiting for a save", "compile": _STAGES["compile"], "user
 
 def describe(inputs: PlanInputs, previous: Status, status: Status) -> Status:
     training = () if status.finished or isinstance(status.control.epoch, Saving) else status.members
-    if status.finished:
-        labelled = [s if s.ended else replace(s, state="Released", reason="the job is over") for s in status.slices]
-    else:
-        members = set(training)
-        labelled = [_activate(s) if s.name in members else _label(inputs, status, s) for s in status.slices]
-    status = replace(status, slices=tuple(labelled), active_slices=len(training))
+    members = set(training)
+    labelled = tuple(_label(inputs, status, record, is_member=record.name in members) for record in status.slices)
+    status = replace(status, slices=labelled, active_slices=len(training))
     status = replace(status, timeline=_timeline(previous, status, inputs.now))
     status = history.note_edit(inputs, history.note_named_checkpoints(inputs, status))
     topic: str = status.phase
@@ -92,11 +91,11 @@ def _most_urgent(inputs: PlanInputs, status: Status, topic: str) -> str:
     return "SliceSlow" if health.slow else topic
 
 
-def _activate(record: Slice) -> Slice:
-    return record if record.state == "Active" else replace(record, state="Active", reason="")
-
-
-def _label(inputs: PlanInputs, status: Status, record: Slice) -> Slice:
+def _label(inputs: PlanInputs, status: Status, record: Slice, *, is_member: bool) -> Slice:
+    if status.finished and not record.ended:
+        return replace(record, state="Released", reason="the job is over")
+    if is_member:
+        return replace(record, state="Active", reason="")
     if not record.healthy:
         return record
     slices = inputs.spec.slices
@@ -242,7 +241,7 @@ def _degradation(inputs: PlanInputs, status: Status) -> tuple[bool, str, str]:
 
 def _conditions(inputs: PlanInputs, status: Status) -> tuple[Condition, ...]:
     phase, save_error = status.phase, status.control.save_error
-    facts = {
+    facts: dict[str, Fact] = {
         "Running": (phase == "Running", phase, ""),
         "Degraded": _degradation(inputs, status),
         "Succeeded": (phase == "Succeeded", phase, ""),
@@ -250,12 +249,8 @@ def _conditions(inputs: PlanInputs, status: Status) -> tuple[Condition, ...]:
     }
     if save_error or status.checkpoint:
         facts["Checkpointed"] = (not save_error, "SaveFailed" if save_error else "Saved", save_error or "")
-
-    stated: dict[str, Fact] = {
-        kind: ("True" if holds else "False", reason, message) for kind, (holds, reason, message) in facts.items()
-    }
     if protected := protection(inputs, status):
-        stated["Protected"] = protected
+        facts["Protected"] = protected
 
     def state(kind: str, value: str, reason: str) -> tuple[str, ...]:
         """Days below `max` say nothing of when the hosts fell silent."""
@@ -265,13 +260,13 @@ def _conditions(inputs: PlanInputs, status: Status) -> tuple[Condition, ...]:
     return tuple(
         Condition(
             type=kind,
-            status=value,
+            status=_STATUSES[holds],
             reason=reason,
             message=message,
-            last_transition_time=since.get(state(kind, value, reason), int(inputs.now)),
+            last_transition_time=since.get(state(kind, _STATUSES[holds], reason), int(inputs.now)),
             observed_generation=inputs.observed.generation,
         )
-        for kind, (value, reason, message) in stated.items()
+        for kind, (holds, reason, message) in facts.items()
     )
 
 
