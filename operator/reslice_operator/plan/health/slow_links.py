@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from reslice.protocol import PROBE_BYTES, Link
 from reslice_operator.api.status import Status
 from reslice_operator.plan.health import probes
-from reslice_operator.plan.inputs import PlanInputs
+from reslice_operator.plan.inputs import Member, PlanInputs
 
 _MIN_SECONDS = 0.001
 """A probe is too small to tell faster links apart. This is 1.6 Gbit/s."""
@@ -16,14 +16,21 @@ _MIN_RATIO = 6.0
 
 
 @dataclass(frozen=True)
-class SlowLink:
+class Delay:
+    """By how much a host lengthens each step."""
+
+    member: Member
+    seconds: float
     share: float
-    """For how much of the time the link is busy, and so holds up the steps at worst."""
+    """Of a step. A slow link holds up the steps at worst for as much of the time as it is busy."""
     evidence: str
 
 
-def find(inputs: PlanInputs, status: Status, named: Collection[str]) -> dict[str, SlowLink]:
-    """By the host's UID. A slice that is `named` is cleared only well below the level at which it was."""
+def find(inputs: PlanInputs, status: Status, named: Collection[str], step_seconds: float) -> dict[str, Delay]:
+    """All hosts wait for a slow link alike, so only the probes between the agents show it.
+
+    Returns each member slice's worst. One that is `named` is cleared only well below the level at which it was.
+    """
     if not any((link.seconds or 0) >= _MIN_SECONDS / 2 for link in probes.reported(inputs)):
         return {}
     ends, timings = probes.ends_of(inputs, status), defaultdict[tuple[int, str], list[Link]](list)
@@ -36,7 +43,8 @@ def find(inputs: PlanInputs, status: Status, named: Collection[str]) -> dict[str
     # A host's best is held against the others' medians, or it would be named for being the first to feel a jam that
     # all share. The quartile is for three hosts, among which most links end at the slow one.
     usual = sorted(medians)[len(medians) // 4] if medians else 0
-    found: dict[str, SlowLink] = {}
+    members = {member.host.uid: member for member in inputs.members(status)}
+    slow, found = set[int](), dict[str, Delay]()
     for (position, direction), own in timings.items():
         end = ends[position]
         is_named = end.slice.name in named
@@ -48,10 +56,13 @@ def find(inputs: PlanInputs, status: Status, named: Collection[str]) -> dict[str
             seconds = max(best, min(at_most, *(link.median_seconds for link in own)))
             others = _rate(usual) if usual >= _MIN_SECONDS else f"more than {_rate(_MIN_SECONDS)}"
             share = traffic * (seconds - usual) / PROBE_BYTES
-            evidence = f"has a slow link: it {direction} at {_rate(seconds)}, and other hosts at {others}"
-            if end.host.uid not in found or share > found[end.host.uid].share:
-                found[end.host.uid] = SlowLink(share, f"{end.host} {evidence}. It is busy {share:.0%} of the time")
-    return found if 2 * len(found) <= len(ends) else {}
+            rates = f"it {direction} at {_rate(seconds)}, and other hosts at {others}"
+            evidence = f"{end.host} has a slow link: {rates}. It is busy {share:.0%} of the time"
+            slow.add(position)
+            worst = found.get(end.slice.name)
+            if end.host.uid in members and (worst is None or share > worst.share):
+                found[end.slice.name] = Delay(members[end.host.uid], share * step_seconds, share, evidence)
+    return found if 2 * len(slow) <= len(ends) else {}
 
 
 def _rate(seconds: float) -> str:

@@ -3,13 +3,14 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from reslice.protocol import TIMING_PROBES, TIMING_STEPS, Timing
 from reslice_operator.api.epoch import Training
 from reslice_operator.api.health import SlowSlice
 from reslice_operator.api.status import SliceTiming, Status, StepTiming, with_control
 from reslice_operator.plan.health import evictions, slow_links
+from reslice_operator.plan.health.slow_links import Delay
 from reslice_operator.plan.inputs import Member, PlanInputs
 
 _MIN_SHARE, _MIN_SECONDS = 0.25, 0.05
@@ -20,17 +21,6 @@ _MIN_GAIN = 0.9
 _STEPS_BEFORE_VERDICT = TIMING_STEPS * 3 // 4
 
 _Timed = tuple[Member, Timing]
-
-
-@dataclass(frozen=True)
-class _Delay:
-    """By how much a host lengthens each step."""
-
-    member: Member
-    seconds: float
-    share: float
-    """Of a step. A Program's steps are not timed, so only its link tells this."""
-    evidence: str
 
 
 def judge(inputs: PlanInputs, status: Status) -> Status:
@@ -47,7 +37,8 @@ def judge(inputs: PlanInputs, status: Status) -> Status:
     for member, timing in zip(members, timings, strict=False):  # A controller reports for no slice of its own.
         by_slice[member.slice.name].append((member, timing))
 
-    delays = _on_links(inputs, status, timings, slow) | _delays(inputs, by_slice, slow) if is_on else {}
+    step_seconds = max((timing.step_seconds for timing in timings), default=0)
+    delays = slow_links.find(inputs, status, slow, step_seconds) | _delays(inputs, by_slice, slow) if is_on else {}
     steps = max(0, status.step - status.timing.step) if status.timing else 0
     cost = max(
         (d.seconds * (steps if name in slow else _STEPS_BEFORE_VERDICT) for name, d in delays.items()), default=0
@@ -66,22 +57,9 @@ def judge(inputs: PlanInputs, status: Status) -> Status:
     return status
 
 
-def _on_links(
-    inputs: PlanInputs, status: Status, timings: Sequence[Timing], slow: Mapping[str, SlowSlice]
-) -> dict[str, _Delay]:
-    """All hosts wait for a slow link alike, so only the probes between the agents show it."""
-    found = slow_links.find(inputs, status, slow)
-    step_seconds = max((timing.step_seconds for timing in timings), default=0)
-    return {
-        member.slice.name: _Delay(member, link.share * step_seconds, link.share, link.evidence)
-        for member in inputs.members(status)
-        if (link := found.get(member.host.uid))
-    }
-
-
 def _delays(
     inputs: PlanInputs, by_slice: Mapping[str, Sequence[_Timed]], slow: Mapping[str, SlowSlice]
-) -> dict[str, _Delay]:
+) -> dict[str, Delay]:
     """A slice is cleared only well below the level at which it is named, so that no verdict flickers."""
     everyone = [timing for hosts in by_slice.values() for _, timing in hosts]
     least_idle = min((timing.idle_seconds for timing in everyone), default=0)
@@ -89,7 +67,7 @@ def _delays(
     ratio, found = _PROBE_RATIO[inputs.spec.shape.kind], {}
     for name, hosts in by_slice.items():
         leniency = 0.5 if name in slow else 1
-        least_ratio, delays = ratio**leniency, list[_Delay]()
+        least_ratio, delays = ratio**leniency, list[Delay]()
         for member, own in hosts:
             least = leniency * max(_MIN_SECONDS, _MIN_SHARE * own.step_seconds)
             has_slow_probes = min(own.probe_seconds, default=0) > least_ratio * least_probe
@@ -99,7 +77,7 @@ def _delays(
             for seconds, where in (_on_host(member, own, others), _on_devices(own, others, least_ratio)):
                 if seconds >= least and (name in slow or _is_felt(own, seconds, others)):
                     evidence = f"{member.host} holds up each step by {seconds:.2g} s of {own.step_seconds:.2g} s"
-                    delays.append(_Delay(member, seconds, seconds / own.step_seconds, f"{evidence}, {where}"))
+                    delays.append(Delay(member, seconds, seconds / own.step_seconds, f"{evidence}, {where}"))
         if delays:
             found[name] = max(delays, key=lambda delay: delay.seconds)
     return found
@@ -129,7 +107,7 @@ def _is_felt(own: Timing, delay: float, others: Sequence[Sequence[Timing]]) -> b
 
 
 def _table(
-    status: Status, timings: Sequence[Timing], by_slice: Mapping[str, Sequence[_Timed]], delays: Mapping[str, _Delay]
+    status: Status, timings: Sequence[Timing], by_slice: Mapping[str, Sequence[_Timed]], delays: Mapping[str, Delay]
 ) -> StepTiming:
     step_seconds = statistics.median_high(timing.step_seconds for timing in timings)
     idle = {name: max(timing.idle_seconds for _, timing in hosts) for name, hosts in by_slice.items()}
@@ -141,7 +119,7 @@ def _table(
     return StepTiming(step=status.step, step_seconds=round(step_seconds, 4), slices=tuple(rows))
 
 
-def _evict_if_faster(inputs: PlanInputs, status: Status, delay: _Delay) -> Status:
+def _evict_if_faster(inputs: PlanInputs, status: Status, delay: Delay) -> Status:
     """If the same rank is slow again on another host, the script is the cause, and another eviction would not help."""
     member, drill = delay.member, inputs.slow_drill
     is_drill = drill is not None and drill.slice_name == member.slice.name
