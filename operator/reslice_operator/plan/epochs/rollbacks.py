@@ -52,7 +52,7 @@ def after_corruption(inputs: PlanInputs, status: Status, fault: Fault) -> tuple[
     )
     evicted = culprits if inputs.spec.health.corruption == "Evict" else []
     status = _roll_back(with_control(status, health=replace(notes, corruption=found)), fault.step - 1)
-    if notes.corruption and _repeats(_as_settled(status, notes.corruption), found, evicts=bool(evicted)):
+    if notes.corruption and _repeats(status, notes.corruption, found, evicts=bool(evicted)):
         causes = "the script gives each host its own value, or a host computes wrongly and has not been replaced"
         return finish(inputs, status, "Failed", f"{found.message}. A rollback has not cured it: either {causes}"), None
     for culprit in culprits:
@@ -61,13 +61,6 @@ def after_corruption(inputs: PlanInputs, status: Status, fault: Fault) -> tuple[
     if not culprits and inputs.spec.health.corruption == "Evict" and inquiries.is_possible(inputs, status):
         status = inquiries.begin(inputs, status)
     return status, Trigger("SliceCorrupt", found.message)
-
-
-def _as_settled(status: Status, earlier: Corruption) -> Corruption:
-    """A tie has a host to blame if the checks that followed it found one."""
-    verdicts = status.control.health.verdicts
-    is_settled = any(v.cause == "CheckFailed" and v.rank is not None and v.time >= earlier.time for v in verdicts)
-    return replace(earlier, verdict="host") if is_settled else earlier
 
 
 def _blame(inputs: PlanInputs, culprits: list[Member]) -> str:
@@ -79,13 +72,15 @@ def _blame(inputs: PlanInputs, culprits: list[Member]) -> str:
     return "There is no majority to name a host"
 
 
-def _repeats(earlier: Corruption, found: Corruption, *, evicts: bool) -> bool:
+def _repeats(status: Status, earlier: Corruption, found: Corruption, *, evicts: bool) -> bool:
     """Replicas differ in the replay too, or the same leaf does soon after with nobody to blame either time."""
     is_same_leaf = not set(found.leaves).isdisjoint(earlier.leaves)
     if found.step <= earlier.step:
         return is_same_leaf or not evicts
     is_soon = found.time - earlier.time < REMEMBERED_SECONDS
-    return is_same_leaf and is_soon and "host" not in (earlier.verdict, found.verdict)
+    verdicts = status.control.health.verdicts  # A tie has a host to blame if the checks that followed it found one.
+    is_settled = any(v.cause == "CheckFailed" and v.rank is not None and v.time >= earlier.time for v in verdicts)
+    return is_same_leaf and is_soon and not is_settled and "host" not in (earlier.verdict, found.verdict)
 
 
 def _roll_back(status: Status, newest_step: int) -> Status:
