@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from reslice.protocol import RECHECK_SECONDS, Checked, CheckName, Meeting, Notice
 from reslice_operator.api.status import Slice, Status, with_control
@@ -31,13 +30,6 @@ class _Subject:
     slice: Slice
     checked: Checked | None
     """None while its checks are awaited."""
-
-
-def ruling(*, failed: int, passed: int, awaited: int) -> Literal["evict", "wait", "doubt"]:
-    """If most hosts fail a check, the check or the network is at fault."""
-    if failed + awaited <= passed:
-        return "evict"
-    return "doubt" if failed > passed + awaited else "wait"
 
 
 def _busy_slices(status: Status) -> set[str]:
@@ -119,17 +111,16 @@ def _judge(inputs: PlanInputs, status: Status, subjects: Sequence[_Subject]) -> 
         passed, awaited = sum(passes) + min(passes.count(False), _OLD_PASSES), len(subjects) - len(results)
         machines = {each.node or each.host for each in earlier if each.check == check}
         machines |= {by_name[name].host.machine for name in certain}
-        match ruling(failed=len(machines), passed=passed, awaited=awaited) if certain else None:
-            case "evict":
-                for name, failure in certain.items():
-                    status = _evict(inputs, status, by_name[name], check, failure.evidence)
-            case "doubt":
-                why = f"{len(machines)} of {len(machines) + passed} hosts have failed it, so it may be at fault itself"
-                doubts.setdefault(check, _doubt(inputs, check, why, certain))
-            case _ if awaited and (certain or check != "collective"):
-                undecided |= set(failed)
-            case None if check != "collective":
-                doubts.setdefault(check, _doubt(inputs, check, "the hosts differ, and there is no majority", failed))
+        if certain and len(machines) + awaited <= passed:
+            for name, failure in certain.items():
+                status = _evict(inputs, status, by_name[name], check, failure.evidence)
+        elif certain and len(machines) > passed + awaited:  # If most hosts fail, the check or the network is at fault.
+            why = f"{len(machines)} of {len(machines) + passed} hosts have failed it, so it may be at fault itself"
+            doubts.setdefault(check, _doubt(inputs, check, why, certain))
+        elif awaited and (certain or check != "collective"):
+            undecided |= set(failed)
+        elif check != "collective":
+            doubts.setdefault(check, _doubt(inputs, check, "the hosts differ, and there is no majority", failed))
     if unrun := _unrun_commands(results):
         doubts.setdefault(
             "user", status.control.checks.doubts.get("user") or _doubt(inputs, "user", "it cannot run", unrun)
