@@ -10,13 +10,13 @@ from reslice._host.control.progress import Progress
 from reslice.protocol import DRAIN_SECONDS, FINISHED_NOTE, Fault, Report, Resumed, Transfer
 from reslice_operator.api.status import Status
 from reslice_operator.backends.kubernetes import views
-from reslice_operator.backends.kubernetes.views import Job, JobSet, Node
+from reslice_operator.backends.kubernetes.views import Node, Pod, PodGroup
 from reslice_operator.plan.actions import Delete, ReplaceWorker, StopHost
 from reslice_operator.plan.observed import Exit, Heard, Observed
 from reslice_operator.plan.planner import plan
 from tests.support.manifests import spec
 from tests.support.messages import changed
-from tests.support.model import START, Pod, observed
+from tests.support.model import START, observed
 
 WITH_A_SPARE = {"min": 1, "max": 2, "spares": 1, "settleSeconds": 0}
 
@@ -40,9 +40,9 @@ class Cluster:
             heard = Heard(changed(Report(job="uid"), **self.report), self.now) if role == "head-0" else None
             fields = {"running": True, "node": Node(role, role), "heard": heard} | self.changes.get(role, {})
             name, uid = f"{self.name}-pathways-{role}", f"{role}/{self.replaced[role]}"
-            jobs[name] = Job(name, uid, pods=(Pod(role, uid, job_name=name, job_uid=uid, **fields),))
-        pods = tuple(job.pods[0] for job in jobs.values()) + self.orphans
-        jobsets = {self.name: JobSet(self.name, "js", jobs=jobs)}
+            jobs[name] = PodGroup(name, uid, (Pod(role, uid, slice_name=name, slice_uid=uid, **fields),))
+        pods = tuple(job.hosts[0] for job in jobs.values()) + self.orphans
+        jobsets = {self.name: PodGroup(self.name, "js", workers=jobs)}
         seen = observed(self.spec, jobsets, pods, self.now, self.listening_since)
         self.last = plan(self.spec, seen, self.status, self.now)
         self.status = Status.from_json(self.last.status.to_json())
@@ -56,7 +56,7 @@ class Cluster:
     def replace(self, index):
         """The worker has a new Job, while the old one's pod runs out its grace period."""
         role = f"worker-{index}"
-        job = {"job_name": f"{self.name}-pathways-{role}", "job_uid": f"{role}/{self.replaced[role]}"}
+        job = {"slice_name": f"{self.name}-pathways-{role}", "slice_uid": f"{role}/{self.replaced[role]}"}
         self.orphans += (Pod("old", "old", running=True, node=Node(role, role), deadline=self.now + 600, **job),)
         self.replaced[role] += 1
         self.changes[role] = {}

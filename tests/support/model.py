@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from reslice.protocol import Address, Report, Resumed, Transfer
 from reslice_operator.api.requests import Requests
 from reslice_operator.api.status import Status
-from reslice_operator.backends.kubernetes import observation, views
-from reslice_operator.backends.kubernetes.views import Job, JobSet, Node
+from reslice_operator.backends.kubernetes import observation
+from reslice_operator.backends.kubernetes.views import Node, Pod, PodGroup
 from reslice_operator.plan.actions import Create, Delete
 from reslice_operator.plan.observed import Exit, Heard, Observed
 from reslice_operator.plan.planner import plan
@@ -17,11 +17,6 @@ from tests.support.manifests import spec as make_spec
 from tests.support.messages import changed
 
 START = 1_800_000_000.0
-
-
-@dataclass(frozen=True)
-class Pod(views.Pod):
-    heard: Heard | None = None
 
 
 def observed(spec, jobsets, pods, now, listening_since):
@@ -54,7 +49,9 @@ class Toy:
 
     def observe(self):
         jobsets = {
-            name: JobSet(name, s.uid, s.suspended, jobs={name: Job(name, s.uid, pods=(s.pod,) if s.pod else ())})
+            name: PodGroup(
+                name, s.uid, queued=s.suspended, workers={name: PodGroup(name, s.uid, (s.pod,) if s.pod else ())}
+            )
             for name, s in self.slices.items()
         }
         pods = tuple(s.pod for s in self.slices.values() if s.pod)
@@ -88,11 +85,10 @@ class Toy:
                 s.pod = Pod(
                     uid,
                     uid,
-                    0,
-                    self.now,
-                    node,
-                    self.now,
-                    True,
+                    created=self.now,
+                    node_name=node,
+                    scheduled_at=self.now,
+                    running=True,
                     node=Node(node, node),
                     heard=Heard(report, self.now),
                 )

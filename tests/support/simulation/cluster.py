@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reslice_operator.api import HEAD_JOB, WORKER_JOB
 from reslice_operator.backends.kubernetes import observation
-from reslice_operator.backends.kubernetes.views import Job, JobSet, Node
+from reslice_operator.backends.kubernetes.views import Node, PodGroup
 from reslice_operator.plan.actions import Create, StopHost
 from reslice_operator.plan.observed import Exit
 from reslice_operator.plan.runtimes import policy_of
@@ -49,8 +49,8 @@ class Cluster:
     def observe(self, heard):
         jobsets = []
         for name, (uid, groups) in self.jobsets.items():
-            jobs = {key: Job(key, g.uid, pods=tuple(host.pod for host in g.hosts)) for key, g in groups.items()}
-            jobsets.append(JobSet(name, uid, jobs=jobs))
+            jobs = {key: PodGroup(key, g.uid, tuple(host.pod for host in g.hosts)) for key, g in groups.items()}
+            jobsets.append(PodGroup(name, uid, workers=jobs))
         pods = [host.pod for host in self.hosts() + self.leaving]
         return observation.observe(self.spec, jobsets, pods, heard, self._clock.now)
 

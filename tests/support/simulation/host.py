@@ -8,7 +8,7 @@ from reslice_operator.backends.kubernetes.views import Pod
 class Host:
     def __init__(self, clock, uid, index, changed):
         self.clock, self._changed = clock, changed
-        self.pod = Pod(uid, uid, index, clock.now, unschedulable=True, blocked="no node is free")
+        self.pod = Pod(uid, uid, index=index, created=clock.now, unschedulable=True, blocked="no node is free")
         self.program = self.link = None
         """The agent or the Pathways head, and its link to the operator. A Pathways worker has neither."""
         self.snapshots = []

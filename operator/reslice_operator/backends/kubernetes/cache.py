@@ -12,7 +12,7 @@ from reslice_operator.api.model import Json
 from reslice_operator.backends.kubernetes import views
 from reslice_operator.backends.kubernetes.client import JOBS, JOBSETS, NODES, PODS, TRAINING_JOBS, Resource
 from reslice_operator.backends.kubernetes.node_signals import WITHOUT_VALUE, NodeSignals
-from reslice_operator.backends.kubernetes.views import Job, JobSet, Node, Pod
+from reslice_operator.backends.kubernetes.views import Node, Pod, PodGroup
 from reslice_operator.plan.observed import Obstacle
 
 _log = logging.getLogger(__name__)
@@ -40,7 +40,8 @@ class Cache:
         self._filed: defaultdict[tuple[Resource, str], dict[str, Entry]] = defaultdict(dict)
         """The entries by UID, under each of their `_keys`."""
         self._tombstones: dict[str, None] = {}
-        self._stuck: Mapping[str, Obstacle] = {}
+        self.stuck: Mapping[str, Obstacle] = {}
+        """Why a queue will not admit these JobSets, by UID. A job that waits is planned again every few seconds."""
 
     def put(self, resource: Resource, body: Json) -> None:
         metadata = body["metadata"]
@@ -100,10 +101,6 @@ class Cache:
         for job in {pod.job for pod in self._filed.get((NODES, name), {}).values() if pod.job}:
             self._wake(job, True)
 
-    def note_stuck(self, stuck: Mapping[str, Obstacle]) -> None:
-        """Why a queue will not admit these JobSets, by UID. A job that waits is planned again every few seconds."""
-        self._stuck = stuck
-
     def was_deleted(self, uid: str) -> bool:
         job = self.training_job(uid)
         return uid in self._tombstones or (job is not None and "deletionTimestamp" in job["metadata"])
@@ -112,7 +109,7 @@ class Cache:
         entry = self.entries[TRAINING_JOBS].get(uid)
         return entry.view if entry else None
 
-    def owned_by(self, uid: str, namespace: str) -> tuple[list[JobSet], list[Pod]]:
+    def owned_by(self, uid: str, namespace: str) -> tuple[list[PodGroup], list[Pod]]:
         """A job's JobSets and pods. Anyone can copy a label, so only owner references put a pod in a slice."""
 
         def owned(resource: Resource) -> list[Entry]:
@@ -122,11 +119,11 @@ class Cache:
         for entry in owned(PODS):
             pod = entry.view
             pods[entry.parent].append(replace(pod, node=self._nodes.get(pod.node_name)))
-        jobs: defaultdict[str | None, dict[str, Job]] = defaultdict(dict)
+        jobs: defaultdict[str | None, dict[str, PodGroup]] = defaultdict(dict)
         for entry in sorted(owned(JOBS), key=lambda entry: entry.version):
-            jobs[entry.parent][entry.view.name] = replace(entry.view, pods=tuple(pods.get(entry.view.uid, ())))
+            jobs[entry.parent][entry.view.name] = replace(entry.view, hosts=tuple(pods.get(entry.view.uid, ())))
         ours = [entry.view for entry in owned(JOBSETS) if entry.parent == uid]
-        jobsets = [replace(jobset, jobs=jobs[jobset.uid], stuck=self._stuck.get(jobset.uid)) for jobset in ours]
+        jobsets = [replace(jobset, workers=jobs[jobset.uid], obstacle=self.stuck.get(jobset.uid)) for jobset in ours]
         return jobsets, [pod for group in pods.values() for pod in group]
 
 

@@ -64,7 +64,7 @@ class Manager:
         while True:
             await asyncio.sleep(self._settings.progress_seconds)
             try:
-                self.cache.note_stuck(await find_stuck(self._kube, self.cache) if self.serving else {})
+                self.cache.stuck = await find_stuck(self._kube, self.cache) if self.serving else {}
             except ApiError as error:
                 _log.warning("cannot list Kueue's Workloads: %s", error)
 

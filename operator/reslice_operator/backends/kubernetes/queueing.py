@@ -19,7 +19,7 @@ async def find_stuck(kube: Kube, cache: Cache) -> dict[str, Obstacle]:
     """By the JobSet's UID."""
     suspended = defaultdict(list)
     for uid, entry in cache.entries[JOBSETS].items():
-        if entry.view.suspended:
+        if entry.view.queued:
             suspended[entry.namespace].append(uid)
     stuck = {}
     if suspended and (workloads := await kube.find("kueue.x-k8s.io", "workloads")):

@@ -1,4 +1,7 @@
-"""Reduces Kubernetes objects to the few facts that matter here. The cache keeps these, not the objects."""
+"""Reduces Kubernetes objects to the few facts that matter here. The cache keeps these, not the objects.
+
+Each view extends a type of the planner. `observation.py` fills in what depends on the job, or on the time.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +12,8 @@ from reslice_operator.api import POOL_LABEL, TRAINER_ANNOTATION
 from reslice_operator.api.model import Json, parse_time
 from reslice_operator.backends.kubernetes.manifests.jobset import HEAD_SIDECARS
 from reslice_operator.backends.kubernetes.node_signals import WITHOUT_VALUE, Mark, NodeSignals
-from reslice_operator.plan.observed import Exit, Obstacle
+from reslice_operator.plan import observed
+from reslice_operator.plan.observed import Exit, Group, Host
 
 _MAINTENANCE_TIME = "cloud.google.com/scheduled-maintenance-time"
 _RACK = "cloud.google.com/gce-topology-subblock"
@@ -18,68 +22,32 @@ _FATAL_PROBES = ("startupProbe", "livenessProbe")
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
-    name: str
-    uid: str
+class Node(observed.Node):
     pool: str | None = None
     ready: str = "True"
     shutting_down: bool = False
     network_down: bool = False
-    failure: str | None = None
-    """A signal that it has failed."""
     warnings: Mapping[str, float | None] = field(default_factory=dict)
     """The signals that it is about to go, and when each appeared. None if before the operator first looked."""
     maintenance_at: float | None = None
-    rack: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Pod:
-    name: str
-    uid: str
-    index: int = 0
-    created: float = 0
-    node_name: str | None = None
-    scheduled_at: float | None = None
-    running: bool = False
-    restarts: int = 0
-    exit: Exit | None = None
-    deadline: float | None = None
-    """The end of its grace period, once it is being deleted."""
-    disruption: str | None = None
-    unschedulable: bool = False
-    blocked: str = ""
-    """Why it is not running, in the scheduler's or the kubelet's words."""
-    fatal_probes: tuple[str, ...] = ()
-    """The kubelet kills the trainer if one of these fails. The pod's status does not say that this was why."""
-    sidecar_failure: str | None = None
-    server_failure: str | None = None
+class Pod(Host):
+    kind: str = "pod"
     node: Node | None = None
-    job_name: str | None = None
-    job_uid: str | None = None
+    node_name: str | None = None
+    index: int = 0
+    disruption: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    name: str
-    uid: str
-    deleting: bool = False
-    failed: bool = False
-    pods: tuple[Pod, ...] = ()
-    created: float = 0
+class PodGroup(Group):
+    """A Job with all of its pods, or a JobSet with all of its Jobs as `workers` and its queue's `obstacle`."""
 
-
-@dataclass(frozen=True, slots=True)
-class JobSet:
-    name: str
-    uid: str
-    suspended: bool = False
-    finished: bool = False
-    deleting: bool = False
-    jobs: Mapping[str, Job] = field(default_factory=dict)
+    hosts: tuple[Pod, ...] = ()
+    workers: Mapping[str, "PodGroup"] = field(default_factory=dict)
     created: float = 0
-    stuck: Obstacle | None = None
-    """Why its queue will not admit it."""
 
 
 _FORCED = Exit(None, "deleted by force")
@@ -109,6 +77,7 @@ def node(body: Json, earlier: Node | None, now: float, signals: NodeSignals = WI
         for signal in source.leaving
         if signal.is_among(marks)
     }
+    failed = next((signal for source in sources for signal in source.failed if signal.is_among(marks)), None)
     maintenance = labels.get(_MAINTENANCE_TIME, "")
     return Node(
         name=metadata["name"],
@@ -118,7 +87,7 @@ def node(body: Json, earlier: Node | None, now: float, signals: NodeSignals = WI
         ready=ready.get("status", "Unknown"),
         shutting_down=ready.get("status") == "False" and "node is shutting down" in ready.get("message", ""),
         network_down=holds(body, "NetworkUnavailable"),
-        failure=next((str(signal) for source in sources for signal in source.failed if signal.is_among(marks)), None),
+        failure=f"node {metadata['name']} has failed: it has the {failed}" if failed else None,
         warnings=warnings,
         maintenance_at=float(maintenance) if maintenance.isdecimal() else None,
     )
@@ -140,15 +109,15 @@ def pod(body: Json) -> Pod:
         if (waiting := other.get("state", {}).get("waiting", {})).get("message"):
             blocked = f"{waiting.get('reason')}: {waiting['message']}"
     trainer: Json = next((c for c in body["spec"].get("containers") or () if c["name"] == main), {})
-    node_name = body["spec"].get("nodeName")
+    node_name, created = body["spec"].get("nodeName"), parse_time(metadata["creationTimestamp"])
     owner: Json = next(iter(metadata.get("ownerReferences") or ()), {})
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
         index=int(index) if (index := annotations.get(_COMPLETION_INDEX, "")).isdecimal() else 0,
-        created=parse_time(metadata["creationTimestamp"]),
+        created=created,
         node_name=node_name,
-        scheduled_at=parse_time(scheduled.get("lastTransitionTime")) if node_name else None,
+        scheduled_at=(parse_time(scheduled.get("lastTransitionTime")) or created) if node_name else None,
         running="running" in state,
         restarts=container.get("restartCount", 0),
         exit=_exit(status, state, init_states)
@@ -160,8 +129,8 @@ def pod(body: Json) -> Pod:
         fatal_probes=tuple(probe for probe in _FATAL_PROBES if trainer.get(probe)),
         sidecar_failure=None if "terminated" in state else _sidecar_failure(body, {main, *init_states}),
         server_failure=_server_failure(body, state),
-        job_name=owner.get("name"),
-        job_uid=owner.get("uid"),
+        slice_name=owner.get("name"),
+        slice_uid=owner.get("uid"),
     )
 
 
@@ -214,23 +183,23 @@ def _termination(end: Json, preface: str = "") -> Exit:
     return Exit(end["exitCode"], preface + output, exceeded="memory" if end.get("reason") == "OOMKilled" else None)
 
 
-def job(body: Json) -> Job:
+def job(body: Json) -> PodGroup:
     metadata = body["metadata"]
-    return Job(
+    return PodGroup(
         name=metadata["name"],
         uid=metadata["uid"],
         deleting="deletionTimestamp" in metadata,
-        failed=holds(body, "Failed"),
+        failure=f"Job {metadata['name']} failed" if holds(body, "Failed") else None,
         created=parse_time(metadata["creationTimestamp"]),
     )
 
 
-def jobset(body: Json) -> JobSet:
+def jobset(body: Json) -> PodGroup:
     metadata = body["metadata"]
-    return JobSet(
+    return PodGroup(
         name=metadata["name"],
         uid=metadata["uid"],
-        suspended=bool(body["spec"].get("suspend")),
+        queued=bool(body["spec"].get("suspend")),
         finished=holds(body, "Completed", "Failed"),
         created=parse_time(metadata["creationTimestamp"]),
         deleting="deletionTimestamp" in metadata,
