@@ -70,9 +70,6 @@ class Manager:
 
     async def _lead(self) -> None:
         settings = self._settings
-        if settings.lease is None:
-            self._serve(True)
-            return
         election = Election(self._kube, settings.namespace, settings.lease, settings.pod_name, settings.lease_seconds)
         try:
             while True:

@@ -20,8 +20,8 @@ class Settings(BaseSettings):
     watch_namespace: str | None = None
     namespace: str = "default"
     pod_name: str = "reslice"
-    lease: str | None = None
-    """The Lease that replicas compete for. Without one, this process must be the only operator."""
+    lease: str = "reslice"
+    """The Lease that replicas compete for."""
     lease_seconds: float = 15
     progress_seconds: float = Field(default=10, gt=0)
     resync_seconds: float = Field(default=60, gt=0)
