@@ -30,7 +30,7 @@ def verdict(node, age=0):
 
 
 def tell(nodes, *verdicts, uid="uid"):
-    job = Job("gpt", "", uid, 1, 0, None, None)
+    job = Job("gpt", uid, spec=None, status=None)
     return asyncio.run(nodes.write(job, nodes.take_news(verdicts, time.time())))
 
 

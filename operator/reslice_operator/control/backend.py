@@ -2,29 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from reslice_operator.api.nodes import Entries
-from reslice_operator.api.requests import Requests
 from reslice_operator.api.spec import Spec
 from reslice_operator.api.status import Status
 from reslice_operator.plan.actions import Action
-from reslice_operator.plan.observed import Group, Heard, Host, Obstacle
+from reslice_operator.plan.observed import Group, Heard, Host, Observed, Obstacle
 from reslice_operator.plan.reporting.events import Event
 
 
-@dataclass(frozen=True)
-class Job:
-    """A job as it is stored."""
+@dataclass(frozen=True, kw_only=True)
+class Job(Observed):
+    """A job as it is stored. It has groups, hosts and their reports only once the control loop has observed it."""
 
-    name: str
-    namespace: str
-    uid: str
-    generation: int
-    created: float
     spec: Spec
     status: Status
-    requests: Requests = field(default_factory=Requests)
 
 
 class BackendError(Exception):
@@ -34,9 +27,9 @@ class BackendError(Exception):
 class Refused(BackendError):
     """The backend will not create a slice, and the user should see why."""
 
-    def __init__(self, obstacle: Obstacle) -> None:
-        super().__init__(obstacle.message)
-        self.obstacle = obstacle
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.obstacle = Obstacle(reason, message)
 
 
 class NodeStore(ABC):

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from reslice_operator.api.health import Verdict
 from reslice_operator.api.model import Json
@@ -13,7 +14,7 @@ from reslice_operator.control.backend import Backend, BackendError, Job, Refused
 from reslice_operator.control.channel.mailbox import Mailbox
 from reslice_operator.control.node_list import NodeList
 from reslice_operator.plan.actions import Action, Create
-from reslice_operator.plan.observed import Observed, Obstacle
+from reslice_operator.plan.observed import Obstacle
 from reslice_operator.plan.planner import Plan, plan
 from reslice_operator.plan.reporting.events import Event
 
@@ -28,7 +29,7 @@ class Reconciler:
     def __init__(self, backend: Backend, secret: str, progress_seconds: float) -> None:
         self.mailbox = Mailbox(secret, self.wake, time.time())
         self.latest: tuple[Job, Status] | None = None
-        """The job, and its status with the progress that has not been stored yet."""
+        """The job as it was last observed, and its status with the progress that has not been stored yet."""
         self._backend, self._progress_seconds = backend, progress_seconds
         self._bad_nodes = NodeList(backend.bad_nodes)
         self._woken = asyncio.Event()
@@ -75,18 +76,13 @@ class Reconciler:
     async def _reconcile(self, job: Job) -> float | None:
         now = time.time()
         groups, hosts = self._backend.observe(job, self.mailbox.heard, now)
-        observed = Observed(
-            job.name,
-            job.uid,
-            job.generation,
-            job.created,
-            groups,
-            hosts,
-            self.mailbox.listening_since,
-            self._refusal,
-            job.requests,
-            job.namespace,
-            self.mailbox.other_versions,
+        observed = replace(
+            job,
+            groups=groups,
+            hosts=hosts,
+            listening_since=self.mailbox.listening_since,
+            refusal=self._refusal,
+            other_versions=self.mailbox.other_versions,
             bad_nodes=self._bad_nodes.names,
         )
         decided = plan(job.spec, observed, job.status, now, progress_seconds=self._progress_seconds)
@@ -99,7 +95,7 @@ class Reconciler:
             return now
 
         self.mailbox.publish(decided.directives, job.spec.timeouts.deadlines)
-        is_first, self.latest = self.latest is None and not job.status.finished, (job, decided.live)
+        is_first, self.latest = self.latest is None and not job.status.finished, (observed, decided.live)
         verdicts = self._bad_nodes.take_news(decided.status.control.health.verdicts, now)
         if not any(isinstance(action, Create) for action in decided.actions):
             self._refusal = None

@@ -58,8 +58,9 @@ class KubernetesBackend(Backend):
             except ValidationError as error:
                 await self._report_unreadable(first_problem(error))
                 return None
-            owner, generation, asked = self._owner, body["metadata"]["generation"], Requests.of(body["metadata"])
-            self._job = Job(owner.name, owner.namespace, owner.uid, generation, owner.created, spec, status, asked)
+            owner, asked = self._owner, Requests.of(body["metadata"])
+            identity = owner.name, owner.uid, body["metadata"]["generation"], owner.created
+            self._job = Job(*identity, namespace=owner.namespace, requests=asked, spec=spec, status=status)
         return self._job
 
     def observe(self, job: Job, heard: Mapping[str, Heard], now: float) -> tuple[Mapping[str, Group], tuple[Host, ...]]:

@@ -10,7 +10,6 @@ from reslice_operator.backends.kubernetes.manifests.trainer import Owner
 from reslice_operator.control.backend import Refused
 from reslice_operator.control.environment import Endpoint
 from reslice_operator.plan.actions import Create
-from reslice_operator.plan.observed import Obstacle
 from reslice_operator.plan.runtimes import policy_of
 
 _ACCELERATOR_CLASSES = ("gpu.nvidia.com", "mig.nvidia.com", "tpu.google.com")
@@ -35,7 +34,7 @@ async def create_jobset(kube: Kube, spec: Spec, owner: Owner, order: Create, end
 
 
 def _refusal(message: str) -> Refused:
-    return Refused(Obstacle("JobSetRefused", message[:1000]))
+    return Refused("JobSetRefused", message[:1000])
 
 
 async def _claimed_classes(kube: Kube, spec: Spec, namespace: str) -> list[str]:

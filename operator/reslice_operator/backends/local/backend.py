@@ -22,7 +22,7 @@ from reslice_operator.backends.local.stored import DirectoryBackend
 from reslice_operator.control.backend import Job, Refused
 from reslice_operator.control.environment import Endpoint
 from reslice_operator.plan.actions import Action, Create, Delete, DeleteJob, ReplaceWorker, StopHost
-from reslice_operator.plan.observed import Group, Heard, Host, Node, Obstacle
+from reslice_operator.plan.observed import Group, Heard, Host, Node
 
 _MACHINE = Node(socket.gethostname(), uid="local")
 
@@ -54,10 +54,6 @@ class LocalBackend(DirectoryBackend):
         for record in self._slices.values():
             for host in self._hosts(record):
                 self._watch(host, None)
-
-    @property
-    def has_running_hosts(self) -> bool:
-        return any(host.running for record in self._slices.values() for host in self._hosts(record))
 
     def _hosts(self, record: _Slice) -> list[LocalHost]:
         return [LocalHost(self._directory, record.name, index) for index in range(record.size)]
@@ -121,15 +117,13 @@ class LocalBackend(DirectoryBackend):
                 env = {"RESLICE_POD_IP": "127.0.0.1", **device_variables(spec, record.gpus, host.index)}
                 self._watch(host, host.start(job, self._endpoint, token, env, self._lifeline, [self._lock]))
         except (OSError, ValueError) as error:
-            raise Refused(Obstacle("CannotStart", f"a host cannot be started: {error}")) from error
+            raise Refused("CannotStart", f"a host cannot be started: {error}") from error
 
     def _free_gpus(self, spec: Spec) -> list[str]:
         gpus, taken = usable_gpus(spec), {gpu for record in self._slices.values() for gpu in record.gpus}
         free = [gpu for gpu in gpus if gpu not in taken]
         if gpus and len(free) < spec.shape.chips:
-            raise Refused(
-                Obstacle("NoFreeGPUs", f"a slice needs {spec.shape.chips} of this machine's {len(gpus)} GPUs")
-            )
+            raise Refused("NoFreeGPUs", f"a slice needs {spec.shape.chips} of this machine's {len(gpus)} GPUs")
         return free[: spec.shape.chips]
 
     def _watch(self, host: LocalHost, process: subprocess.Popen[bytes] | None) -> None:

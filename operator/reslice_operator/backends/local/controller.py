@@ -106,7 +106,7 @@ async def _until_done(
             reconciler.wake()
         elif reconciler.latest:
             job, status = reconciler.latest
-            if has_stopped(status, job.generation) and not backend.has_running_hosts:
+            if has_stopped(status, job.generation) and all(group.finished for group in job.groups.values()):
                 return
             if abandoned and is_stop_refused(status, job.generation):
                 return

@@ -1,7 +1,6 @@
 """The part of a backend that keeps the job, its status and its Events in a directory."""
 
 import time
-from abc import abstractmethod
 from dataclasses import replace
 
 from reslice_operator.api.model import Json, parse_time
@@ -18,7 +17,8 @@ def read_job(resource: Json, status: Status | None = None) -> Job:
     metadata, spec = resource["metadata"], Spec.model_validate(resource["spec"])
     created, annotations = parse_time(metadata["creationTimestamp"]), metadata.get("annotations") or {}
     asked = replace(Requests.of(metadata), terms=Terms(annotations.get(DIRECTORY), annotations.get(COMMAND) != "run"))
-    return Job(metadata["name"], "", metadata["uid"], metadata["generation"], created, spec, status or Status(), asked)
+    identity = metadata["name"], metadata["uid"], metadata["generation"], created
+    return Job(*identity, requests=asked, spec=spec, status=status or Status())
 
 
 class DirectoryBackend(Backend):
@@ -27,10 +27,6 @@ class DirectoryBackend(Backend):
 
     def __init__(self, directory: JobDirectory) -> None:
         self._directory, self._resource, self._status = directory, directory.job(), directory.status()
-
-    @property
-    @abstractmethod
-    def has_running_hosts(self) -> bool: ...
 
     async def load(self) -> Job | None:
         self._resource = self._directory.job()

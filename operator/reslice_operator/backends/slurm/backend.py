@@ -32,11 +32,6 @@ class SlurmBackend(DirectoryBackend):
         self._placements = {each.slice_name: each for each in self._layout.placements}
         self._given_up: set[str] = set()
         """The UIDs of hosts that have outstayed their grace period."""
-        self._has_running_hosts = bool(self._placements)
-
-    @property
-    def has_running_hosts(self) -> bool:
-        return self._has_running_hosts
 
     async def load(self) -> Job | None:
         """A batch host that thaws after the job was requeued must not touch it."""
@@ -75,9 +70,7 @@ class SlurmBackend(DirectoryBackend):
             layout.write(self._directory)
             self._layout = layout
         self._links.give(self._orders(job))
-        hosts = tuple(host for group in groups.values() for host in group.hosts)
-        self._has_running_hosts = any(host.running and not (host.node and host.node.unreachable) for host in hosts)
-        return groups, hosts
+        return groups, tuple(host for group in groups.values() for host in group.hosts)
 
     def _usable_nodes(self, job: Job, now: float) -> list[str]:
         evicted = {each.place for each in job.status.control.health.verdicts if each.time > self._allocation.began}
