@@ -6,7 +6,6 @@ import json
 import queue
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -31,8 +30,8 @@ def ask(mailbox, hosts, *, deleted=False):
         return token
 
     async def main():
-        jobs = SimpleNamespace(serving=True, mailbox_of=lambda _: mailbox, was_deleted=lambda _: deleted)
-        async with TestClient(TestServer(Channel(authenticate, jobs).application())) as client:
+        channel = Channel(authenticate, mailbox_of=lambda _: mailbox, was_deleted=lambda _: deleted)
+        async with TestClient(TestServer(channel.application())) as client:
             headers = [{"Authorization": f"Bearer {host}"} for host in hosts]
             return [await client.post(SYNC_PATH, json=V1["poll"], headers=each) for each in headers]
 

@@ -33,9 +33,6 @@ class Manager:
     def mailbox_of(self, uid: str) -> Mailbox | None:
         return self._running[uid][0].mailbox if uid in self._running else None
 
-    def was_deleted(self, uid: str) -> bool:
-        return self.cache.was_deleted(uid)
-
     def statuses(self) -> Iterator[JobStatus]:
         latest = (reconciler.latest for reconciler, _ in self._running.values())
         return (JobStatus(job.namespace, job.name, status) for job, status in filter(None, latest))

@@ -48,7 +48,8 @@ def _monitoring(manager: Manager) -> web.Application:
 @asynccontextmanager
 async def listening(kube: Kube, manager: Manager, settings: Settings) -> AsyncIterator[None]:
     tls = tls_context(settings.tls_directory / "tls.crt", settings.tls_directory / "tls.key")
-    channel = Channel(TokenReviewer(partial(_review, kube)).pod_of, manager)
+    reviewer = TokenReviewer(partial(_review, kube))
+    channel = Channel(reviewer.pod_of, manager.mailbox_of, manager.cache.was_deleted, lambda: manager.serving)
     address = settings.bind_address
     async with (
         serving(channel.application(), address, settings.channel_port, tls),

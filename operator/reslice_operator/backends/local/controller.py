@@ -19,7 +19,6 @@ from reslice_operator.backends.local.credentials import Credentials
 from reslice_operator.backends.local.directory import JobDirectory
 from reslice_operator.backends.local.stopping import has_stopped, is_stop_refused
 from reslice_operator.backends.local.stored import DirectoryBackend, read_job
-from reslice_operator.control.channel.mailbox import Mailbox
 from reslice_operator.control.environment import Endpoint
 from reslice_operator.control.reconciler import Reconciler
 
@@ -27,19 +26,6 @@ if TYPE_CHECKING:
     from aiohttp.web import RouteDef
 
 _PROGRESS_SECONDS = 1.0
-
-
-@dataclass
-class _OneJob:
-    uid: str
-    mailbox: Mailbox
-    serving: bool = True
-
-    def mailbox_of(self, uid: str) -> Mailbox | None:
-        return self.mailbox if uid == self.uid else None
-
-    def was_deleted(self, uid: str) -> bool:
-        return False
 
 
 @dataclass(frozen=True)
@@ -81,7 +67,7 @@ async def control(given: Inheritance, make_backend: MakeBackend) -> None:
     from reslice_operator.control.channel.server import Channel
     from reslice_operator.control.listener import serving_on, tls_context
 
-    channel = Channel(credentials.host_of, _OneJob(directory.job()["metadata"]["uid"], reconciler.mailbox))
+    channel = Channel(credentials.host_of, {directory.job()["metadata"]["uid"]: reconciler.mailbox}.get)
     application = channel.application()
     application.add_routes(routes)
     async with serving_on(application, given.listener, tls_context(credentials.certificate, credentials.key)):

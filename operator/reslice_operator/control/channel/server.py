@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import NoReturn, Protocol
+from typing import NoReturn
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
@@ -43,17 +43,17 @@ def _parse(body: bytes) -> Poll | Greeting:
         raise web.HTTPBadRequest(text=first_problem(error)) from None
 
 
-class Jobs(Protocol):
-    serving: bool
-
-    def mailbox_of(self, uid: str) -> Mailbox | None: ...
-
-    def was_deleted(self, uid: str) -> bool: ...
-
-
 class Channel:
-    def __init__(self, authenticate: Authenticate, jobs: Jobs) -> None:
-        self._host_of, self._jobs, self._pacer = authenticate, jobs, Pacer()
+    def __init__(
+        self,
+        authenticate: Authenticate,
+        mailbox_of: Callable[[str], Mailbox | None],
+        was_deleted: Callable[[str], bool] = lambda _: False,
+        is_serving: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Jobs are known by UID. The defaults suit a launched job, which is never deleted and has one controller."""
+        self._host_of, self._mailbox_of, self._pacer = authenticate, mailbox_of, Pacer()
+        self._was_deleted, self._is_serving = was_deleted, is_serving
         self._throttles: WeakKeyDictionary[Mailbox, dict[str, Throttle]] = WeakKeyDictionary()
 
     def application(self) -> web.Application:
@@ -62,15 +62,15 @@ class Channel:
         return application
 
     async def _sync(self, request: web.Request) -> web.Response:
-        if not self._jobs.serving:
+        if not self._is_serving():
             _retry_elsewhere("this replica is not leading, or has not listed the cluster yet")
         host = await self._authenticate(request)
         poll = _parse(await request.read())
         job = poll.job if isinstance(poll, Greeting) else poll.report.job
         # 410 makes a host exit, so it is sent only for a deletion that was seen. A replica may merely be behind.
-        if self._jobs.was_deleted(job):
+        if self._was_deleted(job):
             raise web.HTTPGone(text="the job has been deleted", headers={DELETED_HEADER: "true"})
-        mailbox = self._jobs.mailbox_of(job)
+        mailbox = self._mailbox_of(job)
         if mailbox is None:
             _retry_elsewhere("this replica knows no such job")
         if isinstance(poll, Greeting):
