@@ -41,13 +41,13 @@ RECORD = """JobId={id} ArrayJobId=7 ArrayTaskId={task} JobName=my NodeList=x Arr
 
 
 def test_one_task_of_an_array_is_read_whatever_its_name_and_comment_say():
-    job, nodes = parse_job("7", RECORD.format(id=71, task=1) + RECORD.format(id=7, task=2))
-    assert (job.id, job.state, job.restarts, job.batch_host, nodes) == ("7_2", "RUNNING", 2, "n21", "n[21-22]")
+    job = parse_job("7", RECORD.format(id=71, task=1) + RECORD.format(id=7, task=2))
+    assert (job.id, job.state, job.restarts, job.batch_host, job.nodes) == ("7_2", "RUNNING", 2, "n21", ("n21", "n22"))
 
 
 @pytest.mark.parametrize(("left", "leaves"), [(301, False), (299, True)])
 def test_a_long_job_leaves_five_minutes_before_its_limit(left, leaves):
-    job, _ = parse_job("7", RECORD.format(id=7, task=2))
+    job = parse_job("7", RECORD.format(id=7, task=2))
     assert bool(reason_to_leave(job, 0, job.ends - left)) == leaves
 
 
@@ -143,7 +143,7 @@ def test_a_list_of_nodes_is_expanded_without_scontrol():
 def test_a_step_asks_for_each_nodes_gpus_and_uneven_nodes_are_refused():
     def options(*counts):
         lines = "".join(f"     Nodes=n{n} CPU_IDs=0 Mem=1 GRES=gpu:h100:{n}(IDX:0),nic:1(IDX:0)\n" for n in counts)
-        return gpu_options(parse_job("7", f"{RECORD.format(id=7, task=2)}{lines}   TresPerJob=gres/gpu:9\n")[0])
+        return gpu_options(parse_job("7", f"{RECORD.format(id=7, task=2)}{lines}   TresPerJob=gres/gpu:9\n"))
 
     assert options(4, 4) == ["--gres=gpu:4"]
     with pytest.raises(BackendError, match="--gpus-per-node"):

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from reslice_operator.control.backend import BackendError
 
@@ -57,8 +57,8 @@ class SlurmJob:
         return self.state == "RUNNING"
 
 
-def parse_job(job_id: str, shown: str) -> tuple[SlurmJob, str]:
-    """Also returns the nodes, in Slurm's short form. For one task of an array, `scontrol` shows all the others too."""
+def parse_job(job_id: str, shown: str) -> SlurmJob:
+    """For one task of an array, `scontrol` shows all the others too."""
     record = next(
         (each for each in re.split(r"^(?=JobId=)", shown, flags=re.M) if each.startswith(f"JobId={job_id} ")), ""
     )
@@ -69,11 +69,11 @@ def parse_job(job_id: str, shown: str) -> tuple[SlurmJob, str]:
     is_batch, is_limited = fields["BatchFlag"] != "0", fields["TimeLimit"] != "UNLIMITED"
     asks_otherwise = any("gpu" in fields.get(f"TresPer{each}", "") for each in ("Job", "Task", "Socket"))
     shares = re.findall(r"^ +Nodes=.* GRES=(.*)", rest, flags=re.M) if asks_otherwise else []
-    job = SlurmJob(
+    return SlurmJob(
         id=f"{names['ArrayJobId']}_{names['ArrayTaskId']}" if "ArrayJobId" in names else job_id,
         state=fields["JobState"],
         restarts=int(fields["Restarts"]),
-        nodes=(),
+        nodes=hostnames(fields.get("NodeList", "").removeprefix("(null)")),
         batch_host=fields.get("BatchHost") if is_batch else None,
         can_requeue=is_batch and fields["Requeue"] == "1",
         is_preempted=fields.get("PreemptTime", "").isdigit(),
@@ -83,7 +83,6 @@ def parse_job(job_id: str, shown: str) -> tuple[SlurmJob, str]:
         submit_line=rest.partition("SubmitLine=")[2].partition("\n")[0],
         gpu_shares=frozenset(sum(map(int, re.findall(r"\bgpu:(?:[^:,]+:)?(\d+)\(", each))) for each in shares),
     )
-    return job, fields.get("NodeList", "").removeprefix("(null)")
 
 
 def hostnames(short: str) -> tuple[str, ...]:
@@ -101,8 +100,7 @@ def hostnames(short: str) -> tuple[str, ...]:
 
 
 def show_job(job_id: str) -> SlurmJob:
-    job, nodes = parse_job(job_id, _run("scontrol", "--details", "show", "job", job_id))
-    return replace(job, nodes=hostnames(nodes))
+    return parse_job(job_id, _run("scontrol", "--details", "show", "job", job_id))
 
 
 def isolates_steps() -> bool:
