@@ -93,7 +93,7 @@ def test_a_leaf_that_has_just_turned_nan_makes_its_snapshot_suspect_and_is_named
             run.commit(state := state | {"w": state["w"] + (jnp.nan if run.step == 15 else 1)})
             if run.step % 10 == 0:
                 epoch.snapshots.wait()
-                seen.append(([(h.step, h.suspect) for h in host.headers()], len(epoch.warnings("NonFiniteState"))))
+                seen.append(([(h.step, h.is_suspect) for h in host.headers()], len(epoch.warnings("NonFiniteState"))))
 
     epoch.run(main)
     assert seen == [([(0, False), (10, False)], 0), ([(10, False), (20, True)], 1), ([(10, False), (30, True)], 1)]

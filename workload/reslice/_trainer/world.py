@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 import jax
 from jax.sharding import Mesh
@@ -17,6 +17,7 @@ from rich.filesize import decimal
 from reslice._host.control import events
 from reslice._host.errors import clipped
 from reslice._host.log import log
+from reslice._host.peers.slots import SnapshotHeader
 from reslice._trainer.health.timing import StepTimer
 from reslice._trainer.state.flat import FlatState
 from reslice._trainer.state.layout import Layout
@@ -27,15 +28,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 V = TypeVar("V")
-
-
-class SnapshotInfo(Protocol):
-    """What is needed to choose among snapshots."""
-
-    @property
-    def step(self) -> int: ...
-    @property
-    def suspect(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -50,12 +42,12 @@ class RestoreFilter:
         return (self.max_restore_step is None or step <= self.max_restore_step) and not (self.skip_suspect and suspect)
 
 
-def slot_to_overwrite(slots: Sequence[SnapshotInfo | None], *, suspect: bool) -> int:
+def slot_to_overwrite(slots: Sequence[SnapshotHeader | FlatState | None], *, suspect: bool) -> int:
     """The index of an empty slot, or else of the oldest snapshot.
 
     A suspect snapshot replaces another suspect one first, so that a clean one is left to roll back to.
     """
-    ranks = [(-1, -1) if held is None else (suspect and not held.suspect, held.step) for held in slots]
+    ranks = [(-1, -1) if held is None else (suspect and not held.is_suspect, held.step) for held in slots]
     return ranks.index(min(ranks))
 
 

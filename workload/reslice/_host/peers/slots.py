@@ -48,7 +48,7 @@ class SnapshotHeader:
     """The snapshot has pieces that only their own slice and its backups hold."""
     base: Identity | None = None
     """An earlier snapshot, which has the leaves that this one leaves out because they have not changed since."""
-    suspect: bool = False
+    is_suspect: bool = False
     """A leaf has recently become NaN or infinite."""
     rollback_epoch: int = 0
     """The epoch of the last rollback before it was taken, which tells it from snapshots of abandoned steps."""

@@ -53,7 +53,7 @@ class Fetcher:
         def allows(header: SnapshotHeader) -> bool:
             # A host that took no part in a rollback may still hold steps that it abandoned.
             is_current = allowed.max_restore_step is not None or header.rollback_epoch == directive.rollback.epoch
-            return is_current and header.identity not in differing and allowed.allows(header.step, header.suspect)
+            return is_current and header.identity not in differing and allowed.allows(header.step, header.is_suspect)
 
         def read_geometry(holders: Sequence[Holder]) -> Geometry | None:
             if (contents := self._peers.read_contents(holders)) is None:

@@ -49,7 +49,7 @@ class Generations:
         """Those that are not needed beside the new snapshot. The first has the most memory, and is to take it."""
         kept = headers_of([generation.own for generation in self.all])
         while len(kept) >= self.copies:
-            del kept[slot_to_overwrite(kept, suspect=new.suspect)]
+            del kept[slot_to_overwrite(kept, suspect=new.is_suspect)]
         needed = [new.base, *(identity for header in kept for identity in (header.identity, header.base))]
         others = (generation for generation in self.all if not generation.holds(*needed))
         return sorted(others, key=lambda generation: -generation.own.allocated)

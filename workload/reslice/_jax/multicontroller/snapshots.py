@@ -103,7 +103,7 @@ class SlotSnapshots(Snapshots):
             size=shards.share.size,
             is_part=shards.geometry.spans_slices,
             base=base,
-            suspect=suspect,
+            is_suspect=suspect,
             rollback_epoch=self._directive.rollback.epoch,
             acknowledged=not shards.geometry.spans_slices,
         )
@@ -247,7 +247,7 @@ class SlotSnapshots(Snapshots):
 
     def _keep(self, shards: Shards, old: SnapshotHeader, flat: FlatState, done: Callable[[], None]) -> None:
         """Snapshots the restored state for the new mesh. Given two copies, the old pieces stay until that is done."""
-        generations, header = self._generations, self._header(shards, old.step, suspect=old.suspect)
+        generations, header = self._generations, self._header(shards, old.step, suspect=old.is_suspect)
         if header.geometry == old.geometry and not header.is_part:  # So a host that has it keeps its older one too.
             header = replace(header, epoch=old.epoch)
         held = next((generation for generation in generations.all if generation.holds(header.identity)), None)

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -16,17 +16,10 @@ from pathwaysutils.experimental.split_by_mesh_axis import split_by_mesh_axis
 from reslice._host.errors import UnfitState
 from reslice._host.log import log
 from reslice._jax.pathways.spanning import Division, SpanningSnapshot
-from reslice._trainer.state.flat import FlatState, StateMetadata
+from reslice._trainer.state.flat import FlatState
 from reslice._trainer.state.layout import Layout
 from reslice._trainer.world import RestoreFilter, SnapshotPlan, Snapshots, slot_to_overwrite
 from reslice.protocol import Source
-
-
-@dataclass(frozen=True)
-class _SnapshotInfo:
-    step: int
-    suspect: bool
-    metadata: StateMetadata
 
 
 @dataclass(eq=False)
@@ -42,7 +35,8 @@ class _Slot:
     sources: list[weakref.ref[jax.Array]] = field(default_factory=list)
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     in_parts: bool = False
-    held: _SnapshotInfo | None = None
+    held: FlatState | None = None
+    """The snapshot without its arrays, once it is complete."""
 
     def empty(self) -> None:
         self.held = self.spanning = self.base = None
@@ -135,10 +129,7 @@ class PinnedSnapshots(Snapshots):
         if self.is_stopping and self.plan.whole_at_stop:
             self.plan = SnapshotPlan()
         index = slot_to_overwrite([slot.held for slot in self._slots], suspect=flat.is_suspect)
-        slot, held = (
-            self._vacate(index, self._base_for(flat.arrays)),
-            _SnapshotInfo(flat.step, flat.is_suspect, flat.metadata),
-        )
+        slot, held = self._vacate(index, self._base_for(flat.arrays)), replace(flat, arrays=())
         slot.start(layout, held.step, flat.arrays, in_parts=self.plan.in_parts)
         self.parts_survive = False
 
@@ -206,7 +197,7 @@ class PinnedSnapshots(Snapshots):
         slot.start(layout, flat.step, copies, may_alias=True)
         if not slot.finish(flat.step, 0):
             raise RuntimeError("it was not copied to host memory; the log has the error")
-        slot.held = _SnapshotInfo(flat.step, flat.is_suspect, flat.metadata)
+        slot.held = replace(flat, arrays=())
 
     def abandon_rescue(self) -> None:
         """A rescue that is late may still finish. Its result must not turn up in a later epoch."""
@@ -229,7 +220,7 @@ class PinnedSnapshots(Snapshots):
     def newest(self, layout: Layout, allowed: RestoreFilter) -> int | None:
         self.wait()
         held = [slot.held for slot in self._all if slot.held]
-        return max((copy.step for copy in held if allowed.allows(copy.step, copy.suspect)), default=None)
+        return max((copy.step for copy in held if allowed.allows(copy.step, copy.is_suspect)), default=None)
 
     def load(self, layout: Layout, step: int, done: Callable[[], None] | None) -> tuple[FlatState, Source] | None:
         slot, held = next((slot, slot.held) for slot in self._all if slot.held and slot.held.step == step)
@@ -239,7 +230,7 @@ class PinnedSnapshots(Snapshots):
             )
             self._drop([slot])
             return None
-        flat = FlatState(step, arrays, held.metadata, examined=not held.suspect)
+        flat = replace(held, arrays=arrays)
         # Copy it to the new mesh: a new slice then has a replica, and nothing refers to the old mesh.
         fallback = self._fallback_for(slot)
         self._drop([other for other in self._all if other not in (slot, fallback)])
@@ -254,7 +245,7 @@ class PinnedSnapshots(Snapshots):
         """A rescued state has not been examined, so the snapshot before it stays, for a rollback to go to."""
         if loaded is not self._rescued or loaded.held is None:
             return None
-        clean = {slot.held.step: slot for slot in self._slots if slot.held and not slot.held.suspect}
+        clean = {slot.held.step: slot for slot in self._slots if slot.held and not slot.held.is_suspect}
         older = [step for step in clean if step < loaded.held.step]
         return clean[max(older)] if older else None
 
