@@ -40,24 +40,26 @@ class Fault(Message):
     """Why a trainer stopped. The operator decides what follows, because only it knows whether a member was lost."""
 
     kind: Literal[
+        "crowded",
+        "donated",
         "error",
         "device",
-        "crash",
-        "link",
-        "hang",
-        "nonfinite",
         "corrupt",
+        "nonfinite",
         "indivisible",
         "unfit",
         "memory",
-        "crowded",
-        "donated",
+        "crash",
+        "hang",
+        "link",
     ]
     """A batch is `indivisible`, a state is `unfit` by its `size_limits`, and a step may lack `memory` at a new size.
 
     Devices are `crowded` if they ran out of memory beside an extra copy of the state. A state is `corrupt` if its
     replicas differ. A `device` error may be the hardware's or the script's, which only another try can show.
     A state was `donated` to a split step, and the script still needed it.
+
+    One trainer's fault breaks the others' collectives, so of an epoch's faults, the earliest in this list is the cause.
     """
     message: Text
     step: Count = 0

@@ -1,6 +1,7 @@
 """Judges the faults that trainers report: the job fails, restarts in place or rolls back, or a slice was lost."""
 
 from dataclasses import replace
+from typing import get_args
 
 from reslice.protocol import Fault, SizeLimit
 from reslice_operator.api.resize import LOSSES
@@ -13,21 +14,7 @@ from reslice_operator.plan.inputs import Member, PlanInputs
 from reslice_operator.plan.observed import Host
 from reslice_operator.plan.sizes import state_misfit
 
-_PRECEDENCE = (
-    "crowded",
-    "donated",
-    "error",
-    "device",
-    "corrupt",
-    "nonfinite",
-    "indivisible",
-    "unfit",
-    "memory",
-    "crash",
-    "hang",
-    "link",
-)
-"""One trainer's fault breaks the others' collectives, so the first kind here that is present is the cause."""
+_PRECEDENCE = get_args(Fault.model_fields["kind"].annotation)
 
 
 def reported(inputs: PlanInputs, status: Status) -> list[tuple[Host, Fault]]:
