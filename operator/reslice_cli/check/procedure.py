@@ -75,7 +75,7 @@ def _size_after_loss(spec: Spec, straight: _Straight) -> int:
     """A script may rely on its size if its job has only one. Then a new slice replaces the lost one."""
     size, usable = straight.steps[-1].slices, usable_sizes(spec.slices, straight.control)
     if not usable:
-        raise Failure(f"the job can train on none of its sizes: {misfit(straight.control, scaling.own_sizes(spec)[0])}")
+        raise Failure(f"the job can train on none of its sizes: {misfit(straight.control, spec.slices.allowed[0])}")
     smaller = [other for other in range(1, size) if not misfit(straight.control, other)]
     if len(usable) == 1:
         say(f"No resize is checked, because this job trains only on {counted(usable[0], 'slice')}.")

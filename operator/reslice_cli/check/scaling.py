@@ -12,7 +12,6 @@ from reslice_operator.api.spec import Spec
 from reslice_operator.api.wording import counted
 from reslice_operator.backends.local.command import Command
 from reslice_operator.plan.runtimes import policy_of
-from reslice_operator.plan.sizes import allowed_sizes
 
 _MOST_SLICES = 3
 """Few batches divide by three, so that size also tries the padding."""
@@ -21,13 +20,9 @@ _NEVER_SECONDS = 3600
 _MESH_ERROR = re.compile(r"mesh=(\{[^}]*\}) does not fit")
 
 
-def own_sizes(spec: Spec) -> tuple[int, ...]:
-    return allowed_sizes(spec.slices.min, spec.slices.max, spec.slices.sizes)
-
-
 def sizes_to_try(spec: Spec, devices: int) -> range:
     """The planner takes the largest of these that the batch and the state fit."""
-    sizes, most = own_sizes(spec), _MOST_SLICES if devices <= 8 else 2
+    sizes, most = spec.slices.allowed, _MOST_SLICES if devices <= 8 else 2
     return range(1, 1 + max((size for size in sizes if size <= most), default=most if len(sizes) > 1 else 2))
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from reslice_cli.simulation.failures import Failures
 from reslice_operator.api.wording import counted
 from reslice_operator.plan.capacity.membership import Candidate, choose
-from reslice_operator.plan.sizes import allowed_sizes
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Result:
 class _Job:
     def __init__(self, policy: Policy, costs: Costs) -> None:
         self._policy, self._costs = policy, costs
-        self._sizes = allowed_sizes(policy.minimum, policy.maximum)
+        self._sizes = tuple(range(policy.minimum, policy.maximum + 1))
         self._members: dict[str, None] = {}
         self._idle = {str(i): Candidate(str(i), -math.inf) for i in range(policy.maximum + policy.spares)}
         self._holders = {name: Candidate(name, -math.inf, holds_state=True) for name in self._idle}

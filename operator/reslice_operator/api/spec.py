@@ -41,6 +41,10 @@ class Slices(Model):
     def total(self) -> int:
         return self.max + self.spares
 
+    @property
+    def allowed(self) -> tuple[int, ...]:
+        return tuple(size for size in range(self.min, self.max + 1) if self.sizes is None or size in self.sizes)
+
 
 class Snapshot(Model):
     every_steps: Positive | None = None

@@ -1,14 +1,8 @@
 """The numbers of slices that a job may train on."""
 
-from collections.abc import Collection
-
 from reslice_operator.api.control import Control
 from reslice_operator.api.spec import Slices
 from reslice_operator.api.wording import counted
-
-
-def allowed_sizes(minimum: int, maximum: int, listed: Collection[int] | None = None) -> tuple[int, ...]:
-    return tuple(size for size in range(minimum, maximum + 1) if listed is None or size in listed)
 
 
 def state_misfit(control: Control, size: int) -> str | None:
@@ -28,4 +22,4 @@ def misfit(control: Control, size: int) -> str | None:
 
 
 def usable_sizes(slices: Slices, control: Control) -> tuple[int, ...]:
-    return tuple(size for size in allowed_sizes(slices.min, slices.max, slices.sizes) if not misfit(control, size))
+    return tuple(size for size in slices.allowed if not misfit(control, size))

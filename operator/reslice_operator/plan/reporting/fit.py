@@ -5,16 +5,11 @@ from reslice.protocol.text import shorten
 from reslice_operator.api.status import Status
 from reslice_operator.api.wording import counted
 from reslice_operator.plan.inputs import PlanInputs
-from reslice_operator.plan.sizes import allowed_sizes, misfit, state_misfit
-
-
-def _allowed(inputs: PlanInputs) -> tuple[int, ...]:
-    slices = inputs.spec.slices
-    return allowed_sizes(slices.min, slices.max, slices.sizes)
+from reslice_operator.plan.sizes import misfit, state_misfit
 
 
 def why_no_size(inputs: PlanInputs, status: Status) -> str:
-    control, allowed = status.control, _allowed(inputs)
+    control, allowed = status.control, inputs.spec.slices.allowed
     dividing = [size for size in allowed if not control.fit.divides or control.fit.divides % size == 0]
     if not dividing:
         return "no allowed number of slices divides the batch; pass pad=True to run.batches"
@@ -24,7 +19,7 @@ def why_no_size(inputs: PlanInputs, status: Status) -> str:
 
 def notices(inputs: PlanInputs, status: Status) -> list[Notice]:
     """Warns before any failure that the job would wait for slices sooner than `min` says."""
-    usable, fewest = inputs.sizes(status), min(_allowed(inputs), default=0)
+    usable, fewest = inputs.sizes(status), min(inputs.spec.slices.allowed, default=0)
     if not usable or usable[0] == fewest:
         return []
     message = (
