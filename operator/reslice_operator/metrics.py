@@ -3,13 +3,14 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from reslice.protocol import Activity
 from reslice_operator.api.status import Phase, SliceState, Status
+from reslice_operator.plan.observed import Observed
 
 Sample = tuple[str, dict[str, str], float]
 
@@ -69,14 +70,8 @@ def _samples(status: Status, now: float) -> Iterator[Sample]:
             yield f"{kind}_gigabytes_per_second", {}, copy.gigabytes_per_second
 
 
-class JobStatus(NamedTuple):
-    namespace: str
-    name: str
-    status: Status
-
-
 class JobCollector(Collector):
-    def __init__(self, jobs: Callable[[], Iterable[JobStatus]]) -> None:
+    def __init__(self, jobs: Callable[[], Iterable[tuple[Observed, Status]]]) -> None:
         self._jobs = jobs
 
     def collect(self) -> Iterable[Metric]:
@@ -85,9 +80,9 @@ class JobCollector(Collector):
             for name, text in METRICS.items()
         }
         now = time.time()
-        for namespace, job, status in self._jobs():
+        for job, status in self._jobs():
             # Prometheus uses `job` and `namespace` for the scrape target, which is the operator.
-            identity = {"etj_namespace": namespace, "etj": job}
+            identity = {"etj_namespace": job.namespace, "etj": job.name}
             for suffix, labels, value in _samples(status, now):
                 families[f"reslice_{suffix}"].add_sample(f"reslice_{suffix}", identity | labels, float(value))
         return families.values()

@@ -30,7 +30,7 @@ def timed(toy, *hosts, waited=None):
     """Each host's step time, idle time, own time and probes."""
     for index, (step, idle, own, *probes) in zip(members(toy), hosts, strict=True):
         times = {"idle_seconds": idle, "own_seconds": own, "waited_seconds": waited or step - idle}
-        timing = Timing(step=toy.step, step_seconds=step, probe_seconds=probes, **times)
+        timing = Timing(step_seconds=step, probe_seconds=probes, **times)
         toy.say(index, timing=timing)
     return toy.plan()
 

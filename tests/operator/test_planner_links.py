@@ -146,7 +146,7 @@ def test_nor_does_one_that_fails_on_a_link_which_is_up_again_for_a_moment():
 
 def with_timings(toy):
     for index in range(4):
-        toy.say(index, timing=Timing(step=toy.step, step_seconds=1))
+        toy.say(index, timing=Timing(step_seconds=1))
     toy.run(0.5)
 
 

@@ -56,7 +56,7 @@ def test_a_hosts_own_time_leaves_out_saves_evaluations_and_the_leaders_logging(i
         with timer.paused():
             clock.sleep(100)
         clock.sleep(4 + 1000 * (step % 10 == 0))
-    timing = timer.timing(25, ())
+    timing = timer.timing(())
     assert (timing.step_seconds, timing.idle_seconds, timing.own_seconds) == (15, idle, own)
 
 
@@ -76,7 +76,7 @@ def test_time_in_which_the_devices_still_work_is_not_the_hosts():
         wait_for(lambda: not timer.is_waiting, "the step to finish")
         clock.sleep(1)
         timer.end_step([])
-    assert timer.timing(21, ()).own_seconds == 1
+    assert timer.timing(()).own_seconds == 1
 
 
 @pytest.mark.parametrize(("apart", "counts"), [(20, [1, 2, 3, 3]), (5, [0, 0, 0, 1]), (7, [0, 0, 0, 1])])

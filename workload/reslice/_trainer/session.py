@@ -182,7 +182,7 @@ class Session:
             with world.timer.paused():
                 probe.run_if_due()
         is_due = devices_are_idle or step.number % _TIMING_EVERY == 0
-        if is_due and (timing := world.timer.timing(step.number, probe.seconds if probe else ())):
+        if is_due and (timing := world.timer.timing(probe.seconds if probe else ())):
             world.emit(events.Timed(timing=timing))
 
     def _stop(self, *, checkpoint: bool, is_at_once: bool) -> None:

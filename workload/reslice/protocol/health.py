@@ -81,7 +81,6 @@ class Notice(Message):
 class Timing(Message):
     """A host's last `TIMING_STEPS` steps, leaving out saves, compilations and `run.phase`."""
 
-    step: Count
     step_seconds: Seconds
     """The median."""
     idle_seconds: Seconds = 0

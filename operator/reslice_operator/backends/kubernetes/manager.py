@@ -5,6 +5,7 @@ import hmac
 import logging
 from collections.abc import Iterator
 
+from reslice_operator.api.status import Status
 from reslice_operator.backends.kubernetes.backend import KubernetesBackend
 from reslice_operator.backends.kubernetes.cache import Cache
 from reslice_operator.backends.kubernetes.client import TRAINING_JOBS, ApiError, Kube
@@ -12,10 +13,10 @@ from reslice_operator.backends.kubernetes.election import Election
 from reslice_operator.backends.kubernetes.queueing import find_stuck
 from reslice_operator.backends.kubernetes.resync import resync
 from reslice_operator.backends.kubernetes.settings import Settings
+from reslice_operator.control.backend import Job
 from reslice_operator.control.channel.mailbox import Mailbox
 from reslice_operator.control.environment import Endpoint
 from reslice_operator.control.reconciler import Reconciler
-from reslice_operator.metrics import JobStatus
 
 _log = logging.getLogger(__name__)
 
@@ -33,9 +34,8 @@ class Manager:
     def mailbox_of(self, uid: str) -> Mailbox | None:
         return self._running[uid][0].mailbox if uid in self._running else None
 
-    def statuses(self) -> Iterator[JobStatus]:
-        latest = (reconciler.latest for reconciler, _ in self._running.values())
-        return (JobStatus(job.namespace, job.name, status) for job, status in filter(None, latest))
+    def statuses(self) -> Iterator[tuple[Job, Status]]:
+        return (reconciler.latest for reconciler, _ in self._running.values() if reconciler.latest)
 
     async def run(self) -> None:
         # Planning on half a listing would make every slice look lost.

@@ -153,12 +153,11 @@ class StepTimer:
         while (left := began + self.delay - time.monotonic()) > 0:
             time.sleep(min(left, _MAX_SAMPLE_SECONDS))
 
-    def timing(self, step: int, probe_seconds: tuple[float, ...]) -> Timing | None:
+    def timing(self, probe_seconds: tuple[float, ...]) -> Timing | None:
         if len(self._steps) < TIMING_STEPS:
             return None
         seconds, idle, own, waited = map(sorted, zip(*self._steps, strict=True))
         return Timing(
-            step=step,
             step_seconds=round(statistics.median_high(seconds), 6),
             idle_seconds=round(statistics.median_high(idle), 6),
             own_seconds=round(own[TIMING_STEPS // 4], 6),
