@@ -22,27 +22,35 @@ def _is_up(job: Json | None) -> bool:
 class JobSetController:
     def __init__(self, config: Config, kube: Kube) -> None:
         self._kube = kube
-        self._dirty: asyncio.Queue[str] = asyncio.Queue()
-        self._jobsets = Mirror(config, JOBSETS, lambda body: self._dirty.put_nowait(body["metadata"]["uid"]))
+        self._dirty: set[str] = set()
+        self._woken = asyncio.Event()
+        self._jobsets = Mirror(config, JOBSETS, lambda body: self._enqueue(body["metadata"]["uid"]))
         self._jobs = Mirror(
             config,
             JOBS,
-            lambda body: self._dirty.put_nowait(body["metadata"]["labels"][f"{PREFIX}jobset-uid"]),
+            lambda body: self._enqueue(body["metadata"]["labels"][f"{PREFIX}jobset-uid"]),
             labelSelector=f"{PREFIX}jobset-uid",
         )
+
+    def _enqueue(self, uid: str) -> None:
+        self._dirty.add(uid)
+        self._woken.set()
 
     async def run(self) -> None:
         await asyncio.gather(self._jobsets.run(), self._jobs.run(), self._work())
 
     async def _work(self) -> None:
-        while uid := await self._dirty.get():
-            jobset = self._jobsets.objects.get(uid)
-            try:
-                if jobset and "deletionTimestamp" not in jobset["metadata"]:
-                    await self._reconcile(jobset)
-            except ApiError as error:
-                _log.info("will try again: %s", error)
-                asyncio.get_running_loop().call_later(0.5, self._dirty.put_nowait, uid)
+        while await self._woken.wait():
+            self._woken.clear()
+            while self._dirty:
+                uid = self._dirty.pop()
+                jobset = self._jobsets.objects.get(uid)
+                try:
+                    if jobset and "deletionTimestamp" not in jobset["metadata"]:
+                        await self._reconcile(jobset)
+                except ApiError as error:
+                    _log.info("will try again: %s", error)
+                    asyncio.get_running_loop().call_later(0.5, self._enqueue, uid)
 
     async def _reconcile(self, jobset: Json) -> None:
         metadata, spec = jobset["metadata"], jobset["spec"]

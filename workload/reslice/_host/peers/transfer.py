@@ -1,6 +1,6 @@
 """Reads parts of snapshots from several hosts at once. If one fails, the others that hold a part serve it."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -106,16 +106,15 @@ class _Pull:
 
     def __init__(self, peers: Peers, target: memoryview, orders: Sequence[Order]) -> None:
         self._peers, self._target = peers, target
-        self._chunks = [chunk for order in orders for chunk in _in_chunks(order)]
-        self._todo = iter(self._chunks)
+        self._todo = deque(chunk for order in orders for chunk in _in_chunks(order))
         agents = {source.holder.agent for order in orders for source in order.sources}
         self._donors = {agent: peers.client(agent) for agent in agents}
         """One that fails is removed."""
 
     def serve(self) -> bool:
-        for chunk in self._todo:
+        while (chunk := _next(self._todo)) is not None:
             if not any(self._try(source, chunk.moves) for source in chunk.sources):
-                self._chunks.clear()  # This stops the other threads too.
+                self._todo.clear()
                 return False
         return True
 
@@ -153,3 +152,9 @@ class _Pull:
                 np.copyto(target, received)
         if checksum.intdigest() != connection.receive(int):
             raise PeerError("a chunk has the wrong checksum")
+
+
+def _next(todo: deque[Order]) -> Order | None:
+    with suppress(IndexError):
+        return todo.popleft()
+    return None
