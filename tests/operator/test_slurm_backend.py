@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from aiohttp import ClientSession, WSServerHandshakeError, web
 
 from reslice_operator.api.health import HealthNotes, Verdict
 from reslice_operator.api.status import Status, with_control
+from reslice_operator.backends.local import controller
 from reslice_operator.backends.local.credentials import Credentials
 from reslice_operator.backends.local.directory import JobDirectory, take_lock, write_json
 from reslice_operator.backends.slurm.allocation import Allocation, scratch
@@ -22,6 +24,7 @@ from reslice_operator.backends.slurm.messages import NODE_PATH, NodeReport, node
 from reslice_operator.backends.slurm.steps import Steps
 from reslice_operator.control.backend import BackendError
 from reslice_operator.control.listener import serving
+from reslice_operator.control.reconciler import Reconciler
 from reslice_operator.plan.actions import Create
 from tests.support.manifests import manifest
 
@@ -97,6 +100,21 @@ def test_an_excluded_node_is_not_used_even_as_the_last(home):
         return [host.node and host.node.name for host in backend.observe(job, {}, time.time())[1]]
 
     assert asyncio.run(place()) == ["n2", "n3", "n4", None]
+
+
+def test_a_controller_ends_with_its_job_although_a_slice_still_waits_for_nodes(home):
+    async def finish():
+        home.edit({"ttlSecondsAfterFinished": 0})  # The planner then asks only for the job's deletion.
+        backend, _ = parts(home)
+        await backend.store(Status(phase="Succeeded", finished_at=time.time()))
+        await backend.perform(await backend.load(), Create("spare", exclude=NODES))
+        reconciler = Reconciler(backend, "secret", 1)
+        planning = asyncio.create_task(reconciler.run())
+        await asyncio.wait_for(controller._until_done(home, backend, reconciler, os.getppid()), 30)
+        planning.cancel()
+        return reconciler.latest[0].groups
+
+    assert list(asyncio.run(finish())) == ["spare"]
 
 
 def test_a_controller_whose_job_has_gone_on_elsewhere_plans_nothing(home):

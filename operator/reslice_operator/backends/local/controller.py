@@ -92,7 +92,8 @@ async def _until_done(
             reconciler.wake()
         elif reconciler.latest:
             job, status = reconciler.latest
-            if has_stopped(status, job.generation) and all(group.finished for group in job.groups.values()):
+            is_running = any(host.running and not (host.node and host.node.unreachable) for host in job.hosts)
+            if has_stopped(status, job.generation) and not is_running:
                 return
             if abandoned and is_stop_refused(status, job.generation):
                 return
