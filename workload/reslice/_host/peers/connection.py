@@ -22,7 +22,7 @@ from reslice.protocol import Address
 
 T = TypeVar("T")
 
-VERSION = 11
+VERSION = 12
 _GREETING = f"reslice-peer-{VERSION}\n".encode()
 _NONCE_BYTES = 16
 _SIGNATURE_BYTES = 32

@@ -9,7 +9,7 @@ from reslice._host.peers.connection import Connection, PeerError
 from reslice._host.peers.messages import ExecutableStatus
 
 _MAX_EXECUTABLES = 512
-"""Most are small: what a trace has found, and the programs that search a snapshot for NaN."""
+"""Most are small, such as the programs that search a snapshot for NaN."""
 _MAX_BYTES = 2 << 30
 
 
