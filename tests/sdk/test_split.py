@@ -178,7 +178,7 @@ def test_a_rescue_between_an_update_and_its_commit_waits_for_that_and_no_update_
             assert is_waiting.wait(60)
 
     epoch, rescues, is_waiting, seen = host(), [], threading.Event(), []
-    monkeypatch.setattr(live_state, "_wait_to_be_killed", stand_still)
+    monkeypatch.setattr(live_state, "wait_to_be_killed", stand_still)
     monkeypatch.setattr(live_state, "_UPDATE_SECONDS", 60)
     emit = epoch.emit
     epoch.emit = lambda event: emit(event) or (getattr(event, "seconds", 0) > 60 and is_waiting.set())

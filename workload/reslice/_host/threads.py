@@ -2,11 +2,12 @@
 
 import ast
 import gc
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from typing import NoReturn, TypeVar
 
 T = TypeVar("T")
 _pausing = threading.Lock()
@@ -25,6 +26,15 @@ def in_background(work: Callable[[], T], name: str = "background") -> Future[T]:
 
     threading.Thread(target=run, name=f"reslice-{name}", daemon=True).start()
     return future
+
+
+def wait_to_be_killed() -> NoReturn:
+    """The agent ends this process. Exiting would run JAX's shutdown barrier, and abort the other ranks."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    while True:
+        threading.Event().wait()
 
 
 @contextmanager

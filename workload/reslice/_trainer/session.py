@@ -27,7 +27,7 @@ from reslice._trainer.recorder import Recorder
 from reslice._trainer.script import Script
 from reslice._trainer.state.layout import Commit, Layout
 from reslice._trainer.state.warm_start import warm_started
-from reslice._trainer.world import World
+from reslice._trainer.world import World, highest_of_each
 from reslice.protocol import EpochReport
 
 _TIMING_EVERY = 5
@@ -86,9 +86,7 @@ class Session:
                 directive.checks.compares_replicas,
                 directive.rollback.ceiling or 0,
             )
-            agreed = world.agree(
-                "directive", (*orders, world.rescued_step or 0, not live.is_possible), _highest_of_each
-            )
+            agreed = world.agree("directive", (*orders, world.rescued_step or 0, not live.is_possible), highest_of_each)
             self.reached, checkpoint_step, save_only, compares, ceiling, rescued, no_rescue = agreed
             if ceiling:
                 copies.interval.replay(ceiling + 1)
@@ -312,7 +310,3 @@ class Session:
         self.inputs.tracker.close()
         if self.copies and self.copies.checkpoints:
             self.copies.checkpoints.close(error, paused=self.is_paused)
-
-
-def _highest_of_each(rows: list[Any]) -> list[int]:
-    return [max(column) for column in zip(*rows, strict=True)]

@@ -169,6 +169,11 @@ def has_static_arguments(options: dict[str, Any]) -> bool:
     return options.get("static_argnums") is not None or options.get("static_argnames") is not None
 
 
+def highest_of_each(votes: Sequence[Sequence[int]]) -> list[int]:
+    """A decision for `World.agree`, when each rank votes on several things."""
+    return [max(column) for column in zip(*votes, strict=True)]
+
+
 class World(ABC):
     """One membership epoch as one process sees it: its devices, the other ranks, and the operator."""
 

@@ -30,10 +30,6 @@ _WIDTH, _STEPS = 1024, 3
 State = list[jax.Array]
 
 
-class Failed(ResliceError):
-    pass
-
-
 def _step(state: State) -> State:
     """It has what is apt to vary between runs: a product, a sum over all devices, and a scatter with collisions."""
     weights, half, count = state
@@ -109,7 +105,7 @@ class Trainer:
         began = time.perf_counter()
         require_accelerators(kind)
         if kind != "cpu" and jax.default_backend() != kind:
-            raise Failed(f"expected a {kind.upper()}, but JAX runs on the {jax.default_backend().upper()}")
+            raise ResliceError(f"expected a {kind.upper()}, but JAX runs on the {jax.default_backend().upper()}")
         devices, seconds = jax.local_devices(), time.perf_counter() - began
         self._state = jax.block_until_ready(self._layout.initial())
         return seconds, f"{len(devices)} × {devices[0].device_kind}, with JAX {jax.__version__}"
@@ -142,12 +138,14 @@ class Trainer:
         try:
             threads.submit(self._shards.store, state, buffer).result(allowed)
         except TimeoutError:
-            raise Failed(f"the last state cannot be read within {allowed:.3g} s while a step is stuck") from None
+            raise ResliceError(f"the last state cannot be read within {allowed:.3g} s while a step is stuck") from None
         seconds = time.perf_counter() - began
         if stuck.done():
-            raise Failed(f"the stand-in for a stuck step has ended too soon to tell: {stuck.exception() or 'no error'}")
+            raise ResliceError(
+                f"the stand-in for a stuck step has ended too soon to tell: {stuck.exception() or 'no error'}"
+            )
         if self._shards.checksum(buffer) != self._shards.checksum(self._slot.data(len(buffer))):
-            raise Failed("the state that was read while a step was stuck differs from the snapshot")
+            raise ResliceError("the state that was read while a step was stuck differs from the snapshot")
         return seconds, f"{self._rate(seconds)}, while a step was stuck"
 
     def handover(self, kind: str, killed_at: float, ended_at: float) -> tuple[float, str]:
@@ -165,7 +163,7 @@ class Trainer:
         self._state = self._shards.load(buffer)
         seconds = time.perf_counter() - began
         if _digest(self._state) != self._expected.state_digest:
-            raise Failed("the restored state differs from the one that was saved")
+            raise ResliceError("the restored state differs from the one that was saved")
         return seconds, f"{self._rate(seconds)}, bit for bit"
 
     def executable(self) -> tuple[float, str]:
@@ -176,14 +174,16 @@ class Trainer:
         )
         seconds = time.perf_counter() - began
         if not np.allclose(step(self._state)[0], self._compile()(self._state)[0], atol=1e-2):
-            raise Failed("the loaded executable gives other results than a new one")
+            raise ResliceError("the loaded executable gives other results than a new one")
         return seconds, "the killed trainer's executable loads, and agrees with a new one"
 
     def determinism(self) -> tuple[float, str]:
         step, began = self._compile(), time.perf_counter()
         digests = {_advance(step, self._state) for _ in range(3)}
         if digests != {self._expected.next_digest}:
-            raise Failed(f"the same steps give other bits {'each time' if len(digests) > 1 else 'in another process'}")
+            raise ResliceError(
+                f"the same steps give other bits {'each time' if len(digests) > 1 else 'in another process'}"
+            )
         return time.perf_counter() - began, f"{_STEPS} steps give the same bits each time, and in another process"
 
     def checkpoint(self, parent: str) -> tuple[float, str]:
@@ -196,7 +196,7 @@ class Trainer:
             if (made := epath.Path(directory)).exists():
                 made.rmtree()
         if values != (1, 2):
-            raise Failed("the second run has not resumed from the first one's checkpoint")
+            raise ResliceError("the second run has not resumed from the first one's checkpoint")
         return time.perf_counter() - began, f"saved, resumed and removed in {parent}"
 
 

@@ -1,14 +1,13 @@
 """A trainer's end of the socket to its agent."""
 
 import os
-import sys
 import threading
-from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from reslice._host.assignment import READY, Assignment, Order
 from reslice._host.control import events
+from reslice._host.threads import wait_to_be_killed
 
 M = TypeVar("M", Assignment, Order)
 
@@ -35,12 +34,3 @@ class AgentLink:
     def emit(self, event: events.Event) -> None:
         with self._lock:
             self._connection.send(event)
-
-
-def wait_to_be_killed() -> NoReturn:
-    """The agent ends this process. Exiting would run JAX's shutdown barrier, and abort the other ranks."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    while True:
-        threading.Event().wait()

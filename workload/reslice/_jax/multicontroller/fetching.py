@@ -17,7 +17,7 @@ from reslice._jax.multicontroller.shards import Shards
 from reslice._trainer.capacity import require_size_of_copy
 from reslice._trainer.state.flat import FlatState, StateMetadata
 from reslice._trainer.state.layout import Layout
-from reslice._trainer.world import RestoreFilter
+from reslice._trainer.world import RestoreFilter, highest_of_each
 from reslice.protocol import Address, Directive, Source
 
 
@@ -88,7 +88,7 @@ class Fetcher:
         pulled = [self._pull(buffer, parts, holders) for holders in reversed([list(each) for _, each in layers])]
         is_local = all(holder.agent == self._peers.agent for holder in self._offer)
         # This is also a barrier: no donor overwrites a slot until every pull is over.
-        is_lost, is_remote = lane.agree("fetched", (None in pulled, not is_local), _any_of_each)
+        is_lost, is_remote = lane.agree("fetched", (None in pulled, not is_local), highest_of_each)
         if is_lost or (contents := pulled[-1]) is None:
             if step in self._failed_steps:  # Its donors are alive, yet cannot deliver.
                 raise PeerError(f"the snapshot of step {step} cannot be fetched from any peer")
@@ -103,7 +103,3 @@ class Fetcher:
         old = Geometry.model_validate_json(contents.geometry)
         orders = self._peers.orders_for(parts.share, parts.geometry, old, holders)
         return contents if self._peers.pull(buffer, orders) else None
-
-
-def _any_of_each(votes: list[tuple[bool, bool]]) -> list[bool]:
-    return list(map(any, zip(*votes, strict=True)))

@@ -13,8 +13,9 @@ from reslice._host.dead_threads import report_dead_threads
 from reslice._host.errors import NeedsNewEpoch, NeedsRollback, ResliceError, clipped, describe, fault_of
 from reslice._host.log import log
 from reslice._host.peers.slots import SnapshotSlot
+from reslice._host.threads import wait_to_be_killed
 from reslice._jax.multicontroller import signals
-from reslice._jax.multicontroller.agent_link import AgentLink, wait_to_be_killed
+from reslice._jax.multicontroller.agent_link import AgentLink
 from reslice._jax.multicontroller.early_backend import refuse_early_backend
 from reslice._jax.multicontroller.failures import DevicesMissing, ExecutableFailure, StartFailure, is_link_failure
 from reslice._jax.multicontroller.orders import follow_orders

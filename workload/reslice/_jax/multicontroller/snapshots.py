@@ -19,8 +19,7 @@ from reslice._host.log import log
 from reslice._host.peers.rendezvous import RendezvousClient
 from reslice._host.peers.slots import RESCUE_SLOTS, Contents, Identity, SnapshotHeader, SnapshotSlot
 from reslice._host.peers.transfer import Peers
-from reslice._host.threads import in_background
-from reslice._jax.multicontroller.agent_link import wait_to_be_killed
+from reslice._host.threads import in_background, wait_to_be_killed
 from reslice._jax.multicontroller.backups import Backups
 from reslice._jax.multicontroller.fetching import Fetcher
 from reslice._jax.multicontroller.generations import Generation, Generations

@@ -15,8 +15,9 @@ from reslice._host.peers.lockstep import Lockstep
 from reslice._host.peers.rendezvous import SAVE, RendezvousClient
 from reslice._host.peers.slots import RESCUE_SLOTS, SnapshotSlot
 from reslice._host.peers.stopping import StopAgreement
+from reslice._host.threads import wait_to_be_killed
 from reslice._jax.multicontroller import launches, signals
-from reslice._jax.multicontroller.agent_link import AgentLink, wait_to_be_killed
+from reslice._jax.multicontroller.agent_link import AgentLink
 from reslice._jax.multicontroller.compile.background import Background
 from reslice._jax.multicontroller.compile.executables import Executables
 from reslice._jax.multicontroller.compile.jit import Compiler, ElasticJit

@@ -20,6 +20,7 @@ from reslice._host.control import events
 from reslice._host.errors import StateDonated, clipped, is_out_of_memory
 from reslice._host.log import log
 from reslice._host.settings import Settings
+from reslice._host.threads import wait_to_be_killed
 from reslice._trainer.checkpoints.problems import first_problem
 from reslice._trainer.copies.copies import Copies
 from reslice._trainer.copies.rescue import DONATED, STALL_SECONDS, Held, StepSaver, arrays_among
@@ -184,7 +185,7 @@ class LiveState:
                 self._steps.clear()
                 self._unheld = None
         if not may_go_on:
-            _wait_to_be_killed()
+            wait_to_be_killed()
 
     def wait_for_snapshot(self) -> None:
         self._copies.wait_until_read()
@@ -228,7 +229,7 @@ class LiveState:
             self._was_updated, self._is_updating = self._is_updating, False
             self._lock.notify_all()
         if self._outcome:
-            _wait_to_be_killed()
+            wait_to_be_killed()
 
     def _check_first_commit(self, step: Step) -> None:
         problem = None if step.is_whole else "the tracked objects and NumPy leaves are too large to copy at every step"
@@ -323,7 +324,3 @@ class LiveState:
             saved.append(self._released_at)
         problem = self._failure or problem or (_UNCOMMITTED if self.is_split and not steps else "no step had finished")
         return Rescue(step=saved[0]) if saved else Rescue(failure=clipped(problem))
-
-
-def _wait_to_be_killed() -> None:
-    threading.Event().wait()
