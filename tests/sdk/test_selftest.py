@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from reslice._host.errors import ResliceError
 from reslice._host.peers.slots import SnapshotSlot
 from reslice.selftest._results import REMEDIES
 from reslice.selftest._trainers import Trainer
@@ -32,6 +33,11 @@ def test_missing_devices_and_a_bad_directory_fail_with_remedies(tmp_path):
     code, checks = selftest("--expect=gpu", "--checkpoint-directory", tmp_path / "file")
     failed = {name: each["remedy"] for name, each in checks.items() if each["verdict"] != "skip"}
     assert (code, failed) == (1, {name: REMEDIES[name] for name in ("devices", "checkpoint")})
+
+
+def test_a_directory_of_an_unknown_scheme_is_named_with_those_that_work():
+    with pytest.raises(ResliceError, match=r"foo://bar/x\. Give a path, or a gs:// or s3:// URL"):
+        Trainer.checkpoint(None, "foo://bar/x")
 
 
 def test_a_trainer_that_hangs_fails_its_check():

@@ -14,7 +14,6 @@ from typing import Any, TextIO
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh, PartitionSpec
 
@@ -23,6 +22,7 @@ from reslice._host.errors import ResliceError
 from reslice._host.peers.slots import SnapshotSlot
 from reslice._jax.multicontroller.joining import require_accelerators
 from reslice._jax.multicontroller.shards import Shards
+from reslice._trainer.checkpoints.files import path_of
 from reslice._trainer.state.layout import Layout
 from reslice.selftest._results import Findings, Result, failure
 
@@ -188,13 +188,13 @@ class Trainer:
 
     def checkpoint(self, parent: str) -> tuple[float, str]:
         """Saves one as a job would, resumes from it, and removes it."""
-        directory, began = f"{parent.rstrip('/')}/selftest-{secrets.token_hex(4)}", time.perf_counter()
-        os.environ |= {"RESLICE_CHECKPOINT_DIRECTORY": directory, "RESLICE_LOG_LEVEL": "WARNING"}
+        directory, began = path_of(parent) / f"selftest-{secrets.token_hex(4)}", time.perf_counter()
+        os.environ |= {"RESLICE_CHECKPOINT_DIRECTORY": str(directory), "RESLICE_LOG_LEVEL": "WARNING"}
         try:
             values = _take_a_step(), _take_a_step()
         finally:
-            if (made := epath.Path(directory)).exists():
-                made.rmtree()
+            if directory.exists():
+                directory.rmtree()
         if values != (1, 2):
             raise ResliceError("the second run has not resumed from the first one's checkpoint")
         return time.perf_counter() - began, f"saved, resumed and removed in {parent}"
