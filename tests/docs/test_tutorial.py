@@ -20,14 +20,14 @@ TUTORIAL = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
 
 
 def shows(output, sample):
-    """Whether each line of the sample is there, with any numbers and spacing, and anything in place of `...`."""
+    """Whether the sample's lines are there in order, with any numbers and spacing, and anything in place of `...`."""
 
     def pattern(line):
         words = [re.sub(r"\d+(\\\.\d+)?", lambda _: r"[\d.]+", re.escape(word)) for word in line.split()]
         # A kill just after a snapshot leaves nothing newer to rescue.
         return r"\s+".join(word for word in words if word != re.escape("...")).replace("rescue", "(rescue|snapshot)")
 
-    return all(re.search(pattern(line), output) for line in sample.splitlines())
+    return re.search(".*".join(filter(None, map(pattern, sample.splitlines()))), output, re.DOTALL)
 
 
 def status_shows(command, sample):

@@ -75,6 +75,7 @@ def test_a_host_is_named_for_its_input_and_not_for_being_out_of_step(launch, tmp
     (script := tmp_path / "paced.py").write_text(PACED.format(jit=jit, wait=wait))
     job = launch(slices=(2, 2), command=["python", str(script)], snapshot={"everySteps": 100})
     assert job.until(lambda status: status.control.health.slow).step > 40
+    job.until(lambda _: job.events("SliceSlow"), "the Event, which follows the status")
     assert job.events("SliceSlow")[0].startswith("slice 1: ")
 
 
