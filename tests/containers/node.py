@@ -7,7 +7,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from reslice_operator.backends.kubernetes.client import PODS
+from reslice_operator.backends.kubernetes.client import NODES, PODS
+from reslice_operator.backends.kubernetes.views import holds
 from reslice_sandbox import processes
 from reslice_sandbox.sandbox import OPERATOR_NAMESPACE, Sandbox, wait_for
 from tests.containers import images
@@ -95,7 +96,8 @@ class Cluster(Sandbox):
         }
         config.pki("kubelet.json").write_text(json.dumps(settings))
         options = f"--kubeconfig={config.kubeconfig}", f"--hostname-override={NAME}", f"--node-ip={ADDRESS}"
-        self._run("kubelet", f"--config={config.pki('kubelet.json')}", *options, until="just became ready")
+        self._run("kubelet", f"--config={config.pki('kubelet.json')}", *options, until="Successfully registered node")
+        wait_for(lambda: holds(self.request("GET", NODES.path(name=NAME)), "Ready"), "the node")
 
     def _install(self, slices, shape):
         _serve((ADDRESS, 443), lambda: ("127.0.0.1", self.config.api_port))
